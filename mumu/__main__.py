@@ -1,0 +1,3 @@
+from mumu.cli import main
+
+main()

@@ -1,0 +1,68 @@
+"""The `mumu` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from mumu.console import note, say, show_notices
+from mumu_scoring.errors import MumuError, OrganizerError
+from mumu_scoring.version import __version__
+
+# Only the module of the command that was called is imported, so that each starts at once.
+_COMMANDS_BY_MODULE = {
+    "scoring": ("validate", "prepare", "score"),
+    "engines": ("setup",),
+    "baseline": ("train", "pack", "ablate"),
+    "reproduce": ("profile", "reproduce"),
+    "data": ("data",),
+    "bundle": ("bundle",),
+    "codabench": ("codabench",),
+    "rank": ("rank",),
+    "qa": ("qa",),
+    "demo": ("demo",),
+}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"mumu {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Tools for the Mobile Unified Multimodal Understanding Challenge."""
+
+
+def _build_app(command: str | None) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_root)
+    called = [module for module, commands in _COMMANDS_BY_MODULE.items() if command in commands]
+    for module in called or _COMMANDS_BY_MODULE:
+        importlib.import_module(f"mumu.commands.{module}").register(app)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit: 0 for success, 1 for a failed submission or verdict, 2 for any other fault."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    show_notices()
+    try:
+        _build_app(arguments[0] if arguments else None)(arguments, prog_name="mumu")
+    except MumuError as error:
+        note(f"Error: {error}")
+        if isinstance(error, OrganizerError):
+            note("The submission is not to blame.")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        note(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "."))
+        sys.exit(MumuError.exit_status)
+    sys.exit(0)

@@ -1,0 +1,1 @@
+"""Rules, formats, validation and scoring of the MUMU Challenge."""

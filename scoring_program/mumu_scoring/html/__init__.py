@@ -1,0 +1,37 @@
+"""Self-contained pages without scripts. Every page extends base.html, and all values are escaped."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+
+def render_page(template: Path, /, **values: Any) -> str:
+    """Render a template. It can extend "base.html" and import "plots.html"."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([template.parent, Path(__file__).parent]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template.name).render(**values)
+
+
+def thumbnail_uri(path: Path, longest_side: int = 480) -> str | None:
+    """A data URI of the image as stored (EXIF orientation not applied), or None if it cannot be read."""
+    from PIL import Image
+
+    try:
+        with Image.open(path) as image:
+            image.draft("RGB", (longest_side, longest_side))
+            eight_bit = image.point(lambda value: value / 256) if image.mode.startswith("I;16") else image
+            small = eight_bit.convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+    small.thumbnail((longest_side, longest_side))
+    encoded = io.BytesIO()
+    small.save(encoded, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

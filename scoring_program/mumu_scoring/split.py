@@ -1,0 +1,185 @@
+"""A split: a folder with images, categories.json and annotations.jsonl. Training and scoring both read it."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from mumu_scoring.atomic import write_json
+from mumu_scoring.errors import MumuError
+from mumu_scoring.predictions import Box
+from mumu_scoring.rules import NAMESPACES, Count, Rules
+from mumu_scoring.text_rules import normalize_label
+from mumu_scoring.textfiles import check_format_version, convert, did_you_mean, read_json, read_json_lines
+
+SPLIT_FORMAT = 1
+ANNOTATIONS_FILE = "annotations.jsonl"
+CATEGORIES_FILE = "categories.json"
+INFO_FILE = "split.json"
+
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Category(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    name: Name
+    synonyms: tuple[str, ...] = ()
+    novel: bool = False
+    sets: tuple[str, ...] = ()
+    synset: str | None = None
+
+
+class LabelledObject(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    label: str
+    bbox_xyxy: Box
+    crowd: bool = False
+
+
+class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """One image. None means not annotated, and an empty list means annotated with nothing."""
+
+    image_id: Name
+    image: Name
+    width: Count
+    height: Count
+    tags: dict[str, list[str] | None] | None = None
+    unchecked_tags: dict[str, list[str] | None] | None = None
+    objects: list[LabelledObject] | None = None
+    covers: str | None = None
+    absent: list[str] | None = None
+    partial: list[str] | None = None
+    captions: list[str] | None = None
+    source: str | None = None
+
+    def checked_tags(self, rules: Rules) -> dict[tuple[str, str], bool]:
+        """Map each (namespace, label) that was checked on this image to whether it applies."""
+        checked = {}
+        for namespace, present in (self.tags or {}).items():
+            if present is not None:
+                unchecked = (self.unchecked_tags or {}).get(namespace) or ()
+                for label in rules.tags[namespace]:
+                    if label not in unchecked:
+                        checked[namespace, label] = label in present
+        return checked
+
+    def tag_problem(self, rules: Rules) -> str | None:
+        """Say what is wrong with this image's tags under `rules`, if anything."""
+        for field in (self.tags, self.unchecked_tags):
+            for namespace, labels in (field or {}).items():
+                if namespace not in NAMESPACES:
+                    return f'"{namespace}" is no tag namespace.{did_you_mean(namespace, NAMESPACES)}'
+                for label in labels or ():
+                    if label not in rules.tags[namespace]:
+                        return f'"{label}" is no {namespace} tag.{did_you_mean(label, rules.tags[namespace])}'
+        for namespace, unchecked in (self.unchecked_tags or {}).items():
+            if both := set(unchecked or ()).intersection((self.tags or {}).get(namespace) or ()):
+                return f'the tag "{min(both)}" is both in tags and in unchecked_tags.'
+        return None
+
+
+class SplitInfo(msgspec.Struct, frozen=True):
+    """split.json. A split without that file has these defaults."""
+
+    format_version: int = SPLIT_FORMAT
+    generated: bool = False
+    """True for drawn images, whose scores say nothing about photos."""
+    description: str = ""
+    licences: dict[str, str] = {}
+    """The terms of each source."""
+
+
+@dataclass(frozen=True)
+class Split:
+    folder: Path
+    categories: tuple[Category, ...]
+    info: SplitInfo
+
+    @cached_property
+    def category_positions(self) -> dict[str, int]:
+        return {category.name: position for position, category in enumerate(self.categories)}
+
+    @cached_property
+    def category_sets(self) -> dict[str, frozenset[str]]:
+        """The category names in each set that `covers` can name."""
+        names = {name for category in self.categories for name in category.sets}
+        return {name: frozenset(c.name for c in self.categories if name in c.sets) for name in names}
+
+    def image_path(self, record: Record) -> Path:
+        return self.folder / record.image.replace("\\", "/")
+
+    def checked_categories(self, record: Record) -> frozenset[str]:
+        """The names of the categories that were looked for in an image."""
+        if record.objects is None:
+            return frozenset()
+        if record.absent is None and record.covers is None:
+            return frozenset(self.category_positions)
+        covered = self.category_sets[record.covers] if record.covers is not None else frozenset()
+        return covered.union(record.absent or (), (found.label for found in record.objects))
+
+    def records(self, rules: Rules | None = None) -> Iterator[Record]:
+        """Stream the records, checking each. With `rules`, their tags are checked as well."""
+        path = self.folder / ANNOTATIONS_FILE
+        seen: set[str] = set()
+        for line, record in read_json_lines(path, Record):
+            problem = "this image_id is repeated." if record.image_id in seen else self._problem(record)
+            if problem := problem or (record.tag_problem(rules) if rules else None):
+                raise MumuError(f'{path}, line {line} (image "{record.image_id}"): {problem}')
+            seen.add(record.image_id)
+            yield record
+
+    def _problem(self, record: Record) -> str | None:
+        known = self.category_positions
+        objects = record.objects or ()
+        for label in (*(found.label for found in objects), *(record.absent or ()), *(record.partial or ())):
+            if label not in known:
+                return f'"{label}" is not a name in {CATEGORIES_FILE}.{did_you_mean(label, known)}'
+        for found in objects:
+            x1, y1, x2, y2 = found.bbox_xyxy
+            if x2 < x1 or y2 < y1 or not math.isfinite((x2 - x1) * (y2 - y1)):
+                return f"the box {list(found.bbox_xyxy)} is not x1, y1, x2, y2. Is it x, y, width, height?"
+        if record.covers is not None and record.covers not in self.category_sets:
+            return f'covers names the set "{record.covers}", which no category lists in its sets.'
+        if record.objects is None and (record.absent or record.covers or record.partial):
+            return 'absent, covers and partial need objects. Write "objects": [] if there are none.'
+        if any(not caption.strip() for caption in record.captions or ()):
+            return "a caption is empty."
+        return None
+
+
+def load_split(folder: Path | str) -> Split:
+    folder = Path(folder)
+    if not (folder / ANNOTATIONS_FILE).is_file():
+        inner = sorted(str(path.parent) for path in folder.glob(f"*/{ANNOTATIONS_FILE}"))
+        advice = f"Name one of these: {', '.join(inner)}." if inner else "`mumu data import` makes one."
+        raise MumuError(f"{folder} is not a split: it has no {ANNOTATIONS_FILE}. {advice}")
+    info = SplitInfo()
+    if (folder / INFO_FILE).is_file():
+        info = convert(read_json(folder / INFO_FILE), SplitInfo, folder / INFO_FILE)
+        check_format_version(info.format_version, SPLIT_FORMAT, folder)
+    return Split(folder, read_categories(folder / CATEGORIES_FILE), info)
+
+
+def read_categories(path: Path) -> tuple[Category, ...]:
+    categories = convert(read_json(path), tuple[Category, ...], path)
+    names: dict[str, str] = {}
+    for category in categories:
+        key = normalize_label(category.name)
+        if key in names:
+            raise MumuError(f'{path}: "{names[key]}" and "{category.name}" are the same name. Merge them.')
+        names[key] = category.name
+    return categories
+
+
+def write_split_files(
+    folder: Path, categories: Sequence[Category], records: Iterable[Record], info: SplitInfo | None = None
+) -> None:
+    """Write a split's label files into `folder`, which the caller gets from `atomic_folder`."""
+    encoder = msgspec.json.Encoder()
+    with (folder / ANNOTATIONS_FILE).open("wb") as file:
+        for record in records:
+            file.write(encoder.encode(record) + b"\n")
+    write_json(folder / CATEGORIES_FILE, msgspec.to_builtins(list(categories)))
+    write_json(folder / INFO_FILE, msgspec.to_builtins(info or SplitInfo()))
