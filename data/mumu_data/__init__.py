@@ -1,0 +1,6 @@
+"""From source data sets to a challenge: importers, splitting and the demo set."""
+
+from mumu_data.challenge import Challenge, load_challenge
+from mumu_data.demo import ensure_demo, make_demo
+
+__all__ = ["Challenge", "ensure_demo", "load_challenge", "make_demo"]

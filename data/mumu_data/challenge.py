@@ -1,0 +1,69 @@
+"""A challenge: a folder with challenge.json and four splits. The labels of the two tests are secret."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from mumu_scoring.atomic import write_json
+from mumu_scoring.errors import MumuError
+from mumu_scoring.split import ANNOTATIONS_FILE, Split, load_split
+from mumu_scoring.textfiles import check_format_version, convert, did_you_mean, read_json
+
+CHALLENGE_FORMAT = 1
+CHALLENGE_FILE = "challenge.json"
+TRAIN, VALIDATION, PUBLIC_TEST, PRIVATE_TEST = SPLIT_NAMES = (
+    "train",
+    "validation",
+    "public_test",
+    "private_test",
+)
+TEST_SPLITS = (PUBLIC_TEST, PRIVATE_TEST)
+
+
+class ChallengeInfo(msgspec.Struct, frozen=True):
+    """challenge.json. It holds no secret."""
+
+    format_version: int
+    generated: bool = False
+    description: str = ""
+    images: dict[str, int] = {}
+    """The number of images in each split."""
+
+
+@dataclass(frozen=True)
+class Challenge:
+    folder: Path
+    info: ChallengeInfo
+
+    @property
+    def generated(self) -> bool:
+        """True for drawn images, whose scores say nothing about photos."""
+        return self.info.generated
+
+    def split(self, name: str) -> Split:
+        if name not in SPLIT_NAMES:
+            raise MumuError(f'A challenge has no split "{name}".{did_you_mean(name, SPLIT_NAMES)}')
+        if not (self.folder / name / ANNOTATIONS_FILE).is_file():
+            reason = " Only the organizer has the test labels." if name in TEST_SPLITS else ""
+            raise MumuError(f"{self.folder / name} has no {ANNOTATIONS_FILE}.{reason}")
+        return load_split(self.folder / name)
+
+
+def load_challenge(folder: Path | str) -> Challenge:
+    path = Path(folder) / CHALLENGE_FILE
+    if not path.is_file():
+        raise MumuError(
+            f"{folder} is not a challenge: it has no {CHALLENGE_FILE}. "
+            "`mumu data split` cuts one from imported splits, and `mumu data demo` generates one."
+        )
+    stored = read_json(path)
+    check_format_version(
+        stored.get("format_version") if isinstance(stored, dict) else None, CHALLENGE_FORMAT, path
+    )
+    return Challenge(path.parent, convert(stored, ChallengeInfo, path))
+
+
+def write_challenge_info(folder: Path, *, generated: bool, description: str, images: dict[str, int]) -> None:
+    info = ChallengeInfo(CHALLENGE_FORMAT, generated, description, images)
+    write_json(folder / CHALLENGE_FILE, msgspec.to_builtins(info))
