@@ -1,0 +1,16 @@
+"""The caption metrics: CIDEr-D, SPICE and CLIPScore."""
+
+from mumu_scoring.captions.engines import install_engines, unavailable_engines
+from mumu_scoring.captions.prepare import prepare_captions
+from mumu_scoring.captions.score import CaptionScores, score_captions
+from mumu_scoring.captions.store import CaptionedImage, read_reference_captions
+
+__all__ = [
+    "CaptionScores",
+    "CaptionedImage",
+    "install_engines",
+    "prepare_captions",
+    "read_reference_captions",
+    "score_captions",
+    "unavailable_engines",
+]

@@ -1,0 +1,3 @@
+"""Image-text models."""
+
+ImageTextModel = load_model = None

@@ -1,0 +1,113 @@
+"""SPICE (Anderson et al. 2016): the original's parser rules, scene graphs and matching, through our driver."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from mumu_scoring.captions import journal
+from mumu_scoring.captions.compiler import compiled_driver
+from mumu_scoring.captions.jars import ensure_corenlp, spice_jars
+from mumu_scoring.captions.java import ask_java, class_path, java_command
+from mumu_scoring.captions.watch import Watch
+from mumu_scoring.text_rules import caption_tokens
+
+logger = logging.getLogger(__name__)
+
+ENGINE = "SPICE 1.0 with CoreNLP 3.6.0"
+
+# Parsing time grows with the cube of the length, and the caption limit does not count symbols.
+MOST_EXTRA_TOKENS = 70
+MOST_TOKENS = 200
+
+Tuples = list[list[str]]
+
+
+class _Answer(msgspec.Struct):
+    tuples: Tuples | None  # None where the original parser fails or never ends.
+    scores: list[float]
+
+
+def install(watch: Watch) -> None:
+    ensure_corenlp()
+    driver_command("Spice", watch)
+
+
+def driver_command(main_class: str, watch: Watch, *options: str) -> list[str]:
+    jars = spice_jars()
+    classes = compiled_driver("spice/*.java", jars, watch)
+    memory = "-XX:+UseSerialGC", "-XX:MaxRAMPercentage=60", "-Xms256m", "-Xmn96m"
+    return java_command(*memory, *options, "-cp", class_path([classes, *jars]), f"edu.anu.spice.{main_class}")
+
+
+def first_tokens(text: str, count: int = MOST_TOKENS) -> str:
+    return " ".join(text.split(" ")[:count])
+
+
+def within_limit(tokens: Sequence[str], captions: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The candidates' tokens as SPICE reads them, and a warning if floods of symbols were cut."""
+    texts = [
+        first_tokens(text, min(len(caption_tokens(caption)) + MOST_EXTRA_TOKENS, MOST_TOKENS))
+        for text, caption in zip(tokens, captions, strict=True)
+    ]
+    cut = sum(text != whole for text, whole in zip(texts, tokens, strict=True))
+    warning = (
+        f"SPICE read only the beginning of {cut:,} of the captions: they have over {MOST_EXTRA_TOKENS} "
+        f"symbols besides their words, or over {MOST_TOKENS} tokens."
+    )
+    return texts, [warning] if cut else []
+
+
+def reference_tuples(references: Sequence[Sequence[str]], journal_path: Path, watch: Watch) -> list[Tuples]:
+    """For each image, the tuples of its tokenized references, one reference after the other."""
+    stage = "Parsing references for SPICE"
+    texts = list(dict.fromkeys(chain.from_iterable(references)))
+    if long := sum(first_tokens(text) != text for text in texts):
+        logger.warning(
+            "SPICE reads only the first %d tokens of %d long reference captions.", MOST_TOKENS, long
+        )
+
+    def parse_from(done: int) -> Iterator[bytes]:
+        requests = [msgspec.json.encode([first_tokens(text), []]) for text in texts[done:]]
+        watch.report(stage, done, len(texts))
+        for count, answer in enumerate(
+            ask_java(driver_command("Spice", watch), requests, watch, stage), done + 1
+        ):
+            yield answer
+            watch.report(stage, count, len(texts))
+
+    answers = journal.resume(journal_path, parse_from)
+    tuples = {text: _decode(answer).tuples for text, answer in zip(texts, answers, strict=True)}
+    if failed := sum(found is None for found in tuples.values()):
+        logger.warning(
+            "SPICE's parser fails on %d reference captions, which add nothing to their graphs.", failed
+        )
+    return [[found for text in group for found in tuples[text] or ()] for group in references]
+
+
+def spice_scores(
+    texts: Sequence[str], references: Sequence[Tuples | msgspec.Raw], watch: Watch
+) -> tuple[np.ndarray, list[str]]:
+    """The F-score of each tokenized candidate against the tuples of its references, and any warning."""
+    stage = "SPICE"
+    places: dict[str, list[int]] = {}
+    for place, text in enumerate(texts):
+        places.setdefault(text, []).append(place)
+    requests = [
+        msgspec.json.encode([text, [references[place] for place in own]]) for text, own in places.items()
+    ]
+    answers = map(_decode, ask_java(driver_command("Spice", watch), requests, watch, stage))
+    scores = np.zeros(len(texts))
+    failed = 0
+    for count, (own, answer) in enumerate(zip(places.values(), answers, strict=True), 1):
+        scores[own] = answer.scores
+        failed += len(own) if answer.tuples is None else 0
+        watch.report(stage, count, len(places))
+    warning = f"SPICE's parser fails on {failed:,} of the captions, so their SPICE is 0."
+    return scores, [warning] if failed else []
+
+
+_decode = msgspec.json.Decoder(_Answer).decode
