@@ -1,0 +1,7 @@
+"""Build a Codabench bundle, check it against the platform's rules, and try it as the worker would."""
+
+from mumu.bundle.check import BundleCheck, check_bundle
+from mumu.bundle.settings import Settings, load_settings
+from mumu.bundle.trial import Trial, try_bundle
+
+__all__ = ["BundleCheck", "Settings", "Trial", "check_bundle", "load_settings", "try_bundle"]
