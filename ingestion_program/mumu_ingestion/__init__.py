@@ -1,0 +1,6 @@
+"""Runs a submission's inference.py in a child process, and measures it."""
+
+from mumu_ingestion.errors import RunError
+from mumu_ingestion.profiling import Profile, profile_package
+
+__all__ = ["Profile", "RunError", "profile_package"]

@@ -1,0 +1,187 @@
+"""Every tensor that the process holds, found through the garbage collector and not through the predictor."""
+
+from __future__ import annotations
+
+import bisect
+import gc
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+_NAMING_DEPTH = 4
+_FINGERPRINT_VALUES = 64
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    size: int
+    shapes: list[tuple[int, ...]]
+    """The shapes of its matrices, which a packed weight does not show by itself."""
+    is_parameter: bool
+    device: str
+    fingerprint: Any = None
+    is_packed: bool = False
+    tensors: list[Any] = field(default_factory=list)
+
+
+def address(tensor: Any) -> tuple[str, int] | None:
+    """Where a tensor's first element lies, or None if it has no plain storage."""
+    try:
+        pointer = tensor.data_ptr()
+    except (RuntimeError, ValueError):
+        return None
+    return (str(tensor.device), pointer) if pointer else None
+
+
+def fingerprint(tensor: Any) -> Any:
+    """Equal for copies of one matrix, whatever their layout in memory."""
+    if tensor.dim() < 2 or address(tensor) is None or not tensor.numel():
+        return None
+    values = tensor.detach().int_repr() if tensor.is_quantized else tensor.detach()
+    sample = values.reshape(-1)[:: max(1, tensor.numel() // _FINGERPRINT_VALUES) | 1].tolist()
+    # Constant matrices, such as zeroed adapters, are alike without being copies.
+    return (tuple(tensor.shape), tuple(sample)) if len(set(sample)) > 1 else None
+
+
+def _is_lazy(tensor: Any) -> bool:
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def _size(tensor: Any) -> int:
+    """bitsandbytes stores two 4-bit weights in each element, and keeps the true shape beside them."""
+    return math.prod(getattr(getattr(tensor, "quant_state", None), "shape", None) or tensor.shape)
+
+
+def _span(tensor: Any) -> int:
+    steps = sum((tensor.size(axis) - 1) * tensor.stride(axis) for axis in range(tensor.dim()))
+    return (steps + 1) * tensor.element_size()
+
+
+def _unpacked(value: Any) -> list[Any]:
+    """The tensors inside the packed weights of a quantized module."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _unpacked(item)]
+    if isinstance(value, torch.ScriptObject):
+        for method in ("unpack", "__getstate__"):
+            if value._has_method(method):
+                return _unpacked(value._get_method(method)())
+    return []
+
+
+def _named_modules(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The modules that the predictor's attributes lead to, which give the report its names."""
+    if id(value) in seen or depth > _NAMING_DEPTH or isinstance(value, (type, type(gc))):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.nn.Module):
+        yield name or type(value).__name__, value
+        return
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value[:100]))
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    if isinstance(items, dict) and len(items) <= 1000:
+        for key, item in list(items.items()):
+            yield from _named_modules(item, f"{name}.{key}" if name else str(key), depth + 1, seen)
+
+
+class Holdings:
+    def __init__(self, predictor: Any) -> None:
+        self.weights: list[Weight] = []
+        self.state_size = 0
+        """What a checkpoint of all modules could hold: with buffers, and with tied weights each time."""
+        self._modules: dict[int, Any] = {}
+        self._by_identity: dict[Any, Weight] = {}
+        self._starts: list[tuple[str, int]] = []
+        self._extents: list[tuple[int, Weight]] = []
+        self._passing: dict[Any, Weight] = {}
+        self._packed_objects: list[Any] = []
+        gc.collect()
+        alive = gc.get_objects()
+        modules = [one for one in alive if issubclass(type(one), torch.nn.Module) and "_modules" in vars(one)]
+        inner = {id(child) for module in modules for child in module.children()}
+        roots = list(_named_modules(predictor, "", 0, set()))
+        roots.sort(key=lambda root: id(root[1]) in inner)
+        roots += [(type(module).__name__, module) for module in modules if id(module) not in inner]
+        for name, module in roots:
+            self.adopt(module, name, passing=False)
+        for name, module in roots:
+            for buffer_name, buffer in module.named_buffers():
+                self._add(buffer, f"{name}.{buffer_name}", is_parameter=False)
+        loose = [one for one in alive if issubclass(type(one), torch.Tensor) and address(one)]
+        for tensor in sorted(loose, key=lambda one: -one.numel()):
+            self._add(tensor, "(loose tensors)", is_parameter=False)
+
+    def adopt(self, root: Any, name: str, *, passing: bool) -> list[Any]:
+        """Take in a module's parameters. A `passing` module is one that predict() loads anew in each call."""
+        tensors = []
+        for path, module in root.named_modules(prefix=name):
+            if id(module) in self._modules:
+                continue
+            self._modules[id(module)] = module
+            for key, parameter in module.named_parameters(recurse=False):
+                self._add(parameter, f"{path}.{key}", is_parameter=True, passing=passing)
+                tensors.append(parameter)
+            for value in vars(module).values():
+                if isinstance(value, torch.ScriptObject) and not isinstance(module, torch.jit.ScriptModule):
+                    self.packed(value, path)
+            if not passing:
+                own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+                self.state_size += sum(_size(tensor) for tensor in own if not _is_lazy(tensor))
+        return tensors
+
+    def knows(self, module: Any) -> bool:
+        return id(module) in self._modules
+
+    def find(self, tensor: Any) -> Weight | None:
+        """The held tensor that this one is, or is a view of."""
+        start = address(tensor)
+        if start is None:
+            return self._by_identity.get(id(tensor))
+        position = bisect.bisect_right(self._starts, start) - 1
+        if position >= 0 and self._starts[position][0] == start[0] and start[1] < self._extents[position][0]:
+            return self._extents[position][1]
+        return None
+
+    def packed(self, packed: Any, name: str = "(packed weights)") -> Weight:
+        key = ("packed", hash(packed))
+        if key not in self._by_identity:
+            tensors = _unpacked(packed)
+            shapes = [tuple(tensor.shape) for tensor in tensors if tensor.dim() > 1]
+            weight = Weight(name, sum(map(_size, tensors)), shapes, True, "cpu", is_packed=True)
+            self._packed_objects.append(packed)
+            self._by_identity[key] = weight
+            self.weights.append(weight)
+            self.state_size += weight.size
+        return self._by_identity[key]
+
+    def stray(self, tensor: Any) -> Weight:
+        """A weight that enters torch during a call: from NumPy, from a file, or as a graph's constant."""
+        key = fingerprint(tensor) or tuple(tensor.shape)
+        if key not in self._passing:
+            shapes = [tuple(tensor.shape)]
+            self._passing[key] = Weight("(loose tensors)", tensor.numel(), shapes, False, tensor.device.type)
+            self.weights.append(self._passing[key])
+        return self._passing[key]
+
+    def _add(self, tensor: Any, name: str, *, is_parameter: bool, passing: bool = False) -> None:
+        if _is_lazy(tensor) or tensor.is_meta or not tensor.numel() or self.find(tensor):
+            return
+        mark = fingerprint(tensor) if is_parameter else None
+        weight = Weight(name, _size(tensor), [tuple(tensor.shape)], is_parameter, tensor.device.type, mark)
+        kept = self._passing.setdefault(mark or (name, tuple(tensor.shape)), weight) if passing else weight
+        if kept is weight:
+            self.weights.append(weight)
+        kept.tensors.append(tensor)  # Held for good, so that no other tensor gets its address.
+        start = address(tensor)
+        if start is None:
+            self._by_identity[id(tensor)] = kept
+            return
+        position = bisect.bisect_right(self._starts, start)
+        self._starts.insert(position, start)
+        self._extents.insert(position, (start[1] + _span(tensor), kept))

@@ -1,0 +1,189 @@
+"""Parameters, GFLOPs and unity of a loaded predictor."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .holdings import Holdings, Weight
+from .tracing import Trace
+
+_PIXELS_224 = 224 * 224
+# A branch is an image encoder of its own once this many parameters, or this share of them, serve it alone.
+_ENCODER_PARAMETERS = 100_000
+_ENCODER_SHARE = 0.02
+_UNSEEN_SHARE = 0.01
+_COMPONENT_SHARE = 0.2
+_MOST_COMPONENTS = 24
+
+
+def _total(weights: Iterable[Weight]) -> int:
+    return sum(weight.size for weight in weights)
+
+
+class Inspector:
+    def __init__(self, predictor: Any) -> None:
+        self._predictor = predictor
+        self._holdings = Holdings(predictor)
+        self._counted: list[Weight] = []
+
+    def measure(self, images: list[str]) -> dict[str, Any]:
+        traces, answers = [], []
+        for image in images:
+            traces.append(Trace(self._holdings))
+            with traces[-1].watching():
+                answers.append(self._predictor.predict(image))
+        one_pass, one_pass_error = self._trace_one_pass()
+        calls = _merge(traces, self._holdings)
+        weights = self._holdings.weights
+        self._counted = [weight for weight in weights if weight.is_parameter or weight in calls.cheapest_call]
+        used = [weight for weight in self._counted if weight in calls.reached_by]
+        encoders = _encoders(calls, used)
+        devices: Counter[str] = Counter()
+        for weight in self._counted:
+            devices[weight.device] += weight.size
+        return {
+            "answers": answers,
+            "device": max(devices, key=devices.__getitem__, default="cpu"),
+            "parameters": _total(self._counted),
+            "certain_parameters": _certain_parameters(weights),
+            "state_size": self._holdings.state_size + _total(w for w in self._counted if not w.is_parameter),
+            "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
+            "predict_pixels": max(calls.first_layers.values(), default=0),
+            "estimated_macs_224": _estimate_one_pass(calls),
+            "uncounted": _uncounted([calls, *([one_pass] if one_pass else [])], self._counted),
+            "one_pass": _compare(one_pass, calls, used) if one_pass else None,
+            "one_pass_error": one_pass_error,
+            "encoders": [{"first_layer": first.name, "parameters": own} for first, own in encoders.items()],
+            "shared_parameters": _total(used) - sum(encoders.values()),
+            "components": _components(self._counted, calls, one_pass),
+        }
+
+    def _trace_one_pass(self) -> tuple[Trace | None, str | None]:
+        if not callable(getattr(self._predictor, "forward_224", None)):
+            return None, None
+        trace = Trace(self._holdings)
+        try:
+            with trace.watching():
+                self._predictor.forward_224()
+        except Exception as error:
+            return None, f"{type(error).__name__}: {error}"[:1000]
+        return trace, None
+
+    def scramble(self) -> int:
+        """Ruin the counted weights, and say how many. An answer that survives did not come from them."""
+        ruined = 0
+        with torch.inference_mode():
+            for weight in self._counted:
+                for tensor in weight.tensors:
+                    if tensor.is_floating_point() and tensor.dim() > 1 and not weight.is_packed:
+                        # New storage, because the old may be a mapping of the weights file.
+                        tensor.data = torch.randn_like(tensor) * tensor.float().std().nan_to_num(1).item()
+                        ruined += tensor.numel()
+        return ruined
+
+
+def _merge(traces: list[Trace], holdings: Holdings) -> Trace:
+    merged = Trace(holdings)
+    for trace in traces:
+        merged.uncounted.update(trace.uncounted)
+        merged.called_matrices |= trace.called_matrices
+        for weight, encoders in trace.reached_by.items():
+            merged.reached_by[weight] |= encoders
+    # These must describe one image, or the pixels would not belong to the costs.
+    for trace in reversed(traces):
+        merged.cheapest_call.update(trace.cheapest_call)
+        merged.first_layers.update(trace.first_layers)
+        merged.input_pixels.update(trace.input_pixels)
+    return merged
+
+
+def _certain_parameters(weights: list[Weight]) -> int:
+    """The count that no honest team could undercut: no loose tensors, and copies of a matrix once."""
+    parameters = [weight for weight in weights if weight.is_parameter]
+    distinct = {weight.fingerprint or weight: weight for weight in parameters}.values()
+    # Quantizing an output layer unties it from the embedding of the same shape.
+    plain_shapes = {weight.shapes[0] for weight in distinct if not weight.is_packed}
+    untied = {w.shapes[0]: w for w in distinct if w.is_packed and w.shapes and w.shapes[0] in plain_shapes}
+    return _total(distinct) - _total(untied.values())
+
+
+def _encoders(calls: Trace, used: list[Weight]) -> dict[Weight, int]:
+    """The first layer of each separate image encoder, with the parameters that only its pixels reach."""
+    own: Counter[Weight] = Counter()
+    for weight in used:
+        if len(calls.reached_by[weight]) == 1:
+            own[next(iter(calls.reached_by[weight]))] += weight.size
+    least = min(_ENCODER_PARAMETERS, _ENCODER_SHARE * _total(used))
+    ranked = own.most_common()
+    return dict(ranked[:1] + [(first, size) for first, size in ranked[1:] if size >= least])
+
+
+def _estimate_one_pass(calls: Trace) -> int:
+    """A low estimate from predict() alone: each layer's cheapest call, scaled down to 224 x 224 pixels."""
+    pixels = max(calls.first_layers.values(), default=0)
+    return round(sum(calls.cheapest_call.values()) * min(1, _PIXELS_224 / max(pixels, 1)))
+
+
+def _compare(one_pass: Trace, calls: Trace, used: list[Weight]) -> dict[str, Any]:
+    """How much of what predict() runs forward_224() runs too."""
+    covered = [weight for weight in used if weight in one_pass.reached_by]
+    covered_macs = sum(
+        macs for weight, macs in calls.cheapest_call.items() if weight in one_pass.cheapest_call
+    )
+    resolutions = [
+        one_pass.input_pixels[first] / max(1, min(_PIXELS_224, calls.input_pixels[first]))
+        for first in calls.first_layers
+        if first in one_pass.input_pixels
+    ]
+    return {
+        "macs": one_pass.macs,
+        "parameter_share": _total(covered) / max(_total(used), 1),
+        "compute_share": covered_macs / max(sum(calls.cheapest_call.values()), 1),
+        "pixel_share": min([1.0, *resolutions]),
+    }
+
+
+def _uncounted(traces: list[Trace], counted: list[Weight]) -> list[str]:
+    names = {name for trace in traces for name in trace.uncounted}
+    # A layer that ran while torch saw no use of its matrix runs a kernel of its own.
+    unseen = [weight for weight in traces[0].called_matrices if weight not in traces[0].reached_by]
+    if _total(unseen) > _UNSEEN_SHARE * _total(counted):
+        names.add(
+            f"whatever uses {max(unseen, key=lambda weight: weight.size).name} outside torch's operators"
+        )
+    return sorted(names)
+
+
+def _components(counted: list[Weight], calls: Trace, one_pass: Trace | None) -> list[dict[str, Any]]:
+    """Parameters by module. Large modules are opened until their parts are numbered layers."""
+    groups = _grouped(counted, 1)
+    for depth in range(2, 8):
+        for name, members in list(groups.items()):
+            parts = _grouped(members, depth)
+            is_stack = depth > 2 and all(part.rpartition(".")[2].isdigit() for part in parts)
+            is_large = _total(members) > _COMPONENT_SHARE * _total(counted) and name.count(".") == depth - 2
+            if is_large and not is_stack and len(groups) + len(parts) <= _MOST_COMPONENTS:
+                del groups[name]
+                groups.update(parts)
+    return [
+        {
+            "name": name,
+            "parameters": _total(members),
+            "in_predict": _total(one for one in members if one in calls.reached_by),
+            "in_one_pass": _total(one for one in members if one_pass and one in one_pass.reached_by),
+        }
+        for name, members in sorted(groups.items(), key=lambda group: -_total(group[1]))[:_MOST_COMPONENTS]
+    ]
+
+
+def _grouped(weights: list[Weight], depth: int) -> dict[str, list[Weight]]:
+    groups = defaultdict(list)
+    for weight in weights:
+        path = weight.name.split(".")
+        groups[".".join((path[:-1] or path)[:depth])].append(weight)
+    return dict(groups)

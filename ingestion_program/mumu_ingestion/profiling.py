@@ -1,0 +1,153 @@
+"""Measuring a package of one's own, for the three figures of `model_info`."""
+
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mumu_ingestion.errors import PredictorError, RunError
+from mumu_ingestion.session import BOOT_SCRIPT, Launch, Limits, Output, Session
+from mumu_ingestion.watchdog import GB
+from mumu_ingestion.weight_headers import count_stored_parameters
+
+Progress = Callable[[str, int, int], None]
+TRACED_IMAGES = 2
+# Watching every operator slows a small model down many times.
+_TRACING_SLOWDOWN = 10
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The default callback."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    parameters_m: float
+    gflops_224: float
+    peak_memory_gb: float
+    device: str
+    predict_gflops: float
+    """The cost of a whole predict() call, at the resolution that it really uses."""
+    latency_median_s: float
+    latency_p95_s: float
+
+
+@dataclass
+class Usage:
+    """What plain predict() calls took, with no measuring code beside them."""
+
+    resident_bytes: int = 0
+    cuda_bytes: int = 0
+    own_cpu_s: float = 0
+    other_cpu_s: float = 0
+    """CPU time in processes that the package started, whose parameters and operators are not seen."""
+
+    def add_peaks(self, session: Session) -> None:
+        self.resident_bytes = max(self.resident_bytes, session.tree.peak_bytes)
+        self.cuda_bytes = max(self.cuda_bytes, session.cuda_peak_bytes)
+
+    def timed_predict(self, session: Session, image: Path) -> Any:
+        own, others = session.tree.cpu_seconds()
+        try:
+            answer = session.predict(image)
+        finally:
+            self.add_peaks(session)
+        own_after, others_after = session.tree.cpu_seconds()
+        self.own_cpu_s += max(0, own_after - own)
+        self.other_cpu_s += max(0, others_after - others)
+        return answer
+
+
+def inspect_model(session: Session, images: Sequence[Path]) -> dict[str, Any]:
+    """Parameters, operators and unity, as the child finds them while it predicts `images`."""
+    timeout = session.limits.image_seconds * _TRACING_SLOWDOWN
+    found = session.ask("measure", timeout, images=list(map(str, images)))
+    if not isinstance(found, dict):
+        raise PredictorError("died", "The package wrote into the runner's channel.")
+    return found
+
+
+def summarize(usage: Usage, seconds: Sequence[float], model: dict[str, Any] | None) -> dict[str, Any]:
+    """The stored form of the measurements. A figure that could not be measured is None."""
+    # One small tensor on a GPU must not make a CPU model's memory look small, so the weights decide.
+    device = str((model or {}).get("device", "cuda" if usage.cuda_bytes else "cpu"))
+    peak = usage.cuda_bytes if device == "cuda" else usage.resident_bytes
+    ordered = sorted(seconds)
+    return {
+        "device": device,
+        "peak_memory_gb": peak / GB or None,
+        "latency_median_s": statistics.median(ordered) if ordered else None,
+        "latency_p95_s": ordered[-(len(ordered) // 20) - 1] if ordered else None,
+        "usage": asdict(usage),
+        "other_runtimes": (model or {}).get("other_runtimes", []),
+        "model": model if model and "parameters" in model else None,
+    }
+
+
+def measure_package(
+    package_folder: Path,
+    images: Sequence[Path],
+    *,
+    python: Path | str | None = None,
+    predictor: str | None = None,
+    progress: Progress = no_progress,
+) -> dict[str, Any]:
+    """Run a trusted package, without isolation or limits, and return the stored form of its measurements."""
+    package = Path(package_folder).resolve()
+    if not (package / "inference.py").is_file():
+        raise RunError(f"{package_folder} has no inference.py.")
+    if not images:
+        raise RunError("Measuring needs at least one image.")
+    paths = [Path(image).absolute() for image in images]
+    usage, seconds = Usage(), []
+    # The package is about to be zipped, so Python must leave no bytecode in it.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    with tempfile.TemporaryDirectory(prefix="mumu-profile-") as scratch:
+        # The rerun has neither the hub nor its cache, and a package that needs them should fail now.
+        environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": scratch}
+        session = Session(
+            Launch([str(python or sys.executable), str(BOOT_SCRIPT)], environment), Limits(), Output()
+        )
+        step = "could not be loaded"
+        try:
+            session.load(package, predictor)
+            for path in paths:
+                step = f"failed on {path}"
+                usage.timed_predict(session, path)
+                seconds.append(session.seconds)
+                progress("Measuring", len(seconds), len(paths))
+            step = "failed while its operators were counted"
+            model = inspect_model(session, paths[:TRACED_IMAGES])
+        except PredictorError as error:
+            raise RunError(f"The predictor in {package_folder} {step}: {error}") from error
+        finally:
+            session.close()
+    # The first call warms caches up, and says little about the others.
+    measured = summarize(usage, seconds[1:] or seconds, model)
+    return {**measured, "stored": asdict(count_stored_parameters(package))}
+
+
+def profile_package(
+    package_folder: Path, images: Sequence[Path], *, python: Path | str | None = None
+) -> Profile:
+    """Measure a submission folder's inference.py in a child process. It needs no predictions.json."""
+    measured = measure_package(package_folder, images, python=python)
+    model = measured["model"]
+    if model is None or not model["parameters"]:
+        raise RunError(f"The predictor in {package_folder} holds no PyTorch model, so it cannot be measured.")
+    if model["one_pass"] is None:
+        cause = f"failed: {model['one_pass_error']}" if model["one_pass_error"] else "is missing"
+        raise RunError(f"GFLOPs are counted on the predictor's forward_224(), which {cause}.")
+    return Profile(
+        parameters_m=model["parameters"] / 1e6,
+        gflops_224=model["one_pass"]["macs"] / 1e9,
+        peak_memory_gb=measured["peak_memory_gb"],
+        device=measured["device"],
+        predict_gflops=model["predict_macs"] / 1e9,
+        latency_median_s=measured["latency_median_s"],
+        latency_p95_s=measured["latency_p95_s"],
+    )
