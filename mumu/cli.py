@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mumu.console import note, say, show_notices
-from mumu_scoring.errors import MumuError, OrganizerError
+from mumu_scoring.errors import NOT_TO_BLAME, MumuError, OrganizerError
 from mumu_scoring.version import __version__
 
 # Only the module of the command that was called is imported, so that each starts at once.
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MumuError as error:
         note(f"Error: {error}")
         if isinstance(error, OrganizerError):
-            note("The submission is not to blame.")
+            note(NOT_TO_BLAME)
         sys.exit(error.exit_status)
     except OSError as error:
         note(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "."))

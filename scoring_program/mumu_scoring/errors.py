@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+NOT_TO_BLAME = "The submission is not to blame."
+
 
 class MumuError(Exception):
     """A wrong call, or input that cannot be used. The message names the cause and the way out."""

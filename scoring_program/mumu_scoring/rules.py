@@ -42,6 +42,7 @@ class UploadLimits(_Section, frozen=True):
     unpacked_gb: Positive
     expansion_ratio: Positive
     entries: Count
+    record_mb: Positive
     nesting: Annotated[int, msgspec.Meta(ge=6, le=200)]
     label_characters: Count
 

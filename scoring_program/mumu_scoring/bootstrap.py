@@ -1,0 +1,53 @@
+"""How much a score owes to the choice of test images."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from mumu_scoring.errors import MumuError
+from mumu_scoring.reference.stored import Reference
+from mumu_scoring.scoring import Result, sample_scores
+
+_SAMPLES_AT_ONCE = 250
+
+
+def resample_scores(
+    results: Sequence[Result], reference: Reference, *, resamples: int = 1000, seed: int = 0
+) -> list[dict[str, np.ndarray]]:
+    """Each result's scores on the same seeded draws of images. A draw that cannot give a score has NaN."""
+    if not results:
+        return []
+    scored = results[0].evidence.scored
+    if any(not np.array_equal(result.evidence.scored, scored) for result in results):
+        raise MumuError("A paired bootstrap needs results on the same images.")
+    generator = np.random.default_rng(seed)
+    rows = np.flatnonzero(scored)
+    weights = np.zeros((len(scored), resamples), np.uint8)
+    for sample in range(resamples):
+        weights[:, sample] = np.bincount(generator.choice(rows, len(rows)), minlength=len(scored))
+
+    def resample(result: Result) -> dict[str, np.ndarray]:
+        evidence, batches = result.evidence, []
+        for start in range(0, resamples, _SAMPLES_AT_ONCE):
+            batch = np.ascontiguousarray(weights[:, start : start + _SAMPLES_AT_ONCE])
+            f1, precisions = evidence.f1(reference, batch), evidence.precisions(reference, batch)
+            batches.append(sample_scores(f1, precisions, evidence, reference, result.model_info, batch))
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in result.scores}
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return list(pool.map(resample, results))
+
+
+def interval(score: float, samples: np.ndarray) -> tuple[float, float]:
+    """The middle 95% of the samples, moved so that their mean is `score`.
+
+    A draw holds fewer distinct objects than the split, which raises the AP of rare categories. Moving the
+    interval takes that bias out.
+    """
+    known = samples[~np.isnan(samples)]
+    if not len(known):
+        return score, score
+    low, high = np.percentile(known - known.mean() + score, [2.5, 97.5])
+    return float(low), float(high)

@@ -1,0 +1,56 @@
+"""The scoring program's entry point: `score.py INPUT OUTPUT`, with INPUT/res and INPUT/ref."""
+
+import argparse
+import logging
+import os
+import sys
+from pathlib import Path
+
+from mumu_scoring.errors import NOT_TO_BLAME, MumuError, OrganizerError, SubmissionError
+from mumu_scoring.job import check_gives_final, organizer_faults, run_scoring
+from mumu_scoring.outputs import clear_results, summary
+from mumu_scoring.reference.stored import load_reference
+
+REPRODUCTION_MARKER = "reproduction.json"
+_DEFAULT_TIME_LIMIT_S = 3600
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description="Score INPUT/res against INPUT/ref, as Codabench lays them out."
+    )
+    parser.add_argument("input", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        default=os.environ.get("MUMU_TIME_LIMIT", _DEFAULT_TIME_LIMIT_S),
+        help="give up after this long, since the worker can miss its own alarm (default: %(default)s)",
+    )
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        _score(arguments.input, arguments.output, arguments.time_limit)
+    except MumuError as error:
+        blame = "" if isinstance(error, SubmissionError) else f"\n{NOT_TO_BLAME}"
+        sys.stderr.write(f"{error}{blame}\n")
+        return error.exit_status
+    return 0
+
+
+def _score(folder: Path, output: Path, time_limit_s: float) -> None:
+    upload, reference_folder = folder / "res", folder / "ref"
+    with organizer_faults(output):
+        clear_results(output)
+        if not upload.is_dir():
+            raise OrganizerError(f"{upload} is missing. The worker puts the unpacked upload there.")
+        if (reference_folder / REPRODUCTION_MARKER).is_file():
+            from mumu_scoring.reproduction.phase import score_reproduction_phase
+
+            reference = load_reference(reference_folder)
+            check_gives_final(reference)
+            score_reproduction_phase(upload, reference, output)
+            return
+    result = run_scoring(upload, reference_folder, output, time_limit_s=time_limit_s, needs_final=True)
+    sys.stdout.write(summary(result) + "\n")

@@ -1,0 +1,75 @@
+"""The files that a scoring run leaves: scores.json, details.json and detailed_results.html."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from mumu_scoring.atomic import write_json, write_text
+from mumu_scoring.html import render_page
+from mumu_scoring.metrics.totals import SCORE_NAMES
+from mumu_scoring.reference.stored import Reference
+from mumu_scoring.report.breakdown import break_down
+from mumu_scoring.report.gallery import Shelf
+from mumu_scoring.scoring import Result
+from mumu_scoring.submission.findings import Finding
+
+RESULT_FORMAT = 1
+SCORES_FILE = "scores.json"
+DETAILS_FILE = "details.json"
+PAGE_FILE = "detailed_results.html"
+
+_TEMPLATES = Path(__file__).with_name("report")
+
+
+def clear_results(folder: Path) -> None:
+    """Remove an earlier run's files, which a failed run must not seem to have written."""
+    for name in (SCORES_FILE, DETAILS_FILE, PAGE_FILE):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_result(
+    result: Result,
+    reference: Reference,
+    folder: Path,
+    warnings: Sequence[Finding] = (),
+    shelves: Sequence[Shelf] = (),
+) -> None:
+    # The last digits of an unrounded total could be solved for single labels.
+    scores = result.rounded if reference.hidden else result.scores
+    breakdown = break_down(result, reference)
+    page = render_page(
+        _TEMPLATES / "scored.html",
+        scores=scores,
+        names=SCORE_NAMES,
+        rules=reference.rules,
+        notes=result.notes,
+        signature=result.signature,
+        warnings=warnings,
+        breakdown=breakdown,
+        shelves=shelves,
+    )
+    write_text(folder / PAGE_FILE, page)
+    details = {
+        "format_version": RESULT_FORMAT,
+        "scores": scores,
+        "signature": result.signature,
+        "notes": result.notes,
+        "warnings": [asdict(warning) for warning in warnings],
+        **(asdict(breakdown) if breakdown else {}),
+    }
+    write_json(folder / DETAILS_FILE, details)
+    # Last, so that its presence means that the run is whole.
+    write_json(folder / SCORES_FILE, result.rounded)
+
+
+def write_failure(
+    folder: Path, faults: Sequence[Finding] = (), warnings: Sequence[Finding] = (), failure: str = ""
+) -> None:
+    """The page for a rejected submission, or for a `failure` on the organizer's side."""
+    page = render_page(_TEMPLATES / "rejected.html", faults=faults, warnings=warnings, failure=failure)
+    write_text(folder / PAGE_FILE, page)
+
+
+def summary(result: Result) -> str:
+    lines = [f"{SCORE_NAMES[name]:<32}{score:>10.4f}" for name, score in result.rounded.items()]
+    return "\n".join([*lines, *(f"Note: {note}" for note in result.notes)])

@@ -1,0 +1,136 @@
+"""Opening a reference folder, with every file checked against the manifest."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mumu_scoring.atomic import write_json
+from mumu_scoring.errors import MumuError, OrganizerError
+from mumu_scoring.reference.truth import Truth
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, Category
+from mumu_scoring.textfiles import check_format_version, convert, read_json
+
+REFERENCE_FORMAT = 1
+MANIFEST_FILE = "reference.json"
+IMAGE_IDS_FILE = "image_ids.json"
+LABELS_FOLDER = "labels"
+CAPTIONS_FOLDER = "captions"
+SKIPPABLE = ("spice", "clipscore")
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format_version: int
+    hidden: bool
+    generated: bool
+    skipped: tuple[str, ...]
+    rules: Rules
+    inputs_digest: str
+    """Names the split, images and options that the reference was made from."""
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Reference:
+    folder: Path
+    digest: str
+    """SHA-256 over the rules and every file."""
+    rules: Rules = field(repr=False)
+    hidden: bool
+    generated: bool
+    skipped: tuple[str, ...]
+    inputs_digest: str
+
+    @cached_property
+    def image_ids(self) -> list[str]:
+        """Sorted by code point."""
+        return read_json(self.folder / IMAGE_IDS_FILE)
+
+    @cached_property
+    def categories(self) -> tuple[Category, ...]:
+        return msgspec.json.decode((self.folder / CATEGORIES_FILE).read_bytes(), type=tuple[Category, ...])
+
+    @cached_property
+    def truth(self) -> Truth:
+        return Truth.load(self.folder / LABELS_FOLDER)
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why this reference cannot give a final score. A part whose weight is 0 is not needed."""
+        weights, truth = self.rules.weights, self.truth
+        parts = {
+            "no image has a tag": weights.tagging and not (truth.tags == 1).any(),
+            "no image has an object": weights.detection and truth.object_is_crowd.all(),
+            "no image has a caption": weights.captioning and not len(truth.captioned_rows),
+        }
+        for metric in self.skipped:
+            needed = weights.captioning and getattr(self.rules.captioning.weights, metric)
+            parts[f"it was prepared with --skip {metric}"] = needed
+        return [reason for reason, missing in parts.items() if missing]
+
+    @property
+    def gives_final(self) -> bool:
+        return not self.gaps
+
+
+def checked_skip(skip: Collection[str]) -> tuple[str, ...]:
+    if unknown := set(skip).difference(SKIPPABLE):
+        raise MumuError(f"Only {' and '.join(SKIPPABLE)} can be skipped, not {', '.join(sorted(unknown))}.")
+    return tuple(metric for metric in SKIPPABLE if metric in skip)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def value_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = msgspec.to_builtins(manifest)
+    write_json(folder / MANIFEST_FILE, {"digest": value_digest(content), **content})
+
+
+def load_reference(folder: Path | str) -> Reference:
+    """Open what `prepare_reference` wrote. Raises OrganizerError if it is damaged or too new."""
+    folder = Path(folder)
+    if not (folder / MANIFEST_FILE).is_file():
+        what = "a split" if (folder / ANNOTATIONS_FILE).is_file() else f"without {MANIFEST_FILE}"
+        raise OrganizerError(f"{folder} is {what}, so it is not a reference. `mumu prepare` makes one.")
+    try:
+        content = read_json(folder / MANIFEST_FILE)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        check_format_version(version, REFERENCE_FORMAT, f"The reference {folder}")
+        digest = content.pop("digest", None)
+        if digest != value_digest(content):
+            raise MumuError(_damaged(folder, MANIFEST_FILE, "was changed"))
+        manifest = convert(content, Manifest, folder / MANIFEST_FILE)
+    except MumuError as error:
+        raise OrganizerError(str(error)) from None
+    for name, expected in manifest.files.items():
+        try:
+            if file_digest(folder / name) != expected:
+                raise OrganizerError(_damaged(folder, name, "was changed"))
+        except OSError as error:
+            raise OrganizerError(_damaged(folder, name, f"cannot be read ({error.strerror})")) from None
+    return Reference(
+        folder,
+        digest,
+        manifest.rules,
+        manifest.hidden,
+        manifest.generated,
+        manifest.skipped,
+        manifest.inputs_digest,
+    )
+
+
+def _damaged(folder: Path, name: str, how: str) -> str:
+    return f"The reference {folder} is damaged: {name} {how}. Copy it again, or run `mumu prepare`."
