@@ -1,1 +1,119 @@
-"""CLIPScore."""
+"""CLIPScore (Hessel et al. 2021): the scaled cosine of an image's and a caption's embeddings."""
+
+import base64
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mumu_scoring.captions import journal
+from mumu_scoring.captions.clip_models import ImageTextModel
+from mumu_scoring.captions.java import usable_cores
+from mumu_scoring.captions.store import CaptionedImage
+from mumu_scoring.captions.watch import Watch
+from mumu_scoring.errors import MumuError, OrganizerError
+from mumu_scoring.rules import ClipRules
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_IMAGE_BATCH = 8
+_MOST_THREADS = 16
+
+
+def check_images(images: Sequence[CaptionedImage]) -> None:
+    if missing := [image for image in images if not image.path.is_file()]:
+        raise MumuError(
+            f"CLIPScore needs the captioned images, and {len(missing):,} of them are missing, such as "
+            f"{missing[0].path}. Put them back, or pass --skip clipscore."
+        )
+
+
+def image_embeddings(
+    images: Sequence[CaptionedImage], model: ImageTextModel, journal_path: Path, watch: Watch
+) -> np.ndarray:
+    """A float32 row of unit length for each image."""
+    stage = "Embedding images for CLIPScore"
+    starts = range(0, len(images), _IMAGE_BATCH)
+
+    def embed(start: int) -> Any:
+        return model.embed_images([_open(image.path) for image in images[start : start + _IMAGE_BATCH]])
+
+    def embed_from(done: int) -> Iterator[bytes]:
+        with closing(_unit_vectors(partial(embed, start) for start in starts[done:])) as batches:
+            for start, vectors in zip(starts[done:], batches, strict=True):
+                yield base64.b64encode(vectors.astype("<f4").tobytes())
+                watch.report(stage, start + len(vectors), len(images))
+
+    records = journal.resume(journal_path, embed_from)
+    return np.frombuffer(b"".join(map(base64.b64decode, records)), "<f4").reshape(len(images), -1)
+
+
+def clip_scores(
+    captions: Sequence[str],
+    images: np.ndarray,
+    model: ImageTextModel,
+    rules: ClipRules,
+    watch: Watch,
+    *,
+    plain: bool = False,
+) -> np.ndarray:
+    """Score captions[i] against the embedding images[i]. `plain` takes no short cut in the text tower."""
+    if not captions:
+        return np.zeros(0)
+    stage = "CLIPScore"
+    places = {caption: place for place, caption in enumerate(dict.fromkeys(captions))}
+    watch.report(stage, 0, len(places))
+    batches = list(model.text_batches([rules.prefix + caption for caption in places], plain=plain))
+    texts = np.empty((len(places), images.shape[1]))
+    done = 0
+    with closing(_unit_vectors(embed for _, embed in batches)) as results:
+        for (rows, _), vectors in zip(batches, results, strict=True):
+            texts[list(rows)] = vectors
+            done += len(rows)
+            watch.report(stage, done, len(places))
+    cosines = np.einsum("ij,ij->i", texts[[places[caption] for caption in captions]], images)
+    return rules.scale * np.maximum(cosines, 0)
+
+
+def _unit_vectors(batches: Iterable[Callable[[], Any]]) -> Generator[np.ndarray, None, None]:
+    """Run whole batches side by side, each on one core.
+
+    Torch's own threads wait for each other at every step, which is slow while Java uses the same cores.
+    """
+    import torch
+
+    def run(embed: Callable[[], Any]) -> np.ndarray:
+        with torch.inference_mode():
+            vectors = embed().cpu().double().numpy()
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not (np.isfinite(lengths).all() and lengths.all()):
+            raise OrganizerError("The image-text model gives zero or NaN embeddings. Check its weights.")
+        return vectors / lengths
+
+    own_threads = torch.get_num_threads()
+    workers = min(own_threads if os.environ.get("OMP_NUM_THREADS") else usable_cores(), _MOST_THREADS)
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        # On a GPU, convolutions would otherwise round to 10 bits.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield from pool.map(run, batches)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(own_threads)
+
+
+def _open(path: Path) -> "Image":
+    from PIL import Image
+
+    try:
+        with Image.open(path) as image:
+            image.load()
+            return image.copy()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise MumuError(f"Cannot read the image {path}: {error}. Replace it, and run this again.") from error
