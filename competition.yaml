@@ -114,7 +114,6 @@ phases:
     max_submissions_per_day: 2
     max_submissions: 3
     execution_time_limit: 7200
-    # The team's code could copy the input images into its output.
     hide_prediction_output: true
     tasks: [3]
 
@@ -132,3 +131,4 @@ leaderboards:
       - {index: 5, key: captioning, title: Captioning (C), sorting: desc, precision: 2}
       - {index: 6, key: efficiency, title: Efficiency (E), sorting: desc, precision: 4}
       - {index: 7, key: gflops_224, title: GFLOPs, sorting: asc, precision: 1}
+      - {index: 8, key: reproduced, title: Rerun (1 pass; 0.5 review; 0 fail), sorting: desc, precision: 1}

@@ -220,7 +220,7 @@ def _leaderboard_faults(manifest: Manifest) -> Iterator[str]:
             for value in _repeated(getattr(column, field) for column in board.columns):
                 yield f'Leaderboard "{board.title}": two columns have the {field} {value}.'
         if board.primary_index not in (column.index for column in board.columns):
-            yield f'Leaderboard "{board.title}" has no column with the index {board.primary_index} to rank by.'
+            yield f'Leaderboard "{board.title}" has no column {board.primary_index} to rank by.'
 
 
 def _sample_warnings(manifest: Manifest) -> Iterator[str]:

@@ -17,7 +17,16 @@ from pathlib import Path
 from mumu_scoring.errors import MumuError
 from mumu_scoring.project_files import cache_folder
 
-_KEPT_VARIABLES = ("HF_HUB_CACHE", "JAVA_HOME", "LANG", "LD_LIBRARY_PATH", "OMP_NUM_THREADS", "SYSTEMROOT")
+_KEPT_VARIABLES = (
+    "HF_HUB_CACHE",
+    "JAVA_HOME",
+    "LANG",
+    "LD_LIBRARY_PATH",
+    "MUMU_JAVA",
+    "MUMU_JAVA_TIMEOUT",
+    "OMP_NUM_THREADS",
+    "SYSTEMROOT",
+)
 _NOT_MOUNTED = frozenset({"app", "dev", "proc", "run"})
 _LOG_BYTES = 100_000
 

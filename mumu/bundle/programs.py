@@ -3,9 +3,12 @@
 import importlib.util
 from pathlib import Path
 
+import yaml
+
 from mumu.bundle.archive import Files, files_in, under
 from mumu_scoring.errors import MumuError
 from mumu_scoring.project_files import project_file
+from mumu_scoring.textfiles import read_yaml
 
 
 def package_files(package: str) -> Files:
@@ -16,14 +19,23 @@ def package_files(package: str) -> Files:
     return under(package, files_in(Path(spec.origin).parent))
 
 
-def _program(folder: str, script: str, package: str) -> Files:
-    entry: Files = {name: project_file(f"{folder}/{name}") for name in (script, "metadata.yaml")}
+def _program(folder: str, script: str, package: str, options: str) -> Files:
+    metadata = read_yaml(project_file(f"{folder}/metadata.yaml"))
+    metadata["command"] += f" {options}"
+    entry: Files = {
+        script: project_file(f"{folder}/{script}"),
+        "metadata.yaml": yaml.safe_dump(metadata, width=1000).encode(),
+    }
     return entry | package_files(package)
 
 
-def scoring_program() -> Files:
-    return _program("scoring_program", "score.py", "mumu_scoring")
+def scoring_program(deadline_s: int) -> Files:
+    return _program("scoring_program", "score.py", "mumu_scoring", f"--time-limit {deadline_s}")
 
 
-def ingestion_program() -> Files:
-    return _program("ingestion_program", "ingest.py", "mumu_ingestion")
+def ingestion_program(deadline_s: int) -> Files:
+    return _program("ingestion_program", "ingest.py", "mumu_ingestion", f"--deadline {deadline_s}")
+
+
+def receipt_program() -> Files:
+    return files_in(Path(__file__).with_name("receipt")) | package_files("mumu_scoring")

@@ -53,6 +53,11 @@ class PhaseSettings(_Section, frozen=True):
         return keys | {"start": platform_date(self.start), "end": platform_date(self.end)}
 
 
+class PrivateSettings(PhaseSettings, frozen=True):
+    sealed: bool = False
+    """Keeps the private labels off the platform, which then only validates uploads."""
+
+
 class ReproductionSettings(PhaseSettings, frozen=True):
     enabled: bool = True
     images: Count = 200
@@ -67,10 +72,15 @@ class ReproductionSettings(PhaseSettings, frozen=True):
 class Phases(_Section, frozen=True):
     validation: PhaseSettings
     public_test: PhaseSettings
-    private_test: PhaseSettings
+    private_test: PrivateSettings
     reproduction: ReproductionSettings
 
     def __post_init__(self) -> None:
+        if self.private_test.sealed and self.reproduction.enabled:
+            raise ValueError(
+                "the reproduction phase would upload the labels of a sealed private test. "
+                "Set `reproduction: {enabled: false}`, and rerun the finalists with `mumu reproduce`"
+            )
         for (first, earlier), (second, later) in pairwise(self.enabled().items()):
             if later.start <= earlier.end:
                 raise ValueError(

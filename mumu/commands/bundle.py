@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mumu.commands.options import AsJson, RulesFile
 from mumu.console import note, say, say_json, say_table, show_progress
 from mumu_scoring.errors import MumuError
 
@@ -22,7 +23,7 @@ SettingsOption = Annotated[
 def build(
     context: typer.Context,
     challenge: ChallengeOption = None,
-    rules: Annotated[Path | None, typer.Option(metavar="FILE", help="Changes to the default rules.")] = None,
+    rules: RulesFile = None,
     settings: SettingsOption = None,
     references: Annotated[
         Path | None,
@@ -71,9 +72,7 @@ def build(
     )
 
 
-def check(
-    bundle: BundleFile, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def check(bundle: BundleFile, as_json: AsJson = False) -> None:
     """Apply Codabench's rules for bundles. Exits 1 if it breaks one."""
     from mumu.bundle import check_bundle
 
@@ -128,13 +127,16 @@ def downloads(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path(
         "outputs/downloads"
     ),
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A split, or reproduction. Can be repeated.")
+    ] = None,
 ) -> None:
-    """Write the ZIPs that your settings keep out of the bundle, or all of them if they keep none out."""
+    """Write each split's download as a ZIP of its own, to host elsewhere or to upload as a data set."""
     from mumu.bundle import load_settings, write_downloads
 
     with show_progress() as progress:
         written = write_downloads(
-            out, challenge=challenge, settings=load_settings(settings), progress=progress
+            out, challenge=challenge, settings=load_settings(settings), only=only or (), progress=progress
         )
     say_table(("File", "MB"), [(path, f"{path.stat().st_size / 1e6:.1f}") for path in written])
 

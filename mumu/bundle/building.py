@@ -1,0 +1,216 @@
+"""From a challenge folder to the bundle, and to the downloads that are too large for it."""
+
+import itertools
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mumu.bundle.archive import Files, under, write_zip
+from mumu.bundle.downloads import Download, downloads_of
+from mumu.bundle.kit import base_categories, kit_files
+from mumu.bundle.leaks import Secrets, copies, refuse_leaks
+from mumu.bundle.manifest import MANIFEST
+from mumu.bundle.pages import number, page_files
+from mumu.bundle.programs import ingestion_program, receipt_program, scoring_program
+from mumu.bundle.references import SCORED_SPLITS, prepare_references, reference_data
+from mumu.bundle.settings import Settings, competition_template, load_settings
+from mumu.bundle.writer import manifest_bytes, write_bundle
+from mumu_data import Challenge, ensure_demo, load_challenge
+from mumu_data.challenge import PRIVATE_TEST, SPLIT_NAMES, TEST_SPLITS, TRAIN, VALIDATION
+from mumu_scoring.atomic import atomic_file
+from mumu_scoring.errors import MumuError
+from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.rules import Rules, load_rules
+from mumu_scoring.split import ANNOTATIONS_FILE
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_REFERENCES = Path("outputs/references")
+_REPRODUCTION = "reproduction"
+_LARGEST_BUNDLED_TRAINING_BYTES = 200 * 10**6
+_SEALED_DESCRIPTION = (
+    "Decides the prizes. An upload is only validated, and shows 0. The organizers score it at the end."
+)
+
+
+def build_bundle(
+    out: Path | str,
+    *,
+    challenge: Path | str | None = None,
+    rules: Rules | None = None,
+    settings: Settings | None = None,
+    references: Path | str | None = None,
+    progress: Progress = no_progress,
+) -> Path:
+    """Write the ZIP to upload. The phases' references are kept in `references`, and reused if up to date."""
+    out, rules, settings = Path(out), rules or load_rules(), settings or load_settings()
+    if out.is_dir():
+        raise MumuError(f"{out} is a folder. Name the ZIP to write, such as {out / 'bundle.zip'}.")
+    opened = _open(challenge)
+    downloads = downloads_of(opened, SPLIT_NAMES, progress)
+    with_training = _bundles_training(downloads[TRAIN], settings)
+    competition = _competition(rules, settings)
+    facts = _page_facts(competition, downloads, settings, with_training) | {"generated": opened.generated}
+    public = {
+        MANIFEST: manifest_bytes(competition),
+        **page_files(rules, settings, facts),
+        **kit_files(rules, downloads),
+        **_data_files(downloads, settings, with_training),
+        **_program_files(settings),
+    }
+    # Preparing can take hours, so leaks are looked for before it, and copies of its files after it.
+    secrets = Secrets(downloads, rules, settings.public_names)
+    refuse_leaks(_leaks(secrets, public, [VALIDATION, TRAIN] if with_training else [VALIDATION]))
+    prepared = prepare_references(downloads, rules, Path(references or DEFAULT_REFERENCES), progress)
+    hidden = [part for name in TEST_SPLITS for part in prepared[name].values()]
+    refuse_leaks(copies(public, of=hidden, harmless=prepared[VALIDATION].values()))
+    secret = reference_data(prepared, downloads[PRIVATE_TEST], rules, settings.phases)
+    if opened.generated:
+        logger.info("The images are generated drawings, so this bundle is for trials only.")
+    return write_bundle(out, competition, public | secret, progress)
+
+
+def write_downloads(
+    out: Path | str,
+    *,
+    challenge: Path | str | None = None,
+    settings: Settings | None = None,
+    only: Collection[str] = (),
+    progress: Progress = no_progress,
+) -> list[Path]:
+    """Write a ZIP for each split, and one for the reproduction phase, to host outside the bundle."""
+    settings = settings or load_settings()
+    names = (*SPLIT_NAMES, _REPRODUCTION)
+    for name in set(only).difference(names):
+        raise MumuError(f'There is no download "{name}". The names are: {", ".join(names)}.')
+    downloads = downloads_of(_open(challenge), SPLIT_NAMES, progress)
+    archives = {
+        name: downloads[PRIVATE_TEST].sample_files(settings.phases.reproduction.images)
+        if name == _REPRODUCTION
+        else downloads[name].files()
+        for name in only or names
+    }
+    everything = {name: content for files in archives.values() for name, content in files.items()}
+    secrets = Secrets(downloads, load_rules(), settings.public_names)
+    refuse_leaks(_leaks(secrets, everything, [VALIDATION, *archives]))
+    written = [Path(out) / f"{name}.zip" for name in archives]
+    for path, files in zip(written, archives.values(), strict=True):
+        with atomic_file(path) as scratch:
+            write_zip(scratch, files, progress)
+    return written
+
+
+def _open(challenge: Path | str | None) -> Challenge:
+    return ensure_demo() if challenge is None else load_challenge(challenge)
+
+
+def _leaks(secrets: Secrets, public: Files, with_images: Collection[str]) -> Iterator[str]:
+    # A public split's images and captions may show or name anything. Its categories are checked by name.
+    own = tuple(f"{name}/{part}" for name in (TRAIN, VALIDATION) for part in ("images/", ANNOTATIONS_FILE))
+    scanned = {
+        name: content
+        for name, content in public.items()
+        if not name.removeprefix(f"public_data/{VALIDATION}/").startswith(
+            (*own, "starting_kit/sample_images/")
+        )
+    }
+    return itertools.chain(
+        secrets.in_public_splits(with_images), *itertools.starmap(secrets.in_file, scanned.items())
+    )
+
+
+def _bundles_training(train: Download, settings: Settings) -> bool:
+    if settings.training_data_url:
+        return False
+    if not settings.phases.validation.images_uuid and train.is_smaller_than(_LARGEST_BUNDLED_TRAINING_BYTES):
+        return True
+    logger.warning(
+        "The training split is not in the bundle. Host the train.zip of `mumu bundle downloads`, and set "
+        "training_data_url."
+    )
+    return False
+
+
+def _competition(rules: Rules, settings: Settings) -> dict[str, Any]:
+    competition = competition_template() | settings.platform_keys()
+    enabled = settings.phases.enabled()
+    tasks = competition["tasks"] = competition["tasks"][: len(enabled)]
+    phases = competition["phases"] = competition["phases"][: len(enabled)]
+    for (name, chosen), task, phase in zip(enabled.items(), tasks, phases, strict=True):
+        phase.update(chosen.platform_keys())
+        if chosen.images_uuid and name == _REPRODUCTION:
+            task["input_data"] = str(chosen.images_uuid)
+        elif chosen.images_uuid:
+            phase["public_data"] = str(chosen.images_uuid)
+        if name == PRIVATE_TEST and settings.phases.private_test.sealed:
+            task.update(scoring_program="receipt_program/", description=_SEALED_DESCRIPTION)
+            # These logs can tell nothing of the labels, and teams need them to mend a rejected upload.
+            phase.update(hide_output=False, description=_SEALED_DESCRIPTION)
+    if rules.prizes.amounts:
+        competition["reward"] = f"{number(sum(rules.prizes.amounts))} {rules.prizes.currency} in prizes"
+    return competition
+
+
+def _page_facts(
+    competition: Mapping[str, Any], downloads: Mapping[str, Download], settings: Settings, with_training: bool
+) -> dict[str, Any]:
+    urls = {name: phase.images_url for name, phase in settings.phases.enabled().items()}
+    urls[TRAIN] = settings.training_data_url
+    places = {
+        name: f"*Files*, in the phase {phase['name']}"
+        for name, phase in zip(SCORED_SPLITS, competition["phases"], strict=False)
+    }
+    places[TRAIN] = places[VALIDATION] if with_training else "from the organizers"
+    splits = [
+        {
+            "name": name,
+            "images": split.image_count,
+            "secret": split.secret,
+            "url": urls[name],
+            "place": places[name],
+        }
+        for name, split in downloads.items()
+    ]
+    public = [download.split.info.licences for download in downloads.values() if not download.secret]
+    return {
+        "phases": competition["phases"],
+        "splits": splits,
+        "base_categories": base_categories(downloads),
+        "licences": dict(sorted(pair for licences in public for pair in licences.items())),
+    }
+
+
+def _data_files(downloads: Mapping[str, Download], settings: Settings, with_training: bool) -> Files:
+    files: Files = {}
+    for name, phase in settings.phases.enabled().items():
+        if phase.images_uuid:
+            continue
+        if name == _REPRODUCTION:
+            sample = downloads[PRIVATE_TEST].sample_files(settings.phases.reproduction.images)
+            files |= under(f"input_data/{name}", sample)
+            continue
+        download = downloads[name].files(with_images=not phase.images_url)
+        if phase.images_url:
+            download[f"{name}/README.txt"] = f"Get the images from {phase.images_url}\n".encode()
+        if name == VALIDATION and with_training:
+            download |= downloads[TRAIN].files()
+        files |= under(f"public_data/{name}", download)
+    return files
+
+
+def _program_files(settings: Settings) -> Files:
+    def deadline(limit_s: int) -> int:
+        # The worker can miss its own alarm, so each program stops itself a little earlier.
+        return max(1, limit_s * 9 // 10)
+
+    phases = settings.phases
+    longest = max(phase.execution_time_limit for phase in phases.enabled().values())
+    files = under("scoring_program", scoring_program(deadline(longest)))
+    if phases.reproduction.enabled:
+        files |= under(
+            "ingestion_program", ingestion_program(deadline(phases.reproduction.execution_time_limit))
+        )
+    if phases.private_test.sealed:
+        files |= under("receipt_program", receipt_program())
+    return files

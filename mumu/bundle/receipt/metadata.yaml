@@ -1,0 +1,1 @@
+command: python3 /app/program/receipt.py /app/input /app/output

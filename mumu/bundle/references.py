@@ -1,0 +1,60 @@
+"""The reference_data of each phase."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from mumu.bundle.archive import Files, files_in, under
+from mumu.bundle.downloads import ID_LIST, Download, id_list
+from mumu.bundle.kit import rules_file
+from mumu.bundle.settings import Phases
+from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, VALIDATION
+from mumu_scoring.errors import MumuError
+from mumu_scoring.progress import Progress
+from mumu_scoring.rules import Rules
+
+SCORED_SPLITS = (VALIDATION, PUBLIC_TEST, PRIVATE_TEST)
+
+
+def prepare_references(
+    downloads: Mapping[str, Download], rules: Rules, folder: Path, progress: Progress
+) -> dict[str, Files]:
+    """Bring the references in `folder` up to date, and return the files of each."""
+    return {
+        name: files_in(_prepare(downloads[name], rules, folder / name, progress)) for name in SCORED_SPLITS
+    }
+
+
+def _prepare(download: Download, rules: Rules, out: Path, progress: Progress) -> Path:
+    from mumu_scoring.reference.preparing import prepare_reference
+    from mumu_scoring.reference.stored import SKIPPABLE
+
+    def named(stage: str, done: int, total: int) -> None:
+        progress(f"{download.name}: {stage}", done, total)
+
+    weights = rules.captioning.weights
+    unweighted = [metric for metric in SKIPPABLE if not rules.weights.captioning * getattr(weights, metric)]
+    reference = prepare_reference(
+        download.split.folder, out, rules=rules, hidden=download.secret, skip=unweighted, progress=named
+    )
+    if not reference.gives_final:
+        raise MumuError(
+            f"The split {download.name} cannot give a final score: {' and '.join(reference.gaps)}. Codabench "
+            "ranks a missing score first. Add such labels, or give that task the weight 0 in a --rules file."
+        )
+    return reference.folder
+
+
+def reference_data(references: Mapping[str, Files], private: Download, rules: Rules, phases: Phases) -> Files:
+    by_phase = dict(references)
+    if phases.reproduction.enabled:
+        # If the upload could choose the sample, the scores of a single image would tell its labels.
+        sample = [picture.image_id for picture in private.sample(phases.reproduction.images)]
+        marker = json.dumps({"format_version": 1, "image_ids": sample}).encode()
+        by_phase["reproduction"] = references[PRIVATE_TEST] | {"reproduction.json": marker}
+    if phases.private_test.sealed:
+        by_phase[PRIVATE_TEST] = {ID_LIST: id_list(private.pictures), "rules.yaml": rules_file(rules)}
+    files: Files = {}
+    for phase, content in by_phase.items():
+        files |= under(f"reference_data/{phase}", content)
+    return files
