@@ -1,0 +1,6 @@
+"""Download a phase's submissions and fact sheets from Codabench."""
+
+from mumu.codabench.client import Platform
+from mumu.codabench.pulling import PulledPhase, pull_phase
+
+__all__ = ["Platform", "PulledPhase", "pull_phase"]
