@@ -1,0 +1,334 @@
+"""`mumu qa`: the auxiliary QA tracks."""
+
+import json
+import os
+import re
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mumu.console import note, say, say_json, say_table, show_progress
+from mumu_scoring.errors import MumuError
+
+if TYPE_CHECKING:
+    from mumu_tracks import Model, Result
+    from mumu_tracks.results import Tally
+
+_INTERRUPTED = 130
+
+TrackName = Annotated[str, typer.Argument(metavar="TRACK", help="mmmu-pro, cmmu or mmlu-pro.")]
+Samples = Annotated[bool, typer.Option("--samples", help="Use the few sample questions that ship with MUMU.")]
+Revision = Annotated[str | None, typer.Option(help="The data set's revision on its hub.")]
+Setting = Annotated[str | None, typer.Option(help="MMMU-Pro: standard10 (default), standard4 or vision.")]
+Mode = Annotated[str | None, typer.Option(help="MMMU-Pro: direct (default) or cot.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Workers = Annotated[int, typer.Option("--workers", "--eval-batch-size", help="Requests under way at once.")]
+
+
+def register(app: typer.Typer) -> None:
+    qa = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+    for command in (run, score, report):
+        qa.command()(command)
+    app.add_typer(qa, name="qa", help="Ask and grade the auxiliary QA tracks: MMMU-Pro, CMMU and MMLU-Pro.")
+
+
+def run(
+    track: TrackName,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A transformers model (id or folder), or with --api-url the served name."),
+    ] = None,
+    api_url: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="Default: MUMU_API_KEY, then OPENAI_API_KEY.")] = None,
+    baseline_run: Annotated[Path | None, typer.Option("--run", help="A run of the baseline to ask.")] = None,
+    before: Annotated[
+        bool, typer.Option("--before", help="With --run: its model before fine-tuning.")
+    ] = False,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            help="A Parquet or JSON Lines file or folder, hf:NAME or modelscope:NAME. Default: the hub."
+        ),
+    ] = None,
+    samples: Samples = False,
+    revision: Revision = None,
+    setting: Setting = None,
+    mode: Mode = None,
+    shift_check: Annotated[
+        bool, typer.Option("--shift-check", help="CMMU: ask single choices under every rotation.")
+    ] = False,
+    protocol: Annotated[str | None, typer.Option(help="MMLU-Pro: tool (default) or cot (five-shot).")] = None,
+    no_tools: Annotated[
+        bool, typer.Option("--no-tools", help="MMLU-Pro: offer no tool and ask for the bare letter.")
+    ] = False,
+    subsets: Annotated[
+        list[str] | None,
+        typer.Option("--subsets", "--subset", "--subset-list", help="Subjects to ask, such as math,physics."),
+    ] = None,
+    limit: Annotated[float | None, typer.Option(help="Questions for each subject. Below 1, a share.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: 2048 with reasoning, else 256.")] = None,
+    temperature: Annotated[float, typer.Option(help="0 decodes greedily.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="The seed for sampling.")] = None,
+    workers: Workers = 8,
+    retries: Annotated[int, typer.Option(help="Further tries for a request that fails.")] = 8,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for a reply.")] = 600.0,
+    extra_body: Annotated[str | None, typer.Option(help="More request fields, as a JSON object.")] = None,
+    server_moved: Annotated[
+        bool, typer.Option("--server-moved", help="Resume although --api-url has changed.")
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(help="For a transformers model. Default: cuda, if any.")
+    ] = None,
+    processor_args: Annotated[
+        str | None, typer.Option(help="Options for a transformers model's processor, as a JSON object.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder. Default: under outputs/qa.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask a model a track's questions. The same command resumes a run and retries its failed requests."""
+    import mumu_tracks as tracks
+    from mumu_tracks.catalog import track_named
+
+    variant = tracks.Variant(
+        setting=setting,
+        mode=mode,
+        protocol=protocol,
+        shift_check=shift_check or None,
+        tools=False if no_tools else None,
+    )
+    track_named(track).checked(variant)  # Before a model takes its time to load.
+    source = _data_source(data, samples)
+    asked: Model
+    if baseline_run and not model:
+        _refuse(
+            "--run",
+            api_url=api_url,
+            api_key=api_key,
+            extra_body=extra_body,
+            device=device,
+            processor_args=processor_args,
+        )
+        asked = _baseline_model(baseline_run, before)
+    elif not model or baseline_run:
+        raise MumuError("Name one model: --model NAME, --model NAME --api-url URL, or --run FOLDER.")
+    elif api_url is not None:
+        _refuse("--api-url", before=before, device=device, processor_args=processor_args)
+        body = _json_object(extra_body, "--extra-body")
+        asked = tracks.EndpointModel(
+            model,
+            api_url,
+            api_key=api_key,
+            workers=workers,
+            retries=retries,
+            timeout_s=timeout,
+            extra_body=body,
+        )
+    else:
+        _refuse(
+            "a transformers model (there is no --api-url)",
+            before=before,
+            api_key=api_key,
+            extra_body=extra_body,
+        )
+        options = _json_object(processor_args, "--processor-args")
+        asked = tracks.TransformersModel(model, device=device, processor_args=options)
+
+    # A scheduler's SIGTERM then waits for the requests under way, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with show_progress() as progress:
+            result = tracks.run_track(
+                track,
+                asked,
+                data=source,
+                revision=revision,
+                variant=variant,
+                generation=tracks.Generation(max_tokens=max_tokens, temperature=temperature, seed=seed),
+                subsets=[
+                    name.strip()
+                    for text in subsets or ()
+                    for name in re.findall(r"""[^,\[\]"']+""", text)
+                    if name.strip()
+                ],
+                limit=limit,
+                out=out,
+                server_moved=server_moved,
+                progress=progress,
+            )
+    except KeyboardInterrupt:
+        note("Stopped. The answers so far are kept, and the same command goes on from here.")
+        raise typer.Exit(_INTERRUPTED) from None
+    _show([result], as_json)
+    if result.errors:
+        raise MumuError(
+            f"{result.errors:,} of {result.total:,} questions got no reply. Their `response` in {result.source} "
+            "says why. Run the same command to retry them."
+        )
+
+
+def score(
+    track: TrackName,
+    answers: Annotated[Path, typer.Argument(metavar="FILE", help="A run, a result file, a folder or a ZIP.")],
+    data: Annotated[
+        str | None, typer.Option(help="Take the right answers from this data, not from the file's records.")
+    ] = None,
+    samples: Samples = False,
+    revision: Revision = None,
+    setting: Annotated[
+        str | None, typer.Option(help="MMMU-Pro's setting, if the name does not tell.")
+    ] = None,
+    mode: Annotated[str | None, typer.Option(help="MMMU-Pro's mode, if the name does not tell.")] = None,
+    protocol: Annotated[
+        str | None, typer.Option(help="MMLU-Pro's protocol, if the file does not tell.")
+    ] = None,
+    guess_seed: Annotated[
+        int | None, typer.Option(help="Guess for unparsed replies, with this seed.")
+    ] = None,
+    judge_model: Annotated[str | None, typer.Option(help="CMMU: a model that grades the blanks.")] = None,
+    judge_api_url: Annotated[str | None, typer.Option(help="The judge's OpenAI-compatible endpoint.")] = None,
+    judge_api_key: Annotated[
+        str | None, typer.Option(help="Default: MUMU_API_KEY, then OPENAI_API_KEY.")
+    ] = None,
+    workers: Workers = 8,
+    out: Annotated[
+        Path | None, typer.Option(help="Save the result, with each question's mark, as JSON.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Grade stored answers, ours or a benchmark's published ones. The input is only read."""
+    import msgspec
+
+    import mumu_tracks as tracks
+    from mumu_scoring.atomic import write_json
+
+    if bool(judge_model) != bool(judge_api_url):
+        raise MumuError("A judge needs both --judge-model and --judge-api-url.")
+    judge = None
+    if judge_model and judge_api_url:
+        judge = tracks.EndpointModel(judge_model, judge_api_url, api_key=judge_api_key, workers=workers)
+    _check_output(out, ".json")
+    with show_progress() as progress:
+        results = tracks.score_all(
+            track,
+            answers,
+            data=_data_source(data, samples),
+            revision=revision,
+            variant=tracks.Variant(setting=setting, mode=mode, protocol=protocol),
+            guess_seed=guess_seed,
+            judge=judge,
+            progress=progress,
+        )
+    if out:
+        write_json(out, _one_or_several(msgspec.to_builtins(results)))
+    _show(results, as_json)
+
+
+def report(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Runs, result files, saved results or folders of them."),
+    ],
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("outputs/qa-report.html"),
+) -> None:
+    """Put runs side by side on a page."""
+    from mumu_tracks import load_results, write_report
+
+    _check_output(out, ".html")
+    results = [result for path in runs for result in load_results(path)]
+    write_report(results, out)
+    rows = [
+        (
+            r.title,
+            r.context.model.name,
+            *_cells(r),
+            ", ".join(["partial"] * r.partial + ["samples"] * r.samples),
+        )
+        for r in results
+    ]
+    say_table(("Track", "Model", *_COLUMNS, ""), rows)
+    say(f"\nWrote {out}")
+
+
+def _baseline_model(folder: Path, before: bool) -> "Model":
+    import mumu_baseline
+    from mumu_tracks import AnswererModel, ModelInfo
+    from mumu_tracks.models.local import weights_digest
+
+    if not folder.is_dir():
+        raise MumuError(f"{folder} is not a folder. --run takes the folder that `mumu train` wrote.")
+    name = f"{Path(os.path.abspath(folder)).name}-{'before' if before else 'after'}"  # noqa: PTH100
+    info = ModelInfo(name, "baseline", {"fine_tuned": not before, "weights": weights_digest(folder)})
+    return AnswererModel(info, lambda: mumu_baseline.load_answerer(folder, adapted=not before))
+
+
+def _refuse(backend: str, **options: object) -> None:
+    for name in (name for name, value in options.items() if value):
+        raise MumuError(f"--{name.replace('_', '-')} does not apply to {backend}.")
+
+
+def _data_source(data: str | None, samples: bool) -> str | Path | None:
+    from mumu_tracks import SAMPLES
+
+    if samples and data:
+        raise MumuError("Give --samples or --data, not both.")
+    return SAMPLES if samples else data
+
+
+def _json_object(text: str | None, flag: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise MumuError(f"""{flag} must be a JSON object, such as '{{"name": false}}'.""")
+    return value
+
+
+def _check_output(out: Path | None, suffix: str) -> None:
+    """An output must not land on a file of answers or on a run's settings."""
+    if out and out.suffix.lower() != suffix:
+        raise MumuError(f"--out must name a {suffix} file.")
+    if out and suffix == ".json" and out.is_file() and b'"graded_by_version"' not in out.read_bytes():
+        raise MumuError(f"{out} exists and is not a saved result. Name another file.")
+
+
+def _one_or_several(results: list[dict[str, Any]]) -> dict[str, Any]:
+    return results[0] if len(results) == 1 else {"results": results}
+
+
+_COLUMNS = ("Accuracy", "95% interval", "Chance", "Correct", "Total", "Unparsed", "Failed")
+
+
+def _cells(tally: "Tally") -> tuple[str, ...]:
+    counts = tuple(f"{count:,}" for count in (tally.total, tally.unparsed, tally.errors))
+    if tally.interval is None or tally.correct is None:
+        return "-", "-", f"{tally.chance:.1%}", "-", *counts
+    interval = f"{100 * tally.interval[0]:.1f} to {tally.interval[1]:.1%}"
+    return f"{tally.accuracy:.2%}", interval, f"{tally.chance:.1%}", f"{round(tally.correct, 2):,}", *counts
+
+
+def _show(results: "list[Result]", as_json: bool) -> None:
+    if as_json:
+        say_json(_one_or_several([result.summary() for result in results]))
+    for result in results:
+        if as_json:
+            for caution in result.cautions():
+                note(caution)
+            continue
+        say(result.title)
+        for name, text in result.facts().items():
+            say(f"  {name}: {text}")
+        say()
+        rows = [
+            (name if group == "subject" else f"{group}: {name}", *_cells(tally))
+            for group, tallies in result.breakdowns.items()
+            for name, tally in tallies.items()
+        ]
+        say_table(
+            ("Subject", *_COLUMNS), [*rows, ("ALL (partial)" if result.partial else "ALL", *_cells(result))]
+        )
+        say("".join(f"\n{caution}" for caution in result.cautions()))

@@ -1,0 +1,96 @@
+"""Putting many prompts to a model at once."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from mumu_scoring.errors import MumuError
+from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed
+from mumu_tracks.models import Model
+from mumu_tracks.pictures import UnreadablePicture
+
+logger = logging.getLogger(__name__)
+
+Label = TypeVar("Label")
+_FEWEST_FAILURES_TO_STOP = 10
+
+
+def ask_all(
+    model: Model,
+    prompts: Sequence[tuple[Label, Prompt]],
+    generation: Generation,
+    keep: Callable[[Label, Reply | Exception], None],
+) -> None:
+    """Ask every prompt, and hand each outcome to `keep` as it comes in, one at a time."""
+    work = _Work(model, iter(prompts), generation, keep)
+    if model.workers == 1:
+        work.do()
+    else:
+        _do_in_threads(work, min(model.workers, len(prompts)))
+    if work.fault:
+        raise work.fault
+
+
+class _Work(Generic[Label]):
+    def __init__(
+        self,
+        model: Model,
+        waiting: Iterator[tuple[Label, Prompt]],
+        generation: Generation,
+        keep: Callable[[Label, Reply | Exception], None],
+    ) -> None:
+        self._model, self._waiting, self._generation, self._keep = model, waiting, generation, keep
+        self._lock = threading.Lock()
+        self._failures_in_a_row = 0
+        self.stopped = False
+        self.fault: Exception | None = None
+
+    def do(self) -> None:
+        try:
+            while job := self._next():
+                label, prompt = job
+                try:
+                    outcome: Reply | Exception = self._model.ask(prompt, self._generation)
+                except (RequestFailed, UnreadablePicture) as failure:
+                    outcome = failure
+                with self._lock:
+                    self._keep(label, outcome)
+                    self._count(outcome)
+        except Exception as fault:  # Raised again in the caller's thread, once the others have finished.
+            self.stopped, self.fault = True, self.fault or fault
+
+    def _next(self) -> tuple[Label, Prompt] | None:
+        with self._lock:
+            return None if self.stopped else next(self._waiting, None)
+
+    def _count(self, outcome: Reply | Exception) -> None:
+        self._failures_in_a_row = 0 if isinstance(outcome, Reply) else self._failures_in_a_row + 1
+        if self._failures_in_a_row >= max(_FEWEST_FAILURES_TO_STOP, 2 * self._model.workers):
+            raise MumuError(
+                f"Stopped after {self._failures_in_a_row} failures in a row. The last: {outcome}\n"
+                "  The answers so far are kept. Remove the cause and run the same command to go on."
+            )
+
+
+def _do_in_threads(work: _Work[Label], count: int) -> None:
+    def do_and_signal(finished: threading.Event) -> None:
+        try:
+            work.do()
+        finally:
+            finished.set()
+
+    # Events, because a join() that Ctrl-C interrupts takes its thread for finished.
+    # Daemon threads, so that a second Ctrl-C does not have to wait for a slow server.
+    finished = [threading.Event() for _ in range(count)]
+    for event in finished:
+        threading.Thread(target=do_and_signal, args=(event,), daemon=True).start()
+    try:
+        for event in finished:
+            event.wait()
+    except KeyboardInterrupt:
+        work.stopped = True
+        logger.info("Stopping after the requests under way. Press Ctrl-C again to drop them.")
+        for event in finished:
+            event.wait()
+        raise

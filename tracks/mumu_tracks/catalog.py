@@ -1,0 +1,40 @@
+"""The three tracks, by name and by the look of their records."""
+
+import re
+
+from mumu_scoring.errors import MumuError
+from mumu_scoring.textfiles import did_you_mean
+from mumu_tracks.cmmu import SUBJECTS, TYPES, Cmmu
+from mumu_tracks.mmlu_pro import MmluPro
+from mumu_tracks.mmmu_pro import MmmuPro
+from mumu_tracks.records import Record
+from mumu_tracks.track import Track
+
+TRACKS: dict[str, Track] = {track.name: track for track in (MmmuPro(), Cmmu(), MmluPro())}
+
+
+def track_named(name: str) -> Track:
+    """evalscope's spelling, such as `mmlu_pro`, is taken too."""
+    if (track := TRACKS.get(name.lower().replace("_", "-"))) is None:
+        raise MumuError(
+            f'There is no track "{name}".{did_you_mean(name, TRACKS)} Choose from: {", ".join(TRACKS)}.'
+        )
+    return track
+
+
+def track_of(record: Record, file_name: str = "") -> Track | None:
+    """The track that a record's columns or its id point to, or else the name of its file."""
+    values = record.values
+    record_id = str(values.get("id", values.get("question_id")))
+    if "question_info" in values or values.get("type") in TYPES or record_id.partition("_")[0] in SUBJECTS:
+        return TRACKS[Cmmu.name]
+    if "question_id" in values and ("category" in values or record_id.isdigit()):
+        return TRACKS[MmluPro.name]
+    if "id" in values and ("options" in values or re.match("(test|validation)_", record_id)):
+        return TRACKS[MmmuPro.name]
+    patterns = {
+        Cmmu.name: "cmmu",
+        MmluPro.name: "mmlu.?pro",
+        MmmuPro.name: "_(standard.*|vision)_(cot|direct)",
+    }
+    return next((TRACKS[name] for name, text in patterns.items() if re.search(text, file_name, re.I)), None)

@@ -1,0 +1,51 @@
+"""What a run or a result says of how it came about."""
+
+from typing import Any
+
+import msgspec
+
+from mumu_scoring.textfiles import check_format_version, convert
+from mumu_tracks.messages import Generation
+from mumu_tracks.variant import Variant
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+RESULT_FILE = "result.json"
+EVALUATOR_FOLDER = "output"
+"""MMMU-Pro's evaluate.py reads ./output, and rewrites the files there."""
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    name: str
+    backend: str | None = None
+    """"endpoint", "transformers" or "baseline". None for a file that another program wrote."""
+    details: dict[str, Any] = {}
+    """Whatever else can change an answer. It never holds a key."""
+
+
+class DataInfo(msgspec.Struct, frozen=True, kw_only=True):
+    source: str
+    revision: str | None
+    sha256: str
+    questions: int
+
+
+class Context(msgspec.Struct, frozen=True, kw_only=True):
+    track: str
+    variant: Variant
+    model: ModelInfo
+    data: DataInfo | None = None
+    generation: Generation | None = None
+    mumu_version: str | None = None
+    """The version that asked the questions."""
+
+
+def context_values(context: Context) -> dict[str, Any]:
+    """The content of a run's run.json."""
+    return {"format_version": FORMAT_VERSION, **msgspec.to_builtins(context)}
+
+
+def parse_context(values: object, where: object) -> Context:
+    version = values.get("format_version") if isinstance(values, dict) else None
+    check_format_version(version, FORMAT_VERSION, where)
+    return convert(values, Context, where)

@@ -1,0 +1,166 @@
+"""A benchmark's questions: from its hub, from a local copy, or the samples."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mumu_scoring.errors import MumuError
+from mumu_tracks import hubs
+from mumu_tracks.catalog import track_of
+from mumu_tracks.context import DataInfo
+from mumu_tracks.mmlu_pro import EXAMPLE_SPLIT
+from mumu_tracks.mmmu_pro import standard_setting
+from mumu_tracks.parquet import read_parquet
+from mumu_tracks.records import SUFFIXES, Record, is_concealed, read_record_files
+from mumu_tracks.track import Question, Track
+from mumu_tracks.variant import Variant, setting_named
+
+SAMPLES = Path(__file__).parent / "samples"
+"""Pass it as `data` for the few questions that ship with MUMU. They are not the benchmarks' own."""
+
+_SPLITS = ("train", "dev", "val", "validation", "test")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json", "configuration.json")
+
+
+@dataclass(frozen=True)
+class Data:
+    questions: dict[str, Question]
+    examples: list[Question]
+    """Worked examples, for a few-shot protocol."""
+    info: DataInfo
+
+
+def load_data(track: Track, source: str | Path | None, variant: Variant, revision: str | None = None) -> Data:
+    """`source` is a file, a folder, `SAMPLES`, `hf:NAME`, `modelscope:NAME`, or None for the track's hub."""
+    path, name, revision = _locate(track, source, variant, revision)
+    files = _question_files(track, path, variant)
+    questions = index_questions(track, _read(files))
+    if not questions:
+        raise MumuError(f"{path} holds no questions.")
+    _check_setting(files, questions, variant)
+    example_files = _example_files(path, files) if variant.protocol == "cot" else []
+    examples = [track.question(record) for record in _read(example_files)]
+    info = DataInfo(
+        source=name,
+        revision=revision,
+        sha256=digest_files([*files, *example_files]),
+        questions=len(questions),
+    )
+    return Data(questions, examples, info)
+
+
+def index_questions(track: Track, records: Iterable[Record]) -> dict[str, Question]:
+    questions: dict[str, Question] = {}
+    for record in records:
+        if not questions and (other := track_of(record)) and other.name != track.name:
+            raise MumuError(f"{record.where} looks like a row of {other.title}, not of {track.title}.")
+        question = track.question(record)
+        if earlier := questions.get(question.id):
+            raise MumuError(
+                f'{record.where} repeats the id "{question.id}" of {earlier.record.where}. '
+                "The data must hold each question once."
+            )
+        questions[question.id] = question
+    return questions
+
+
+def setting_of(source: str | Path | None) -> str | None:
+    """The MMMU-Pro setting that a local file or folder is named for."""
+    if source is None or not (path := Path(source)).exists():
+        return None
+    return setting_named(path.name) or (setting_named(path.parent.name) if path.is_file() else None)
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    """One checksum of the files' content, wherever they lie."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _locate(
+    track: Track, source: str | Path | None, variant: Variant, revision: str | None
+) -> tuple[Path, str, str | None]:
+    text = next(iter(track.hub_names)) if source is None else str(source)
+    if source is not None and (path := Path(source).expanduser()).exists():
+        if revision:
+            raise MumuError("--revision picks a version on a hub. Leave it out for local data.")
+        return (path / track.name, "MUMU's samples", None) if path == SAMPLES else (path, text, None)
+    hub, _, name = text.rpartition(":")
+    hub = hub or track.hub_names.get(name, "")
+    if hub not in hubs.HUBS:
+        raise MumuError(f"{text} does not exist. For a data set on a hub, write hf:NAME or modelscope:NAME.")
+    path, revision = hubs.download(hub, name, revision, variant.setting)
+    return path, f"{hub}:{name}", revision
+
+
+def data_files(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in (*SUFFIXES, ".parquet")
+        and file.name not in _NOT_DATA
+        and file.is_file()
+        and not is_concealed(file.relative_to(folder))
+    ]
+
+
+def _split_of(relative: Path) -> str | None:
+    words = re.split(r"[^a-z]+", relative.as_posix().lower())
+    return next((word for word in reversed(words) if word in _SPLITS), None)
+
+
+def _question_files(track: Track, path: Path, variant: Variant) -> list[Path]:
+    """In a folder, the files that are named for the setting and the split, or else for none."""
+    if path.is_file():
+        return [path]
+    names = [file.relative_to(path) for file in data_files(path)]
+    if variant.setting and any(setting_named(name.as_posix()) for name in names):
+        names = [name for name in names if setting_named(name.as_posix()) == variant.setting]
+    splits = ("val", "validation") if track.split == "val" else (track.split,)
+    chosen = [name for name in names if _split_of(name) in splits]
+    chosen = chosen or [name for name in names if _split_of(name) is None]
+    if not chosen:
+        setting = f' of the setting "{variant.setting}"' if variant.setting else ""
+        raise MumuError(f"{path} holds no Parquet or JSON Lines file for the split `{track.split}`{setting}.")
+    return [path / name for name in chosen]
+
+
+def _example_files(path: Path, question_files: Sequence[Path]) -> list[Path]:
+    folder = path if path.is_dir() else path.parent
+    near = data_files(folder) if path.is_dir() else sorted(folder.glob(f"*{path.suffix}"))
+    return [
+        file
+        for file in near
+        if _split_of(file.relative_to(folder)) in (EXAMPLE_SPLIT, "val") and file not in question_files
+    ]
+
+
+def _read(files: Sequence[Path]) -> list[Record]:
+    records = []
+    for file in files:
+        if file.suffix.lower() == ".parquet":
+            records += read_parquet(file)
+            continue
+        for part in read_record_files(file):
+            if any("cut short" in note for note in part.notes):
+                raise MumuError(f"The last line of {part.name} was cut short. Copy the data again.")
+            records += part.records
+    return records
+
+
+def _check_setting(files: Sequence[Path], questions: dict[str, Question], variant: Variant) -> None:
+    """A score under the wrong setting's name would be compared with the wrong published figures."""
+    if variant.setting is None or setting_of(files[0]) == variant.setting or variant.setting == "vision":
+        return
+    found = standard_setting([question.options for question in questions.values()])
+    # A small extract can hold only questions with few options, so only a large one counts as evidence.
+    if found != variant.setting and ("10" in found or len(questions) >= 100):
+        raise MumuError(
+            f'{files[0]} has the options of the setting "{found}", not of "{variant.setting}". '
+            "Change --setting or --data."
+        )

@@ -1,0 +1,192 @@
+"""From stored answers and the right ones to a result."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import msgspec
+
+from mumu_scoring.errors import MumuError
+from mumu_scoring.version import __version__
+from mumu_tracks import cmmu_original
+from mumu_tracks.answer_sets import AnswerSet
+from mumu_tracks.cmmu import BLANKS
+from mumu_tracks.context import Context
+from mumu_tracks.judge import Judge
+from mumu_tracks.records import Record
+from mumu_tracks.results import Mark, Result, Tally, tally
+from mumu_tracks.stored import StoredAnswer, latest_answers
+from mumu_tracks.track import Question, Shift, Track
+from mumu_tracks.variant import Variant
+
+_SHOWN_IDS = 3
+
+
+@dataclass(frozen=True)
+class _Answered:
+    question: Question
+    answers: dict[Shift, StoredAnswer]
+
+
+def grade(
+    found: AnswerSet,
+    key: Mapping[str, Question] | None = None,
+    *,
+    guess_seed: int | None = None,
+    judge: Judge | None = None,
+) -> Result:
+    """With a `key`, only the ids and the replies are taken from the answers. Without, they carry their rows."""
+    track, notes = found.track, list(found.notes)
+    answers = found.answers
+    if found.original_cmmu and key is not None:
+        answers = list(latest_answers(cmmu_original.regroup(answers, key)).values())
+    context = _with_variant_settled(found.context, track, answers)
+    if key is None:
+        questions = {answer.id: _own_question(found, answer) for answer in answers}
+    else:
+        questions = dict(key)
+        notes += _check_against_key(track, answers, key, found.source)
+    answered = _fully_answered(track, context.variant, questions, answers, notes)
+    if not answered:
+        raise MumuError(f"{found.source} holds no question with all of its answers.")
+
+    marks = [_mark(track, context.variant, item, guess_seed) for item in answered]
+    blanks = [item for item in answered if item.question.groups.get("type") == BLANKS]
+    graded = any(item.question.answer for item in answered)
+    if judge and graded:
+        replies = [(item.question, reply) for item in blanks if (reply := item.answers[None].reply)]
+        scores = judge.scores(replies)
+        marks = [_judged(mark, scores[mark.id]) if mark.id in scores else mark for mark in marks]
+
+    samples = any(item.question.is_sample for item in answered)
+    expected = len(key) if key else context.data.questions if context.data else track.size
+    if not graded:
+        expected = len(marks)
+        notes.append(
+            "The file holds no right answers, so its replies are only read. Pass --data to grade them."
+        )
+    elif (key or context.data) and expected != track.size and not samples:
+        notes.append(
+            f"The data has {expected:,} questions, and the published {track.title} has {track.size:,}."
+        )
+    overall = tally(marks, graded)
+    received = [mark.score for mark in marks if not mark.failed]
+    return Result(
+        **msgspec.structs.asdict(overall),
+        accuracy_of_answered=fmean(received) if received and graded else None,
+        truncated=sum(mark.truncated for mark in marks),
+        expected=expected,
+        partial=len(received) < expected or overall.errors > 0,
+        samples=samples,
+        blanks_graded_by=(judge.label if judge else "match") if blanks and graded else None,
+        guess_seed=guess_seed,
+        source=found.source,
+        context=context,
+        graded_by_version=__version__,
+        notes=notes,
+        breakdowns=_breakdowns(answered, marks, graded),
+        marks=marks,
+    )
+
+
+def _with_variant_settled(context: Context, track: Track, answers: Sequence[StoredAnswer]) -> Context:
+    """Decide what grading depends on and a file does not state. Published MMLU-Pro files are five-shot."""
+    assumed = Variant(
+        protocol="cot" if track.defaults.protocol else None,
+        shift_check=None if track.defaults.shift_check is None else any(a.shift is not None for a in answers),
+    )
+    return msgspec.structs.replace(context, variant=context.variant.over(assumed))
+
+
+def _own_question(found: AnswerSet, answer: StoredAnswer) -> Question:
+    if found.original_cmmu:
+        return cmmu_original.question_without_key(answer)
+    if "answer" not in answer.record.values:
+        raise MumuError(f"{answer.record.where} has no right `answer`. Name the questions with --data.")
+    return found.track.question(answer.record)
+
+
+def _check_against_key(
+    track: Track, answers: Sequence[StoredAnswer], key: Mapping[str, Question], source: str
+) -> list[str]:
+    if unknown := [answer for answer in answers if answer.id not in key]:
+        ids = ", ".join(f'"{answer.id[:80]}"' for answer in unknown[:_SHOWN_IDS])
+        raise MumuError(
+            f"{unknown[0].record.where} has an unknown id. The data lacks {len(unknown):,} of the file's ids "
+            f"({ids}). Are the answers to another split or revision, or to the samples?"
+        )
+    differing = sum(_has_other_options(track, answer, key[answer.id]) for answer in answers)
+    if differing > len(answers) / 2:
+        raise MumuError(
+            f"{source} shows other options than the data for {differing:,} of {len(answers):,} questions, "
+            "so its letters mean something else. Is it of another setting?"
+        )
+    return [f"Answers that show other options than the data has: {differing:,}."] if differing else []
+
+
+def _has_other_options(track: Track, answer: StoredAnswer, question: Question) -> bool:
+    shown = answer.record.values.get("options")
+    if not shown or not question.options or shown == question.record.values.get("options"):
+        return False
+    record = Record(question.record.values | {"options": shown}, answer.record.where)
+    return track.question(record).options != question.options
+
+
+def _fully_answered(
+    track: Track,
+    variant: Variant,
+    questions: Mapping[str, Question],
+    answers: Sequence[StoredAnswer],
+    notes: list[str],
+) -> list[_Answered]:
+    by_id: dict[str, _Answered] = {}
+    for answer in answers:
+        question = questions[answer.id]
+        if answer.shift not in track.shifts(question, variant):
+            problem = (
+                "has no `shift`, which ShiftCheck needs" if answer.shift is None else "has a wrong `shift`"
+            )
+            raise MumuError(f'{answer.record.where}: the answer to "{answer.id}" {problem}.')
+        by_id.setdefault(answer.id, _Answered(question, {})).answers[answer.shift] = answer
+    whole = [
+        item for item in by_id.values() if len(item.answers) == len(track.shifts(item.question, variant))
+    ]
+    if len(whole) < len(by_id):
+        notes.append(f"Questions left out because a rotation is missing: {len(by_id) - len(whole):,}.")
+    return whole
+
+
+def _mark(track: Track, variant: Variant, item: _Answered, guess_seed: int | None) -> Mark:
+    question = item.question
+    guesses = track.possible_guesses(question)
+    chance = (1 / len(guesses)) ** len(item.answers) if guesses else 0.0
+    replies = {shift: answer.reply for shift, answer in item.answers.items() if answer.reply}
+    if len(replies) < len(item.answers):
+        return Mark(question.id, None, 0.0, chance, failed=True)
+    reading = track.read(question, variant, replies)
+    score = reading.score
+    if reading.prediction is None and guess_seed is not None and guesses:
+        # Seeded by the id, so that a guess does not depend on the other questions or on their order.
+        dice = random.Random(ascii((guess_seed, question.id)))
+        score = float({dice.choice(guesses) for _ in replies} == {"".join(question.answer)})
+    truncated = any(reply.truncated for reply in replies.values())
+    return Mark(question.id, reading.prediction, score, chance, truncated=truncated)
+
+
+def _judged(mark: Mark, score: float) -> Mark:
+    """The judge reads the whole reply, so a reply without answer lines is not unparsed."""
+    return msgspec.structs.replace(mark, score=score, prediction=mark.prediction or "(read by the judge)")
+
+
+def _breakdowns(
+    answered: Sequence[_Answered], marks: Sequence[Mark], graded: bool
+) -> dict[str, dict[str, Tally]]:
+    groups: dict[str, dict[str, list[Mark]]] = {}
+    for item, mark in zip(answered, marks, strict=True):
+        for group, name in item.question.groups.items():
+            groups.setdefault(group, {}).setdefault(name, []).append(mark)
+    return {
+        group: {name: tally(members[name], graded) for name in sorted(members)}
+        for group, members in groups.items()
+    }

@@ -1,0 +1,145 @@
+"""The result of grading one run."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import NormalDist, fmean
+from typing import Any
+
+import msgspec
+
+from mumu_scoring.atomic import write_json
+from mumu_scoring.textfiles import check_format_version, convert
+from mumu_tracks.catalog import track_named
+from mumu_tracks.context import FORMAT_VERSION, Context
+
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How one question went."""
+
+    id: str
+    prediction: str | None
+    """None if no answer could be read."""
+    score: float
+    chance: float
+    failed: bool = False
+    truncated: bool = False
+
+
+class Tally(msgspec.Struct, frozen=True, kw_only=True):
+    """Shares run from 0 to 1. They and `correct` are None for replies whose right answers are not known."""
+
+    total: int
+    correct: int | float | None
+    """A question whose blanks are partly right adds a fraction."""
+    unparsed: int
+    errors: int
+    """Failed requests. They have no answer to read, so `total` and `unparsed` count them too."""
+    accuracy: float | None
+    interval: tuple[float, float] | None
+    """Wilson's 95% interval."""
+    chance: float
+
+
+class Result(Tally, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    accuracy_of_answered: float | None
+    """The accuracy with the failed requests left out."""
+    truncated: int
+    expected: int
+    """How many questions a whole run has."""
+    partial: bool
+    samples: bool
+    blanks_graded_by: str | None
+    guess_seed: int | None
+    source: str
+    context: Context
+    graded_by_version: str
+    notes: list[str]
+    breakdowns: dict[str, dict[str, Tally]]
+    marks: list[Mark] = []
+
+    @property
+    def title(self) -> str:
+        label = self.context.variant.label
+        return track_named(self.context.track).title + (f" ({label})" if label else "")
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the marks, as JSON values."""
+        values = msgspec.to_builtins(msgspec.structs.replace(self, marks=[]))
+        del values["marks"]
+        return values
+
+    def cautions(self) -> list[str]:
+        """What a reader must know before quoting the score."""
+        lines = []
+        if self.samples:
+            lines.append("SAMPLES: these questions ship with MUMU. This is no score on the benchmark.")
+        if self.partial:
+            lines.append(
+                f"PARTIAL: {self.total - self.errors:,} of {self.expected:,} questions are answered."
+            )
+        if self.errors:
+            rest = self.accuracy_of_answered
+            without = f" Without them the accuracy is {rest:.2%}." if rest is not None else ""
+            lines.append(
+                f"FAILED REQUESTS: {self.errors:,}, counted as unparsed until they are retried.{without}"
+            )
+        if self.truncated:
+            lines.append(f"Replies that ran into the token limit (--max-tokens): {self.truncated:,}.")
+        if self.guess_seed is not None:
+            lines.append(f"Unparsed replies got a random guess (seed {self.guess_seed}).")
+        return lines + self.notes
+
+    def facts(self) -> dict[str, str]:
+        """The context in words."""
+        model, data, generation = self.context.model, self.context.data, self.context.generation
+        facts = {
+            "Model": model.name,
+            "Backend": _listed(model.details, model.backend) if model.backend else "not recorded",
+            "Data": "the rows in the file of answers",
+            "Generation": _listed(msgspec.structs.asdict(generation)) if generation else "not recorded",
+            "Blanks graded by": self.blanks_graded_by,
+            "MUMU": _listed({"asked by": self.context.mumu_version, "graded by": self.graded_by_version}),
+            "Answers": self.source,
+        }
+        if data:
+            facts["Data"] = _listed({"revision": data.revision, "sha256": data.sha256[:12]}, data.source)
+        return {name: text for name, text in facts.items() if text}
+
+
+def _listed(values: dict[str, Any], first: str | None = None) -> str:
+    pairs = (f"{name} {value}" for name, value in values.items() if value is not None)
+    return ", ".join(filter(None, (first, *pairs)))
+
+
+def wilson_interval(correct: float, total: int) -> tuple[float, float]:
+    """For fractional scores it errs on the wide side, since no score from 0 to 1 varies more than a coin."""
+    weight = total + Z_95**2
+    centre = (correct + Z_95**2 / 2) / weight
+    half_width = Z_95 * math.sqrt(correct * (total - correct) / total + Z_95**2 / 4) / weight
+    return (centre - half_width if correct else 0.0), (centre + half_width if correct < total else 1.0)
+
+
+def tally(marks: Sequence[Mark], graded: bool = True) -> Tally:
+    correct = math.fsum(mark.score for mark in marks)
+    return Tally(
+        total=len(marks),
+        correct=(int(correct) if correct.is_integer() else correct) if graded else None,
+        unparsed=sum(mark.prediction is None for mark in marks),
+        errors=sum(mark.failed for mark in marks),
+        accuracy=correct / len(marks) if graded else None,
+        interval=wilson_interval(correct, len(marks)) if graded else None,
+        chance=fmean(mark.chance for mark in marks),
+    )
+
+
+def write_result(result: Result, path: Path) -> None:
+    write_json(path, msgspec.to_builtins(result))
+
+
+def parse_result(values: dict[str, Any], where: object) -> Result:
+    check_format_version(values.get("format_version"), FORMAT_VERSION, where)
+    return convert(values, Result, where)
