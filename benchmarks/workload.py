@@ -1,4 +1,4 @@
-"""A seeded, generated split and a submission for it. The figures time the code and say nothing about models."""
+"""A seeded, generated split and a submission for it. It times the code and says nothing about models."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _SLOTS = [
         "standing,sitting,waiting,resting,moving,parked,playing,walking",
         "on,near,beside,behind,in front of,under",
         "a table,the street,a field,the beach,a bench,a building,the water,a fence,a kitchen,a tree",
-        "with a ball,with an umbrella,at night,in the snow,with two people,on a sunny day,in the city,with a kite",
+        "with a ball,with an umbrella,at night,in the snow,with two people,in the sun,downtown,with kites",
     )
 ]
 

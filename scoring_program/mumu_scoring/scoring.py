@@ -57,7 +57,7 @@ class Result:
 def score_submission(
     path: Path | str, reference: Reference, *, skip: Collection[str] = (), engine: Engine = "fast"
 ) -> Result:
-    """Validate and score a ZIP, a folder or a bare predictions.json. Raises SubmissionError if it is rejected."""
+    """Validate and score a ZIP, a folder or a bare predictions.json. A rejection is a SubmissionError."""
     submission = read_submission(path, image_ids=reference.image_ids, rules=reference.rules)
     return score_validated(submission, reference, skip=skip, engine=engine)
 

@@ -81,9 +81,17 @@ def read_json_lines(path: Path, row_type: type[T]) -> Iterator[tuple[int, T]]:
             # Files joined with `cat` keep each part's byte-order mark.
             if content := line.lstrip("\ufeff").strip():
                 try:
-                    yield number, decoder.decode(content)
-                except msgspec.DecodeError as error:
+                    row = decoder.decode(content)
+                    _refuse_repeated_keys(content)
+                except (msgspec.DecodeError, ValueError, RecursionError) as error:
                     raise MumuError(f"{path}, line {number}: {_explain(error, row_type)}.") from error
+                yield number, row
+
+
+def _refuse_repeated_keys(text: str) -> None:
+    """msgspec keeps the last of a repeated key. Then writing its result back gives fewer colons."""
+    if "\\u003" in text or msgspec.json.encode(msgspec.json.decode(text)).count(b":") != text.count(":"):
+        json.loads(text, object_pairs_hook=_without_repeats)
 
 
 class _Loader(yaml.SafeLoader):
