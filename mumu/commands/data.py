@@ -1,28 +1,117 @@
 """`mumu data`: import source data sets, cut a challenge, generate the demo set, and look at a split."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from mumu.console import say, show_progress
+from mumu.commands import data_import
+from mumu.commands.data_import import RulesFile, say_problems
+from mumu.console import say, say_table, show_progress
+
+_Size = Annotated[int | None, typer.Option(min=0, help="Photos in this split.", show_default=False)]
+_Reserved = Annotated[list[Path] | None, typer.Option(help="A source whose images all go to this split.")]
+
+
+def split(
+    sources: Annotated[list[Path] | None, typer.Argument(help="Imported splits to draw on.")] = None,
+    recipe: Annotated[Path | None, typer.Option(help="A YAML recipe. Options replace its values.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("outputs/challenge"),
+    key: Annotated[
+        Path | None, typer.Option(help="The secret key, made if missing. Default: OUT.key")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Default: 0")] = None,
+    scale: Annotated[
+        float | None, typer.Option(help="Multiplies the sizes 20,000, 20,000 and 30,000.")
+    ] = None,
+    train: _Size = None,
+    validation: _Size = None,
+    public_test: _Size = None,
+    private_test: _Size = None,
+    novel: Annotated[float | None, typer.Option(help="The share of novel categories. Default: 0.2")] = None,
+    degraded: Annotated[
+        float | None, typer.Option(help="Degraded copies to add, as a share of the photos.")
+    ] = None,
+    train_from: _Reserved = None,
+    validation_from: _Reserved = None,
+    public_test_from: _Reserved = None,
+    private_test_from: _Reserved = None,
+    rules: RulesFile = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the challenge in OUT.")] = False,
+) -> None:
+    """Cut train, validation, public test and private test from imported splits."""
+    from mumu_data.splitting.cut import CARD_FILE, ORGANIZER_FOLDER, REPORT_FILE, cut_challenge
+    from mumu_data.splitting.recipe import load_recipe
+    from mumu_scoring.rules import NAMESPACES, load_rules
+
+    uses = {
+        "any": sources,
+        "train": train_from,
+        "validation": validation_from,
+        "public_test": public_test_from,
+        "private_test": private_test_from,
+    }
+    flags = _given(seed=seed, scale=scale, degraded=degraded) | {
+        "sources": [{"path": str(path), "use": use} for use, paths in uses.items() for path in paths or ()],
+        "sizes": _given(
+            train=train, validation=validation, public_test=public_test, private_test=private_test
+        ),
+        "novel": _given(share=novel),
+    }
+    with show_progress() as progress:
+        summary = cut_challenge(
+            load_recipe(recipe, flags),
+            out,
+            key or Path(f"{out.resolve()}.key"),
+            load_rules(rules),
+            overwrite=overwrite,
+            progress=progress,
+        )
+    tasks = (*NAMESPACES, "detection", "captioning")
+    say_table(
+        ("Split", "Images", *tasks, "Novel categories"),
+        [
+            (
+                name,
+                *(
+                    f"{n:,}"
+                    for n in (counts.images, *(counts.by_task[task] for task in tasks), summary.novel[name])
+                ),
+            )
+            for name, counts in summary.counts.items()
+        ],
+    )
+    say(f"Merged {summary.merged_images:,} duplicates, and kept {summary.lookalikes:,} lookalikes together.")
+    secret = out / ORGANIZER_FOLDER
+    if summary.caption_mentions:
+        say(f"Captions in train and validation mention a hidden category {summary.caption_mentions:,} times.")
+    say_problems(summary.problems, secret / "problems.csv")
+    say(f"Wrote {out}. Participants may have train, validation, {CARD_FILE} and the tests' images.")
+    say(f"The tests' labels and {secret} are secret. Read {secret / REPORT_FILE} next.")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def demo(
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("outputs/demo-data"),
-    seed: int = 0,
-    train_images: int = 2000,
-    eval_images: Annotated[int, typer.Option(help="Images in validation and in each test.")] = 60,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    train_images: Annotated[int | None, typer.Option(min=1, help="Images in train.")] = None,
+    eval_images: Annotated[int | None, typer.Option(min=1, help="Images in each other split.")] = None,
 ) -> None:
     """Generate the demo set: a small challenge of drawn scenes."""
     from mumu_data.demo import make_demo
 
     with show_progress() as progress:
-        make_demo(out, seed=seed, train_images=train_images, eval_images=eval_images, progress=progress)
-    say(f"Wrote the generated demo set to {out}.")
+        sizes = _given(train_images=train_images, eval_images=eval_images)
+        images = make_demo(out, seed=seed, progress=progress, **sizes).info.images
+    say(f"Wrote the generated demo set to {out}: {', '.join(f'{name} {n:,}' for name, n in images.items())}.")
 
 
 def register(app: typer.Typer) -> None:
     data = typer.Typer(no_args_is_help=True, help="Import data sets, cut a challenge and look at a split.")
-    data.command()(demo)
+    data.add_typer(data_import.build_app(), name="import")
+    for command in (split, demo):
+        data.command()(command)
     app.add_typer(data, name="data")

@@ -1,0 +1,121 @@
+"""What one reading of an image tells: its size, a content hash and perceptual hashes."""
+
+import hashlib
+import io
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from mumu_scoring.degradations import eight_bit_rgb
+
+# The name holds the format version. A release that hashes otherwise reads the images again.
+FINGERPRINTS_FILE = "fingerprints-1.bin"
+FINGERPRINT = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("content", "<u8", 2),
+        ("coarse", "<u8"),
+        ("upright", "<u8"),
+        ("fine", "<u8", 4),
+        ("width", "<u4"),
+        ("height", "<u4"),
+        ("orientation", "<u8"),
+    ]
+)
+_PACKED = struct.Struct("<8s16s8s8s32sIIQ")
+
+_SIDE = 64
+_COSINES = np.cos(np.pi * np.outer(np.arange(16), np.arange(_SIDE) + 0.5) / _SIDE)
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Fingerprint(NamedTuple):
+    stamp: bytes
+    """Changes when the file does, so that a stored fingerprint is never used for other content."""
+    content: bytes
+    coarse: bytes
+    """A 64-bit DCT hash, which finds copies."""
+    upright: bytes
+    """The same for the image turned by its EXIF orientation, as many tools save their copies."""
+    fine: bytes
+    """A 256-bit DCT hash, which confirms a copy before its labels are merged."""
+    width: int
+    height: int
+    orientation: int
+
+    def packed(self) -> bytes:
+        """One row of the FINGERPRINT type."""
+        return _PACKED.pack(*self)
+
+
+def file_stamp(path: str) -> bytes:
+    status = os.stat(path)  # noqa: PTH116 - pathlib is a large share of the time for a million files
+    identity = (os.path.basename(path), status.st_size, status.st_mtime_ns, status.st_ino)  # noqa: PTH119
+    return hashlib.blake2b(ascii(identity).encode(), digest_size=8).digest()
+
+
+def take_fingerprint(path: str) -> Fingerprint | str:
+    """Decode an image to its end. Returns the reason if that fails."""
+    try:
+        stamp, content = file_stamp(path), Path(path).read_bytes()
+        with Image.open(io.BytesIO(content)) as image:
+            reduced = image.size, image.draft("L", (2 * _SIDE, 2 * _SIDE))
+            grey = image if image.mode == "L" else eight_bit_rgb(image).convert("L")
+            small = grey.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, reduced[1] and reduced[1][1])
+            orientation = _orientation(image)
+    except Image.UnidentifiedImageError:
+        return "not an image file" if content else "the file is empty"
+    except Exception as error:  # Pillow's decoders raise many types for damaged files.
+        return getattr(error, "strerror", None) or str(error) or type(error).__name__
+    coarse, fine = _dct_hashes(small)
+    upright = _dct_hashes(small.transpose(_TO_UPRIGHT[orientation]))[0] if orientation > 1 else coarse
+    digest = hashlib.sha256(content).digest()[:16]
+    return Fingerprint(stamp, digest, coarse, upright, fine, *reduced[0], orientation)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, OSError, struct.error):  # Damaged EXIF leaves the pixels usable.
+        return 1
+    return int(value) if value in _TO_UPRIGHT else 1
+
+
+def _dct_hashes(small: Image.Image) -> tuple[bytes, bytes]:
+    # Rounding keeps the hash of a flat image from depending on the machine's arithmetic.
+    spectrum = (_COSINES @ np.asarray(small, dtype=np.float64) @ _COSINES.T).round(3)
+    return _above_median(spectrum[:8, :8].ravel()), _above_median(spectrum.ravel())
+
+
+def _above_median(values: np.ndarray) -> bytes:
+    return np.packbits(values > np.sort(values)[len(values) // 2 - 1]).tobytes()
+
+
+class StoredFingerprints:
+    """The fingerprints that an import left in its split."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / FINGERPRINTS_FILE
+        self._rows = path.read_bytes() if path.is_file() else b""
+        starts = range(0, len(self._rows) - _PACKED.size + 1, _PACKED.size)
+        self._starts = {self._rows[start : start + 8]: start for start in starts}
+
+    def get(self, path: str) -> Fingerprint | None:
+        """The fingerprint of a file that has not changed since."""
+        try:
+            start = self._starts.get(file_stamp(path))
+        except (OSError, ValueError):
+            return None
+        return None if start is None else Fingerprint(*_PACKED.unpack_from(self._rows, start))

@@ -1,0 +1,129 @@
+"""One pass over a COCO-format file. Boxes go into flat arrays, so ten million take half a gigabyte."""
+
+from array import array
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mumu_data.importers.boxes import BAD_BOX
+from mumu_data.importers.source import Report
+from mumu_data.json_stream import stream_items
+from mumu_scoring.errors import MumuError
+from mumu_scoring.progress import Progress
+from mumu_scoring.split import Name
+
+Id = int | str
+_Xywh = tuple[float, float, float, float]
+
+
+class CocoImage(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str | None = None
+    coco_url: str | None = None
+    width: int | None = None
+    height: int | None = None
+    neg_category_ids: tuple[Id, ...] | None = None
+    not_exhaustive_category_ids: tuple[Id, ...] | None = None
+
+
+class CocoCategory(msgspec.Struct):
+    id: Id
+    name: Name
+    synonyms: tuple[str, ...] | None = None
+    synset: str | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id | None = None
+    bbox: Any = None
+    iscrowd: bool | None = None
+    ignore: bool | None = None
+    caption: str | None = None
+
+
+def plain_id(value: Id) -> Id:
+    """Some exporters write an id as 7 in one place and as "7" in another."""
+    return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 40 else value
+
+
+@dataclass
+class CocoFile:
+    path: Path
+    images: dict[Id, CocoImage] = field(default_factory=dict)
+    categories: dict[Id, CocoCategory] = field(default_factory=dict)
+    captions: dict[Id, list[str]] = field(default_factory=dict)
+    # Annotations may come before the images and categories, so ids get a slot when they are first seen.
+    image_slots: dict[Id, int] = field(default_factory=dict)
+    category_slots: dict[Id, int] = field(default_factory=dict)
+    box_images: "array[int]" = field(default_factory=lambda: array("i"))
+    box_categories: "array[int]" = field(default_factory=lambda: array("i"))
+    box_crowds: bytearray = field(default_factory=bytearray)
+    boxes_xywh: "array[float]" = field(default_factory=lambda: array("d"))
+    unreadable_boxes: dict[Id, list[Id]] = field(default_factory=dict)
+    """The categories, for each image, of annotations without a usable bbox."""
+
+    def has_relative_boxes(self) -> bool:
+        """Azure Machine Learning exports shares of the image's size, and dstoolkit expects them."""
+        values = np.frombuffer(self.boxes_xywh)
+        return bool(len(values)) and bool(np.mean(values <= 1) > 0.99)
+
+    def add(self, section: str, item: Any, report: Report) -> None:
+        if section == "annotations":
+            self._add_annotation(msgspec.convert(item, _Annotation, strict=False), report)
+        elif section == "images":
+            self._add_once(self.images, msgspec.convert(item, CocoImage, strict=False), section)
+        elif section == "categories":
+            self._add_once(self.categories, msgspec.convert(item, CocoCategory, strict=False), section)
+
+    def _add_once(self, known: dict[Id, Any], item: CocoImage | CocoCategory, section: str) -> None:
+        if known.setdefault(plain_id(item.id), item) != item:
+            raise MumuError(
+                f"{self.path}: two different {section} have the id {item.id}, so their annotations cannot be "
+                "told apart. If the file was joined from several, import each of those instead."
+            )
+
+    def _add_annotation(self, annotation: _Annotation, report: Report) -> None:
+        image = plain_id(annotation.image_id)
+        if annotation.caption is not None:
+            self.captions.setdefault(image, []).append(annotation.caption)
+        if annotation.category_id is None:
+            if annotation.caption is None:
+                report(
+                    "bad annotation, left out", f"image id {image}", "it has no category_id and no caption"
+                )
+            return
+        category = plain_id(annotation.category_id)
+        try:
+            box = msgspec.convert(annotation.bbox, _Xywh, strict=False)
+        except msgspec.ValidationError:
+            report(BAD_BOX, f"image id {image}", f"bbox is {str(annotation.bbox)[:80]}, not four numbers")
+            self.unreadable_boxes.setdefault(image, []).append(category)
+            return
+        self.boxes_xywh.extend(box)
+        self.box_images.append(self.image_slots.setdefault(image, len(self.image_slots)))
+        self.box_categories.append(self.category_slots.setdefault(category, len(self.category_slots)))
+        self.box_crowds.append(bool(annotation.iscrowd or annotation.ignore))
+
+
+def read_coco_file(path: Path, report: Report, progress: Progress) -> CocoFile:
+    file = CocoFile(path)
+    for section, item in stream_items(path, progress):
+        try:
+            file.add(section, item, report)
+        except msgspec.ValidationError as error:
+            if section != "annotations":
+                raise MumuError(f"{path}: one of the {section} is not in COCO format: {error}.") from error
+            report("bad annotation, left out", str(item)[:120], str(error))
+    if not file.images:
+        raise MumuError(f'{path} is not in COCO format: it has no list of "images".')
+    for image in (file.image_slots.keys() | file.captions.keys()) - file.images.keys():
+        report(
+            "annotations of an unlisted image, left out",
+            f"image id {image}",
+            f'not in "images" of {path.name}',
+        )
+    return file

@@ -1,0 +1,192 @@
+"""Makes a split of a source: finds and reads each image, checks the labels, and lists every problem."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from mumu_data.fingerprints import FINGERPRINTS_FILE, Fingerprint, take_fingerprint
+from mumu_data.importers.boxes import CLIPPED_BOX, fit_boxes
+from mumu_data.importers.image_folder import ImageFolder, path_parts
+from mumu_data.importers.source import Entry, Report, Source
+from mumu_data.parallel import map_in_order
+from mumu_data.tables import table_writer
+from mumu_data.tags import set_tags
+from mumu_scoring.atomic import atomic_folder, write_json
+from mumu_scoring.errors import MumuError
+from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import Record, SplitInfo, write_split_files
+from mumu_scoring.text_rules import single_line
+from mumu_scoring.textfiles import check_format_version, convert, read_json
+
+IMPORT_FORMAT = 1
+IMPORT_FILE = "import.json"
+PROBLEMS_FILE = "problems.csv"
+MISSING_IMAGE = "missing image, left out"
+
+_log = logging.getLogger(__name__)
+_UNSAFE_IN_ID = re.compile(r"[^\w.-]+")
+
+
+class ImportInfo(msgspec.Struct, frozen=True):
+    """import.json."""
+
+    format_version: int = IMPORT_FORMAT
+    source: str = ""
+    free_text: bool = False
+    notes: list[str] = []
+    counts: dict[str, int] = {}
+    problems: dict[str, int] = {}
+
+
+def read_import_info(folder: Path) -> ImportInfo:
+    """A split that was made by other means has the defaults."""
+    if not (folder / IMPORT_FILE).is_file():
+        return ImportInfo()
+    info = convert(read_json(folder / IMPORT_FILE), ImportInfo, folder / IMPORT_FILE)
+    check_format_version(info.format_version, IMPORT_FORMAT, folder / IMPORT_FILE)
+    return info
+
+
+def write_import(
+    read: Callable[[Report], Source],
+    images: ImageFolder,
+    out: Path,
+    rules: Rules,
+    *,
+    progress: Progress = no_progress,
+    inspect: Callable[[str], Fingerprint | str] = take_fingerprint,
+) -> ImportInfo:
+    """Write the split `out`. It replaces an earlier import there, and nothing else."""
+    if images.folder.is_relative_to(out.resolve()):
+        raise MumuError(f"The images lie inside {out}, which the import replaces. Name another --out.")
+    with (
+        atomic_folder(out, replaces_marker=IMPORT_FILE) as scratch,
+        table_writer(scratch / PROBLEMS_FILE, ("problem", "item", "details")) as list_problem,
+        (scratch / FINGERPRINTS_FILE).open("wb") as fingerprints,
+    ):
+        job = _Import(images, rules, list_problem, progress, inspect)
+        source = read(job.report)
+        records = job.records(source, _link_images(scratch, images), fingerprints)
+        write_split_files(
+            scratch, source.categories, records, SplitInfo(licences={source.name: source.licence})
+        )
+        job.check_outcome()
+        counts = {**job.counts, "categories": len(source.categories)}
+        info = ImportInfo(
+            IMPORT_FORMAT, source.name, source.free_text, source.notes, counts, dict(job.problems)
+        )
+        write_json(scratch / IMPORT_FILE, msgspec.to_builtins(info))
+    return info
+
+
+def _link_images(split_folder: Path, images: ImageFolder) -> str:
+    """Link the whole image folder, and return what the records' paths start with."""
+    try:
+        (split_folder / "images").symlink_to(images.folder, target_is_directory=True)
+    except OSError:  # Windows, and some file systems
+        return f"{images.folder.as_posix()}/"
+    return "images/"
+
+
+@dataclass
+class _Import:
+    images: ImageFolder
+    rules: Rules
+    list_problem: Callable[..., None]
+    progress: Progress
+    inspect: Callable[[str], Fingerprint | str]
+    counts: Counter[str] = field(default_factory=Counter)
+    problems: Counter[str] = field(default_factory=Counter)
+    first_problems: dict[str, str] = field(default_factory=dict)
+    ids: set[str] = field(default_factory=set)
+
+    def report(self, kind: str, item: object, details: str) -> None:
+        self.problems[kind] += 1
+        self.first_problems.setdefault(kind, f"{item}: {details}")
+        self.list_problem(kind, str(item), details)
+
+    def records(self, source: Source, prefix: str, fingerprints: BinaryIO) -> Iterator[Record]:
+        found = self._with_files(source.entries)
+        for (entry, path), image in map_in_order(
+            lambda pair: self.inspect(self.images.absolute(pair[1])), found
+        ):
+            if isinstance(image, str):
+                self.report("broken image, left out", path, image)
+                continue
+            fit_boxes(entry, image, source, self.report)
+            record = Record(
+                self._new_id(path),
+                prefix + path,
+                image.width,
+                image.height,
+                objects=entry.objects,
+                covers=entry.covers,
+                absent=entry.absent,
+                partial=entry.partial or None,
+                captions=self._captions(entry),
+                source=source.name,
+            )
+            if entry.tags:
+                set_tags(record, entry.tags, self.rules)
+            fingerprints.write(image.packed())
+            self.counts["images"] += 1
+            self.counts["tagged images"] += bool(record.tags)
+            self.counts["boxes"] += len(record.objects or ())
+            self.counts["captions"] += len(record.captions or ())
+            self.progress("Reading images", self.counts["images"], 0)
+            yield record
+
+    def check_outcome(self) -> None:
+        if not self.counts["images"]:
+            causes = [
+                f"{self.problems[kind]:,} x {kind} ({text})" for kind, text in self.first_problems.items()
+            ]
+            raise MumuError(f"No image could be imported: {'; '.join(causes) or 'the labels name none'}.")
+        if self.problems[CLIPPED_BOX] > self.counts["boxes"] / 4:
+            _log.warning(
+                "Many boxes reach past the edge. COCO boxes are x, y, width, height. Are these x1, y1, x2, y2?"
+            )
+
+    def _with_files(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, str]]:
+        named_by: dict[str, str] = {}
+        for entry in entries:
+            self.counts["images listed"] += 1
+            name, files = entry.names[0], self.images.find(entry.names)
+            if not files:
+                self.report(MISSING_IMAGE, name, f"not under {self.images.folder}")
+            elif len(files) > 1:
+                self.report("several files fit, left out", name, ", ".join(files[:3]))
+            elif any("\ud800" <= character <= "\udfff" for character in files[0] if not files[0].isascii()):
+                self.report("file name is not Unicode, left out", name, "rename the file")
+            elif files[0] not in named_by:
+                named_by[files[0]] = name
+                yield entry, files[0]
+            elif path_parts(named_by[files[0]].casefold()) == path_parts(name.casefold()):
+                self.report("image listed again, left out", name, "its first entry is kept")
+            else:
+                raise MumuError(
+                    f'"{named_by[files[0]]}" and "{name}" both lead to {self.images.absolute(files[0])}, so one '
+                    "would get the wrong labels. Give --images the folder in which these paths start."
+                )
+
+    def _new_id(self, path: str) -> str:
+        """The file's stem, as `mumu pack` would name it, or the whole path where that is taken."""
+        stem = path.rpartition("/")[2].rsplit(".", 1)[0] or path
+        image_id = _UNSAFE_IN_ID.sub("_", path) if stem in self.ids else stem
+        while image_id in self.ids:
+            image_id += "_"
+        self.ids.add(image_id)
+        return image_id
+
+    def _captions(self, entry: Entry) -> list[str] | None:
+        captions = [single_line(caption) for caption in entry.captions or ()]
+        for _ in range(captions.count("")):
+            self.report("empty caption, left out", entry.names[0], "it has no text")
+        return list(filter(None, captions)) or None

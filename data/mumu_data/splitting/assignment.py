@@ -1,0 +1,173 @@
+"""Deals the families to the four splits."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, SPLIT_NAMES, TRAIN, VALIDATION
+from mumu_data.importers.source import Report
+from mumu_data.splitting.draws import Draws
+from mumu_data.splitting.duplicates import Families, Photo
+from mumu_data.splitting.pool import Pool
+from mumu_data.splitting.recipe import Recipe
+from mumu_scoring.errors import MumuError
+
+# Validation comes first, so that it does not depend on the key.
+DEFAULT_SIZES = {VALIDATION: 20_000, PUBLIC_TEST: 20_000, PRIVATE_TEST: 30_000}
+_HELD_OUT_SHARE = 0.5
+"""The most that evaluation takes of a small source or a rare tag, while there are others to draw on."""
+_LARGEST_FAMILY = 8
+"""A larger family is chained lookalikes, and would weigh too much in a score. It goes to training."""
+_FREE = -1
+
+_log = logging.getLogger(__name__)
+
+
+def assign_photos(
+    pool: Pool, families: Families, recipe: Recipe, draws: Draws, report: Report
+) -> dict[str, list[Photo]]:
+    place = _reserved_places(pool, families, report)
+    drawable = (place == _FREE) & (families.sizes > 0) & (families.sizes <= _LARGEST_FAMILY)
+    held = {name: int(families.sizes[place == SPLIT_NAMES.index(name)].sum()) for name in DEFAULT_SIZES}
+    available = int(families.sizes[drawable].sum())
+    wanted = _photos_to_draw(recipe, available, held)
+    total = sum(wanted.values())
+    for name, count in wanted.items():
+        if count:
+            share = max(_HELD_OUT_SHARE, total / available) * count / total
+            dealer = _Dealer(place, families.sizes, SPLIT_NAMES.index(name), count)
+            dealer.deal(
+                _strata_tree(pool, families, drawable, _ranks(pool, families, drawable, draws, name), share)
+            )
+            if dealer.missing:
+                _log.warning("%s is %d photos short, because lookalikes stay together.", name, dealer.missing)
+    _fill_train(pool, families, place, recipe, draws)
+    return {
+        name: [
+            photo
+            for family in np.flatnonzero(place == position).tolist()
+            for photo in families.photos(family)
+        ]
+        for position, name in enumerate(SPLIT_NAMES)
+    }
+
+
+def _reserved_places(pool: Pool, families: Families, report: Report) -> np.ndarray:
+    """Where a family is reserved for two splits, the more secret one has it."""
+    uses = np.array(
+        [_FREE if source.use == "any" else SPLIT_NAMES.index(source.use) for source in pool.sources]
+    )
+    image_uses = uses[np.frombuffer(pool.source_of, np.intc)]
+    place = np.full(len(pool), _FREE)
+    np.maximum.at(place, families.of_image, image_uses)
+    image_places = place[families.of_image]
+    for image in np.flatnonzero((image_places > 0) & (image_places != image_uses)).tolist():
+        moved_to = SPLIT_NAMES[image_places[image]]
+        report("copy of a reserved image, moved to its split", pool.record(image).image, moved_to)
+    return place
+
+
+def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dict[str, int]:
+    """A size that the recipe gives is met or refused. A default one shrinks to leave half for training."""
+    given: dict[str, int] = {}
+    defaults: dict[str, int] = {}
+    for name, default in DEFAULT_SIZES.items():
+        size = getattr(recipe.sizes, name)
+        chosen = defaults if size is None and recipe.scale is None else given
+        chosen[name] = max(0, (round(default * (recipe.scale or 1)) if size is None else size) - held[name])
+    if sum(given.values()) > available:
+        raise MumuError(
+            f"The sizes ask for {sum(given.values()):,} photos, but only {available:,} can be held out. "
+            "Lower --validation, --public-test, --private-test or --scale, or add sources."
+        )
+    room = max(0, available * _HELD_OUT_SHARE - sum(given.values()))
+    if sum(defaults.values()) > room:
+        factor = room / sum(defaults.values())
+        defaults = {name: int(size * factor) for name, size in defaults.items()}
+        sizes = ", ".join(f"{name} {size + held[name]:,}" for name, size in defaults.items())
+        _log.info(
+            "With %s photos to draw on, the default sizes are scaled down: %s.", f"{available:,}", sizes
+        )
+    return {name: (given | defaults)[name] for name in DEFAULT_SIZES}
+
+
+def _ranks(pool: Pool, families: Families, among: np.ndarray, draws: Draws, split: str) -> np.ndarray:
+    """A random rank for each family. It follows the files' content, not their names or order."""
+    drawn = bytearray()
+    for family in np.flatnonzero(among).tolist():
+        content = min(pool.content(photo[0]) for photo in families.photos(family))
+        drawn += draws.draw(split, "rank", content)
+    ranks = np.zeros(len(pool), np.uint64)
+    ranks[among] = np.frombuffer(drawn, "<u8")
+    return ranks
+
+
+def _fill_train(pool: Pool, families: Families, place: np.ndarray, recipe: Recipe, draws: Draws) -> None:
+    train = SPLIT_NAMES.index(TRAIN)
+    free = (place == _FREE) & (families.sizes > 0)
+    chosen = np.flatnonzero(free)
+    if recipe.sizes.train is not None:
+        chosen = chosen[np.argsort(_ranks(pool, families, free, draws, TRAIN)[chosen])]
+        room = recipe.sizes.train - families.sizes[place == train].sum()
+        chosen = chosen[np.cumsum(families.sizes[chosen]) <= room]
+    place[chosen] = train
+
+
+@dataclass
+class _Stratum:
+    children: dict[str, "_Stratum"] = field(default_factory=dict)
+    queue: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))
+    quota: int = 0
+    position: int = 0
+    dealt: int = 0
+
+
+def _strata_tree(
+    pool: Pool, families: Families, drawable: np.ndarray, ranks: np.ndarray, share: float
+) -> _Stratum:
+    root = _Stratum()
+    for path, images in sorted(pool.strata.items()):
+        node = root
+        for step in path:
+            node = node.children.setdefault(step, _Stratum())
+        members = np.unique(families.of_image[np.frombuffer(images, np.intc)])
+        members = members[drawable[members]]
+        node.queue, node.quota = members[np.argsort(ranks[members])], math.ceil(len(members) * share)
+    return root
+
+
+@dataclass
+class _Dealer:
+    place: np.ndarray
+    sizes: np.ndarray
+    split: int
+    missing: int
+
+    def deal(self, root: _Stratum) -> None:
+        for within_quota in (True, False):
+            self._spent: set[int] = set()
+            while self.missing and self._take(root, within_quota):
+                pass
+
+    def _take(self, node: _Stratum, within_quota: bool) -> int:
+        """Deal one family from the branch that has had least, and return its photos."""
+        taken = 0 if node.children else self._take_next(node, within_quota)
+        for child in sorted(node.children.values(), key=lambda child: child.dealt):
+            if id(child) not in self._spent and (taken := self._take(child, within_quota)):
+                break
+        if not taken:
+            self._spent.add(id(node))
+        node.dealt += taken
+        return taken
+
+    def _take_next(self, node: _Stratum, within_quota: bool) -> int:
+        while node.position < len(node.queue) and not (within_quota and node.dealt >= node.quota):
+            family = node.queue[node.position]
+            node.position += 1
+            if self.place[family] == _FREE and (size := int(self.sizes[family])) <= self.missing:
+                self.place[family] = self.split
+                self.missing -= size
+                return size
+        return 0

@@ -1,0 +1,48 @@
+"""Every random choice of a cut. What concerns the tests is keyed, so that nobody can repeat it."""
+
+import hashlib
+import logging
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mumu_data.challenge import TEST_SPLITS
+from mumu_scoring.errors import MumuError
+from mumu_scoring.textfiles import read_text
+
+_SHORTEST_KEY = 32
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Draws:
+    seed: int
+    key: bytes = field(repr=False)
+
+    def draw(self, split: str, purpose: str, item: bytes) -> bytes:
+        """Eight random bytes that depend on the arguments alone, not on what was drawn before."""
+        secret = self.key if split in TEST_SPLITS else b""
+        return hashlib.blake2b(
+            f"{self.seed}/{split}/{purpose}/".encode() + item, digest_size=8, key=secret
+        ).digest()
+
+
+def load_key(path: Path, challenge_folder: Path) -> bytes:
+    """Read the secret key, or make one if the file is not there."""
+    if path.resolve().is_relative_to(challenge_folder.resolve()):
+        raise MumuError(
+            f"The key {path} would lie inside the challenge, and could ship with it. Keep it elsewhere."
+        )
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(secrets.token_hex(32) + "\n")
+        _log.info("Made the secret key %s. Back it up, and never publish it: it repeats the tests.", path)
+    text = read_text(path).strip()
+    if len(text) < _SHORTEST_KEY:
+        raise MumuError(
+            f"The key in {path} has under {_SHORTEST_KEY} characters, so it could be guessed. "
+            "Name a file that does not exist, and a random key is written there."
+        )
+    return hashlib.sha256(text.encode()).digest()

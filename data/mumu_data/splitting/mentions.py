@@ -1,0 +1,65 @@
+"""Finds category names in text: as whole words, in any case, singular or plural."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from mumu_scoring.split import Category
+from mumu_scoring.text_rules import normalize_label, without_qualifier
+
+_WORD = re.compile(r"[^\W_]+")
+_PLURAL_ENDINGS = (
+    ("", "s"),
+    ("", "es"),
+    ("y", "ies"),
+    ("f", "ves"),
+    ("fe", "ves"),
+    ("man", "men"),
+    ("ouse", "ice"),
+    ("oose", "eese"),
+    ("oot", "eet"),
+    ("ooth", "eeth"),
+    ("person", "people"),
+    ("child", "children"),
+)
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(_WORD.findall(normalize_label(text)))
+
+
+def number_forms(word: str) -> Iterator[str]:
+    """The word, and what its plural or singular might be."""
+    yield word
+    for singular, plural in _PLURAL_ENDINGS:
+        if word.endswith(singular):
+            yield word.removesuffix(singular) + plural
+        if word.endswith(plural) and len(stem := word.removesuffix(plural) + singular) > 2:
+            yield stem
+
+
+def spellings(category: Category) -> set[tuple[str, ...]]:
+    """Each way to name a category. `pen/pencil` is named by either part."""
+    names = {normalize_label(name) for name in (category.name, *category.synonyms)}
+    names |= {part for name in names for part in without_qualifier(name).split("/")}
+    phrases = set(filter(None, map(words, names)))
+    phrases |= {("".join(phrase),) for phrase in phrases}
+    return {(*phrase[:-1], form) for phrase in phrases for form in number_forms(phrase[-1])}
+
+
+class Mentions:
+    def __init__(self, categories: Iterable[Category]) -> None:
+        self._by_first_word: dict[str, list[tuple[tuple[str, ...], str]]] = defaultdict(list)
+        for category in categories:
+            for phrase in spellings(category):
+                self._by_first_word[phrase[0]].append((phrase, category.name))
+
+    def within(self, text: str) -> set[str]:
+        """The names of the categories that the text mentions."""
+        found = words(text) if self._by_first_word else ()
+        return {
+            name
+            for start, word in enumerate(found)
+            for phrase, name in self._by_first_word.get(word, ())
+            if found[start : start + len(phrase)] == phrase
+        }

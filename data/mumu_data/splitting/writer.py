@@ -1,0 +1,142 @@
+"""Writes one split of a challenge."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from mumu_data.challenge import TEST_SPLITS, TRAIN
+from mumu_data.counts import LabelCounts
+from mumu_data.importers.source import Report
+from mumu_data.parallel import map_in_order
+from mumu_data.splitting.copies import plan_copies, quality_verdicts
+from mumu_data.splitting.draws import Draws
+from mumu_data.splitting.duplicates import Photo
+from mumu_data.splitting.image_files import degraded_file, link_image, write_anonymous
+from mumu_data.splitting.labels import keep_categories, merge_records
+from mumu_data.splitting.novel import CategoryPlan
+from mumu_data.splitting.pool import GOOD_QUALITY, Pool, is_annotated
+from mumu_data.splitting.recipe import Recipe
+from mumu_data.tags import set_tags
+from mumu_scoring.errors import MumuError
+from mumu_scoring.images import IMAGE_SUFFIXES
+from mumu_scoring.progress import Progress
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import Record, SplitInfo, write_split_files
+
+
+class _Planned(NamedTuple):
+    image_id: str
+    photo: Photo
+    fault: str
+    """The tag of a degraded copy, or ""."""
+
+
+@dataclass
+class SplitWriter:
+    folder: Path
+    pool: Pool
+    plan: CategoryPlan
+    recipe: Recipe
+    rules: Rules
+    draws: Draws
+    report: Report
+    list_origin: Callable[..., None]
+    list_mention: Callable[..., None]
+    progress: Progress
+    counts: LabelCounts = field(default_factory=LabelCounts)
+    mentions: Counter[str] = field(default_factory=Counter)
+    """The captions that mention each hidden category."""
+    copies: int = 0
+    sources: set[int] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    def write(self, photos: Sequence[Photo]) -> None:
+        (self.folder / "images").mkdir(parents=True)
+        self.sources = {self.pool.source_of[image] for photo in photos for image in photo}
+        infos = [self.pool.sources[position].split.info for position in sorted(self.sources)]
+        licences = {name: terms for info in infos for name, terms in info.licences.items()}
+        info = SplitInfo(
+            generated=any(info.generated for info in infos),
+            description=self.recipe.description,
+            licences=licences,
+        )
+        write_split_files(self.folder, self.plan.by_split[self.name], self._with_files(photos), info)
+
+    def _with_files(self, photos: Sequence[Photo]) -> Iterator[Record]:
+        copies = plan_copies(self.pool, photos, self.recipe.degraded, self.name, self.draws, self.rules)
+        self.copies = len(copies)
+        images = f"{self.folder}/images/"
+        for (record, _), suffix in map_in_order(
+            lambda job: self._place(*job, images), self._records(photos, copies)
+        ):
+            record.image = f"images/{record.image_id}{suffix}"
+            self.counts.add(record)
+            self.progress(f"Writing {self.name}", self.counts.images, len(photos) + len(copies))
+            yield record
+
+    def _records(
+        self, photos: Sequence[Photo], copies: list[tuple[Photo, str]]
+    ) -> Iterator[tuple[Record, str]]:
+        """In the order of the ids, which tells nothing about source or task."""
+        categories = self.plan.by_split[self.name]
+        kept, kept_sets = {c.name for c in categories}, {name for c in categories for name in c.sets}
+        originals = {photo[0] for photo, _ in copies if self.recipe.originals_are_good}
+        planned = [self._planned(photo, "") for photo in photos] + [self._planned(*copy) for copy in copies]
+        for image_id, photo, fault in sorted(planned):
+            parts = [self.pool.record(image) for image in photo]
+            origins = [(part.source, part.image_id, part.image) for part in parts]
+            record = merge_records(parts, self.pool.vocabulary.sets, self.rules)
+            if fault:
+                record = Record(image_id, record.image, record.width, record.height, source="degraded")
+                set_tags(record, quality_verdicts(fault, self.rules), self.rules)
+            elif photo[0] in originals:
+                set_tags(
+                    record,
+                    quality_verdicts(GOOD_QUALITY, self.rules) | record.checked_tags(self.rules),
+                    self.rules,
+                )
+            record.image_id = image_id
+            keep_categories(record, kept, kept_sets)
+            if record.captions and self.name not in TEST_SPLITS:
+                record.captions = [text for text in record.captions if self._may_stay(record, text)] or None
+            if self.name == TRAIN and not is_annotated(record):
+                self.report("only novel labels, left out of train", record.image, "")
+                continue
+            for origin in origins:
+                self.list_origin(self.name, image_id, *origin, fault)
+            yield record, fault
+
+    def _planned(self, photo: Photo, fault: str) -> _Planned:
+        return _Planned(
+            self.draws.draw(self.name, f"id/{fault}", self.pool.content(photo[0])).hex(), photo, fault
+        )
+
+    def _may_stay(self, record: Record, caption: str) -> bool:
+        if mentioned := self.plan.hidden.within(caption):
+            self.mentions.update(mentioned)
+            self.list_mention(self.name, record.image_id, ", ".join(sorted(mentioned)), caption)
+        return not mentioned or self.recipe.novel.captions == "report"
+
+    def _place(self, record: Record, fault: str, images: str) -> str:
+        """Make the image's file, and return its suffix."""
+        stem = images + record.image_id
+        try:
+            if fault:
+                seed = self.draws.draw(self.name, "strength", record.image_id.encode())
+                return write_anonymous(degraded_file(record.image, fault, seed), stem)
+            if self.name in TEST_SPLITS:
+                return write_anonymous(Path(record.image).read_bytes(), stem)
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise MumuError(f"Cannot copy {record.image} into {self.name}: {error}") from error
+        suffix = os.path.splitext(record.image)[1].lower()  # noqa: PTH122 - pathlib is slow for a million files
+        suffix = suffix if suffix in IMAGE_SUFFIXES else ".jpg"
+        link_image(record.image, stem + suffix)
+        return suffix
