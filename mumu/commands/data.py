@@ -109,9 +109,45 @@ def demo(
     say(f"Wrote the generated demo set to {out}: {', '.join(f'{name} {n:,}' for name, n in images.items())}.")
 
 
+def show(
+    split: Annotated[Path, typer.Argument(help="A split's folder.")],
+    out: Annotated[Path | None, typer.Option(help="The page to write. Default: outputs/SPLIT.html")] = None,
+    samples: Annotated[int, typer.Option(min=1, max=1000, help="Images to show.")] = 24,
+    label: Annotated[str | None, typer.Option(help="Show only images with this tag or category.")] = None,
+    seed: Annotated[int, typer.Option(help="Picks other images.")] = 0,
+    rules: RulesFile = None,
+) -> None:
+    """Make a page of label counts, and of sample images with their boxes, tags and captions."""
+    from mumu_data.show import write_page
+    from mumu_scoring.rules import load_rules
+    from mumu_scoring.split import load_split
+
+    out = out or Path("outputs", f"{split.resolve().name}.html")
+    with show_progress() as progress:
+        write_page(
+            load_split(split),
+            out,
+            load_rules(rules),
+            samples=samples,
+            seed=seed,
+            label=label,
+            progress=progress,
+        )
+    say(f"Wrote {out}. Open it in a browser.")
+
+
+def mappings(
+    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("outputs/mappings"),
+) -> None:
+    """Export the model-labelled mappings from source labels to tags and categories, to read or edit."""
+    from mumu_data.importers.mappings import export_mappings
+
+    say(f"Wrote {', '.join(export_mappings(out))} to {out}. Give an edited file to an import as --mapping.")
+
+
 def register(app: typer.Typer) -> None:
     data = typer.Typer(no_args_is_help=True, help="Import data sets, cut a challenge and look at a split.")
     data.add_typer(data_import.build_app(), name="import")
-    for command in (split, demo):
+    for command in (split, show, demo, mappings):
         data.command()(command)
     app.add_typer(data, name="data")

@@ -18,7 +18,8 @@ from mumu_scoring.text_rules import normalize_label, single_line
 
 _log = logging.getLogger(__name__)
 _LICENCES = {
-    "coco": "COCO Consortium (Lin et al. 2014, Chen et al. 2015). Labels CC BY 4.0; photos keep their Flickr licences.",
+    "coco": "COCO Consortium (Lin et al. 2014, Chen et al. 2015). "
+    "Labels CC BY 4.0; photos keep their Flickr licences.",
     "lvis": "LVIS (Gupta, Dollár and Girshick 2019). Labels CC BY 4.0; photos keep their Flickr licences.",
     "objects365": "Objects365 (Shao et al. 2019). Labels CC BY 4.0; photos keep their Flickr licences.",
 }

@@ -1,9 +1,11 @@
 """The mapping files, which say what a source's labels mean in the challenge's terms."""
 
+import shutil
 from pathlib import Path
 
 from mumu_data.tables import Columns, Row, read_table
 from mumu_data.tags import Tag
+from mumu_scoring.atomic import atomic_folder
 from mumu_scoring.errors import MumuError
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
@@ -11,6 +13,12 @@ from mumu_scoring.text_rules import normalize_label
 from mumu_scoring.textfiles import did_you_mean
 
 MAPPINGS_FOLDER = Path(__file__).resolve().parents[1] / "mappings"
+
+
+def export_mappings(out: Path) -> list[str]:
+    """Copy the built-in files to a new folder. An existing one may hold edits, and is refused."""
+    with atomic_folder(out) as scratch:
+        return [Path(shutil.copy(path, scratch)).name for path in sorted(MAPPINGS_FOLDER.glob("*.csv"))]
 
 
 def read_mapping(name: str, own: Path | None, required: Columns) -> list[Row]:

@@ -151,7 +151,7 @@ class _Import:
             raise MumuError(f"No image could be imported: {'; '.join(causes) or 'the labels name none'}.")
         if self.problems[CLIPPED_BOX] > self.counts["boxes"] / 4:
             _log.warning(
-                "Many boxes reach past the edge. COCO boxes are x, y, width, height. Are these x1, y1, x2, y2?"
+                "Many boxes reach past the edge. Are they x1, y1, x2, y2, and not x, y, width, height?"
             )
 
     def _with_files(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, str]]:
@@ -172,8 +172,8 @@ class _Import:
                 self.report("image listed again, left out", name, "its first entry is kept")
             else:
                 raise MumuError(
-                    f'"{named_by[files[0]]}" and "{name}" both lead to {self.images.absolute(files[0])}, so one '
-                    "would get the wrong labels. Give --images the folder in which these paths start."
+                    f'"{named_by[files[0]]}" and "{name}" both lead to {self.images.absolute(files[0])}, so '
+                    "one would get the wrong labels. Give --images the folder in which these paths start."
                 )
 
     def _new_id(self, path: str) -> str:

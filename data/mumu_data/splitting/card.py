@@ -27,7 +27,7 @@ def data_card(splits: dict[str, SplitWriter]) -> str:
         f"The tests' labels are secret. Their images number {tests}.",
         *_sources(public),
         "## Novel categories",
-        "A novel category has no boxes in train. Each test has novel categories of its own, which are hidden.",
+        "A novel category has no boxes in train. Each test has hidden novel categories of its own.",
         f"Those of validation: {_listed(sorted(visible))}",
         *_degraded_note(public[0]),
         *_too_few(public[1]),
@@ -111,7 +111,7 @@ def _too_few(split: SplitWriter) -> list[str]:
         "- Tags with few counter-examples, so that always naming them scores well: "
         f"{_listed(f'{name} ({no})' for name, yes, no in tags if yes and no < least)}\n"
         f"- Categories without objects: {_listed(name for name, count in boxes if not count)}\n"
-        f"- Categories with few: {_listed(f'{name} ({count})' for name, count in boxes if 0 < count < least)}",
+        f"- Categories with few: {_listed(f'{name} ({n})' for name, n in boxes if 0 < n < least)}",
     ]
 
 

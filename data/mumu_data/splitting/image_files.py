@@ -62,7 +62,8 @@ def degraded_file(source: str, tag: str, seed: bytes) -> bytes:
 
 def _bare_jpeg(content: bytes) -> bytes | None:
     """Copy the segments that decoding needs. The compressed data is not touched."""
-    kept, header, at = [], _PLAIN_JFIF, 2
+    kept: list[bytes] = []
+    header, at = _PLAIN_JFIF, 2
     while found := _MARKER.search(content, at):
         start, marker = found.start(), found[0][1]
         if marker == _END_OF_IMAGE:  # What follows can be a thumbnail or a whole video.

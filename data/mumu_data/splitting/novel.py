@@ -123,7 +123,7 @@ class NovelPicker:
                 (other for other in self._aliases.get(name, ()) if novel.get(other) != split), default=None
             ):
                 raise MumuError(
-                    f'"{name}" cannot be novel without "{alias}", which is an alias of it. List both or neither.'
+                    f'"{name}" cannot be novel without its alias "{alias}". List both or neither.'
                 )
         for split in (PRIVATE_TEST, PUBLIC_TEST):
             for name, category in self._pool.vocabulary.merged.items():

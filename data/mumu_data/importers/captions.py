@@ -1,0 +1,140 @@
+"""Flickr30k and Conceptual Captions."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from mumu_data.importers.image_folder import ImageFolder
+from mumu_data.importers.lines import UNREADABLE_ROW, matching_lines, numbered_lines, unquoted
+from mumu_data.importers.source import Entry, Report, Source
+from mumu_data.importers.writer import MISSING_IMAGE
+from mumu_data.json_stream import stream_items
+from mumu_scoring.errors import MumuError
+from mumu_scoring.images import IMAGE_SUFFIXES
+from mumu_scoring.textfiles import convert, open_text, read_json
+
+_FLICKR_LICENCE = (
+    "Flickr30k (Young et al. 2014). Research and education only; photos keep their Flickr licences."
+)
+_CONCEPTUAL_LICENCE = (
+    "Conceptual Captions (Google; Sharma et al. 2018). Free use with credit; images keep their owners' terms."
+)
+# The publisher's `name.jpg#0<tab>caption`, and its usual exports `name.jpg| 0| caption` and `name.jpg,caption`.
+_FLICKR_LINE = (
+    r'"?([^\t|,;#"]+\.(?:jpe?g|png))'
+    r'(?:#\d+"?\s*[\s|,;]|"?\s*([\t|,;])\s*(?:"?\d+"?\s*(?:\2|\s{2}))?)(.*)'
+)
+_CONCEPTUAL_LINE = re.compile(r'(.*?)[\t,;]\s*"?(https?://[^\t]*?)"?[\t,;\s]*', re.IGNORECASE)
+_ROW_AND_CHECKSUM = re.compile(r"\d+_(\d+)")
+
+
+class _Sentence(msgspec.Struct):
+    raw: str
+
+
+class _KarpathyImage(msgspec.Struct):
+    filename: str
+    sentences: list[_Sentence]
+
+
+def read_flickr30k(report: Report, path: Path) -> Source:
+    """The publisher's token file, or Karpathy and Fei-Fei's JSON."""
+    with open_text(path) as text:
+        is_json = text.read(4096).lstrip().startswith("{")
+    captions: dict[str, list[str]] = {}
+    if is_json:
+        for item in (item for section, item in stream_items(path) if section == "images"):
+            image = convert(item, _KarpathyImage, f"{path} is not dataset_flickr30k.json")
+            captions.setdefault(image.filename, []).extend(sentence.raw for sentence in image.sentences)
+    else:
+        for line in matching_lines(path, _FLICKR_LINE, "1000092795.jpg#0<tab>A caption .", report):
+            captions.setdefault(line[1].strip(), []).append(unquoted(line[3]))
+    return Source(
+        "flickr30k", _FLICKR_LICENCE, (Entry([name], captions=texts) for name, texts in captions.items())
+    )
+
+
+def read_conceptual_captions(
+    report: Report, path: Path, images: ImageFolder, first_row: int | None
+) -> Source:
+    """The TSV names no files, so each downloader has its own names. `first_row` numbers plain ones."""
+    return Source(
+        "conceptual-captions", _CONCEPTUAL_LICENCE, _conceptual_entries(report, path, images, first_row)
+    )
+
+
+def _conceptual_entries(
+    report: Report, path: Path, images: ImageFolder, first_row: int | None
+) -> Iterator[Entry]:
+    downloads = _Downloads(images, first_row)
+    rows = list(_conceptual_rows(path, report))
+    if not rows:
+        raise MumuError(f"No line of {path} has the form `caption<tab>URL`. Is it the right file?")
+    url_names = Counter(_url_name(url) for url in {url for _, _, url in rows})
+    captions: dict[str, list[str]] = {}
+    for row, caption, url in rows:
+        if file := downloads.find(row, url, url_names[_url_name(url)] == 1):
+            captions.setdefault(file, []).append(caption)
+        else:
+            report(MISSING_IMAGE, f"row {row + 1}", url)
+    if downloads.numbered and first_row is None and len(captions) < len(downloads.numbered) / 2:
+        raise MumuError(
+            "The images are named by row number, and a wrong guess would give each its neighbour's caption. "
+            "Say with --first-row 0 or --first-row 1 which number the first row has."
+        )
+    yield from (Entry([file], captions=texts) for file, texts in captions.items())
+
+
+def _conceptual_rows(path: Path, report: Report) -> Iterator[tuple[int, str, str]]:
+    """Rows count from 0 at the first caption. A damaged one keeps its number, so that none shifts."""
+    row = 0
+    for number, line in numbered_lines(path):
+        if found := _CONCEPTUAL_LINE.fullmatch(line):
+            yield row, unquoted(found[1]), found[2]
+        else:
+            report(UNREADABLE_ROW, f"{path.name}, line {number}", line[:120])
+        row += bool(found or row)
+
+
+def _url_name(url: str) -> str:
+    return url.partition("?")[0].rpartition("/")[2]
+
+
+class _Downloads:
+    """Files by the URL in img2dataset's JSON beside them, by ROW_CRC32, by row number, or by name."""
+
+    def __init__(self, images: ImageFolder, first_row: int | None) -> None:
+        self._first_row = first_row
+        self._by_url: dict[str, str] = {}
+        self._by_name: dict[str, list[str]] = {}
+        self.numbered: dict[int, list[str]] = {}
+        files = dict.fromkeys(images.files())
+        for file in files:
+            path = PurePosixPath(file)
+            if path.suffix and path.suffix.lower() not in IMAGE_SUFFIXES:
+                continue
+            if (sidecar := str(path.with_suffix(".json"))) in files:
+                details = read_json(Path(images.absolute(sidecar)))
+                if isinstance(details, dict) and isinstance(details.get("url"), str):
+                    self._by_url.setdefault(details["url"], file)
+                    continue
+            self._by_name.setdefault(
+                path.stem if _ROW_AND_CHECKSUM.fullmatch(path.stem) else path.name, []
+            ).append(file)
+            if path.stem.isdecimal():
+                self.numbered.setdefault(int(path.stem), []).append(file)
+
+    def find(self, row: int, url: str, name_is_unique: bool) -> str | None:
+        if url in self._by_url:
+            return self._by_url[url]
+        fitting = self._by_name.get(f"{row}_{zlib.crc32(url.encode())}")
+        if not fitting and self._first_row is not None:
+            fitting = self.numbered.get(row + self._first_row)
+        elif not fitting and name_is_unique:
+            name = _url_name(url)
+            fitting = self._by_name.get(name) or self._by_name.get(name.rpartition(".")[0])
+        return fitting[0] if fitting and len(fitting) == 1 else None

@@ -1,0 +1,73 @@
+"""A page of a split's label counts and sample images."""
+
+import hashlib
+import heapq
+from collections.abc import Iterator
+from pathlib import Path
+
+from mumu_data.counts import LabelCounts
+from mumu_scoring.atomic import write_text
+from mumu_scoring.errors import MumuError
+from mumu_scoring.html import render_page, thumbnail_uri
+from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.rules import NAMESPACES, Rules
+from mumu_scoring.split import Record, Split
+from mumu_scoring.text_rules import normalize_label
+from mumu_scoring.textfiles import did_you_mean
+
+_CATEGORIES_OPEN = 15
+_CATEGORIES_LISTED = 2000
+
+
+def write_page(
+    split: Split,
+    out: Path,
+    rules: Rules,
+    *,
+    samples: int,
+    seed: int = 0,
+    label: str | None = None,
+    progress: Progress = no_progress,
+) -> None:
+    """With a `label`, the samples are images that have this tag or category."""
+    known = [
+        *(normalize_label(c.name) for c in split.categories),
+        *(normalize_label(tag) for _, tag in rules.tag_labels),
+    ]
+    wanted = normalize_label(label) if label else None
+    if wanted and wanted not in known:
+        raise MumuError(
+            f'"{label}" is no tag and no category of {split.folder}.{did_you_mean(wanted, known)}'
+        )
+    counts = LabelCounts()
+
+    def counted() -> Iterator[Record]:
+        for record in split.records(rules):
+            counts.add(record)
+            progress("Reading the labels", counts.images, 0)
+            if not wanted or wanted in map(normalize_label, _labels(record)):
+                yield record
+
+    chosen = heapq.nsmallest(
+        samples, counted(), key=lambda r: hashlib.sha256(f"{seed}/{r.image_id}".encode()).digest()
+    )
+    categories = sorted(split.categories, key=lambda category: (-counts.boxes[category.name], category.name))
+    page = render_page(
+        Path(__file__).with_name("show.html"),
+        name=split.folder.resolve().name,
+        info=split.info,
+        counts=counts,
+        label=label,
+        tags={name: rules.tags[name] for name in NAMESPACES if counts.by_task[name]},
+        category_count=len(categories),
+        common=categories[:_CATEGORIES_OPEN],
+        rarer=categories[_CATEGORIES_OPEN:_CATEGORIES_LISTED],
+        novel={category.name for category in categories if category.novel},
+        samples=[(record, thumbnail_uri(split.image_path(record))) for record in chosen],
+    )
+    write_text(out, page)
+
+
+def _labels(record: Record) -> list[str]:
+    tags = [label for labels in (record.tags or {}).values() for label in labels or ()]
+    return tags + [found.label for found in record.objects or ()]
