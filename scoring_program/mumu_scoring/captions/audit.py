@@ -52,7 +52,7 @@ def stock_spice(candidates: Sequence[str], references: Sequence[Sequence[str]], 
         with tempfile.TemporaryDirectory(prefix="mumu-") as name:
             source, result = Path(name, "in.json"), Path(name, "out.json")
             source.write_text(json.dumps(items[start : start + _IMAGES_AT_ONCE]))
-            command = [*spice.driver_command("StockSpice", watch), str(result), str(source), "-silent"]
+            command = [*spice.driver_command(watch, stock=True), str(result), str(source), "-silent"]
             status, _ = run_java(command, watch, stage, patient=True)
             if status or not result.exists():
                 raise java_failure(stage, status)

@@ -4,7 +4,7 @@ import atexit
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -26,21 +26,26 @@ class NoCompilerError(OrganizerError):
     """This Java can run classes but not compile them."""
 
 
-def compiled_driver(pattern: str, jars: Sequence[Path], watch: Watch) -> Path:
-    """The folder with the classes of the sources that `pattern` matches."""
+def compiled_driver(
+    pattern: str, jars: Sequence[Path], watch: Watch, resources: Mapping[str, bytes] | None = None
+) -> Path:
+    """The folder with the classes of the sources that `pattern` matches, and with the files in `resources`."""
     sources = sorted(_SOURCES.glob(pattern))
-    name = _digest(sources)[:16]
+    resources = resources or {}
+    name = hashlib.sha256(repr((_digest(sources), sorted(resources))).encode()).hexdigest()[:16]
     kept = cache_folder() / "drivers" / name
     if _is_whole(kept):
         return kept
     classes = _private_folder() / name
     if not _is_whole(classes):
-        _compile(sources, jars, classes, watch)
+        _compile(sources, jars, resources, classes, watch)
     _publish(classes, kept)
     return classes
 
 
-def _compile(sources: Sequence[Path], jars: Sequence[Path], classes: Path, watch: Watch) -> None:
+def _compile(
+    sources: Sequence[Path], jars: Sequence[Path], resources: Mapping[str, bytes], classes: Path, watch: Watch
+) -> None:
     with tempfile.TemporaryDirectory(dir=classes.parent) as scratch:
         arguments = *_JAVAC_OPTIONS, "-cp", class_path(jars), "-d", scratch, *sources
         status, output = run_java(java_command(*BRIEF_RUN, *_JAVAC, *arguments), watch, _STAGE)
@@ -50,9 +55,12 @@ def _compile(sources: Sequence[Path], jars: Sequence[Path], classes: Path, watch
                 "Ubuntu: apt install default-jdk-headless), or run `mumu setup` on a machine that has one and "
                 f"copy its cache to {cache_folder()}."
             )
-        if status or not _class_files(Path(scratch)):
+        if status or not _files(Path(scratch)):
             raise java_failure(_STAGE, status, output)
-        (Path(scratch) / _CHECKSUM_FILE).write_text(_digest(_class_files(Path(scratch))))
+        for name, content in resources.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(content)
+        (Path(scratch) / _CHECKSUM_FILE).write_text(_digest(_files(Path(scratch))))
         _publish(Path(scratch), classes)
     if not _is_whole(classes):
         raise OrganizerError(f"Cannot write to {classes.parent}. Free some space there, or set TMPDIR.")
@@ -81,13 +89,13 @@ def _private_folder() -> Path:
 
 def _is_whole(classes: Path) -> bool:
     try:
-        return (classes / _CHECKSUM_FILE).read_bytes() == _digest(_class_files(classes)).encode()
+        return (classes / _CHECKSUM_FILE).read_bytes() == _digest(_files(classes)).encode()
     except OSError:
         return False
 
 
-def _class_files(folder: Path) -> list[Path]:
-    return sorted(folder.rglob("*.class"))
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _CHECKSUM_FILE)
 
 
 def _digest(paths: Sequence[Path]) -> str:

@@ -1,5 +1,6 @@
 """SPICE (Anderson et al. 2016): the original's parser rules, scene graphs and matching, through our driver."""
 
+import gzip
 import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -25,6 +26,16 @@ MOST_TOKENS = 200
 
 Tuples = list[list[str]]
 
+_HEAP = "-XX:MaxRAMPercentage=60"
+
+# SPICE's pronoun rules load a table of the genders of names, and never read it. That takes half of
+# the start-up time, so an empty one (Java's serialized Collections.emptyMap) stands before it on the class path.
+_STAND_INS = "stand-ins"
+_EMPTY_MAP = b"\xac\xed\x00\x05sr\x00\x1ejava.util.Collections$EmptyMapY6\x14\x85Z\xdc\xe7\xd0\x02\x00\x00xp"
+_RESOURCES = {
+    f"{_STAND_INS}/edu/stanford/nlp/models/dcoref/gender.map.ser.gz": gzip.compress(_EMPTY_MAP, mtime=0)
+}
+
 
 class _Answer(msgspec.Struct):
     tuples: Tuples | None  # None where the original parser fails or never ends.
@@ -33,14 +44,16 @@ class _Answer(msgspec.Struct):
 
 def install(watch: Watch) -> None:
     ensure_corenlp()
-    driver_command("Spice", watch)
+    driver_command(watch)
 
 
-def driver_command(main_class: str, watch: Watch, *options: str) -> list[str]:
+def driver_command(watch: Watch, *, stock: bool = False) -> list[str]:
     jars = spice_jars()
-    classes = compiled_driver("spice/*.java", jars, watch)
-    memory = "-XX:+UseSerialGC", "-XX:MaxRAMPercentage=60", "-Xms256m", "-Xmn96m"
-    return java_command(*memory, *options, "-cp", class_path([classes, *jars]), f"edu.anu.spice.{main_class}")
+    classes = compiled_driver("spice/*.java", jars, watch, _RESOURCES)
+    if stock:
+        return java_command(_HEAP, "-cp", class_path([classes, *jars]), "edu.anu.spice.StockSpice")
+    path = class_path([classes, classes / _STAND_INS, *jars])
+    return java_command(_HEAP, "-XX:+UseSerialGC", "-Xms400m", "-Xmn96m", "-cp", path, "edu.anu.spice.Spice")
 
 
 def first_tokens(text: str, count: int = MOST_TOKENS) -> str:
@@ -73,9 +86,7 @@ def reference_tuples(references: Sequence[Sequence[str]], journal_path: Path, wa
     def parse_from(done: int) -> Iterator[bytes]:
         requests = [msgspec.json.encode([first_tokens(text), []]) for text in texts[done:]]
         watch.report(stage, done, len(texts))
-        for count, answer in enumerate(
-            ask_java(driver_command("Spice", watch), requests, watch, stage), done + 1
-        ):
+        for count, answer in enumerate(ask_java(driver_command(watch), requests, watch, stage), done + 1):
             yield answer
             watch.report(stage, count, len(texts))
 
@@ -99,7 +110,7 @@ def spice_scores(
     requests = [
         msgspec.json.encode([text, [references[place] for place in own]]) for text, own in places.items()
     ]
-    answers = map(_decode, ask_java(driver_command("Spice", watch), requests, watch, stage))
+    answers = map(_decode, ask_java(driver_command(watch), requests, watch, stage))
     scores = np.zeros(len(texts))
     failed = 0
     for count, (own, answer) in enumerate(zip(places.values(), answers, strict=True), 1):

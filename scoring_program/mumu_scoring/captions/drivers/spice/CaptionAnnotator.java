@@ -32,7 +32,7 @@ import java.util.concurrent.Semaphore;
  */
 final class CaptionAnnotator {
     /** Each thread keeps a chart for sentences up to this long. Longer ones take turns for memory. */
-    private static final int KEPT_WORDS = 40;
+    private static final int KEPT_WORDS = 36;
     private static final int SHARED_MEGABYTES = (int) Math.min(Runtime.getRuntime().maxMemory() >> 22, 1024);
 
     private final Grammar grammar;
@@ -48,12 +48,18 @@ final class CaptionAnnotator {
         model.getTLPParams().setGenerateOriginalDependencies(false);
         grammar = new Grammar(model);
         options = model.getOp();
-        keptChart = ThreadLocal.withInitial(() -> new Chart(grammar));
+        keptChart = ThreadLocal.withInitial(() -> new Chart(grammar, false));
         structures = model.getTLPParams().treebankLanguagePack()
             .grammaticalStructureFactory(Filters.acceptFilter(), model.getTLPParams().typedDependencyHeadFinder());
         Properties properties = new Properties();
         properties.setProperty("annotators", "tokenize,ssplit");
         splitter = new StanfordCoreNLP(properties);
+    }
+
+    /** One for each core, as far as their charts fit into a third of the heap. */
+    int affordableThreads() {
+        long charts = Runtime.getRuntime().maxMemory() / 3 / Chart.bytesFor(KEPT_WORDS, grammar);
+        return (int) Math.max(1, Math.min(Runtime.getRuntime().availableProcessors(), charts));
     }
 
     Annotation annotate(String caption) {
@@ -92,10 +98,11 @@ final class CaptionAnnotator {
     }
 
     private Tree parseLong(List<CoreLabel> words) {
-        int needed = (int) Math.min(Chart.bytesFor(words.size(), grammar) >> 20, SHARED_MEGABYTES);
+        long wanted = Chart.bytesFor(words.size(), grammar) >> 20;
+        int needed = (int) Math.min(wanted, SHARED_MEGABYTES);
         megabytes.acquireUninterruptibly(needed);
         try {
-            return new Chart(grammar).parse(words);
+            return new Chart(grammar, wanted > needed).parse(words);
         } finally {
             megabytes.release(needed);
         }

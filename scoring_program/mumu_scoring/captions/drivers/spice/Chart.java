@@ -16,30 +16,43 @@ import java.util.List;
 /**
  * An exhaustive Viterbi (CKY) parser that finds the tree that CoreNLP's finds.
  *
- * <p>Nothing is pruned. Sums keep CoreNLP's precision and order, and ties fall the same way. It is faster
- * because it visits only the rules of the anchors that a span has, and keeps its memory between sentences.
- * One thread uses a chart at a time.
+ * <p>Nothing is pruned. Sums keep CoreNLP's precision and order (rule, left child, right child), and ties
+ * fall the same way. It is faster because each span's scores are laid out in the order of the rules, once as
+ * a left child and once as a right one. A split is then a sum and a maximum of arrays, which the JVM does with
+ * vector instructions. One thread uses a chart at a time.
  */
 final class Chart {
     private static final TreeFactory TREES = new LabeledScoredTreeFactory();
 
-    /** The best log probability of each state over one span, and the anchors that have one. */
+    /** The best log probabilities over one span. */
     private final class Cell {
-        final float[] scores = new float[grammar.stateCount];
-        final int[] anchors = new int[grammar.anchors.length];
-        int anchorCount;
+        final float[] byState = new float[grammar.stateCount];
+        /** For each rule without tags, its score plus its left child's. */
+        final float[] asLeft = new float[frugal ? 0 : ruleCount];
     }
 
     private final Grammar grammar;
+    private final boolean frugal;
+    private final int ruleCount;
     private final List<Cell> cells = new ArrayList<>();
+    /** By start, for the spans with the end being filled: the score of each rule's right child. */
+    private final List<float[]> asRight = new ArrayList<>();
+    private final float[] bestByRule;
+    private final float[] layer;
     private List<CoreLabel> words;
 
-    Chart(Grammar grammar) {
+    /** A frugal chart finds the same trees without the layouts: in a third of the memory, and slowly. */
+    Chart(Grammar grammar, boolean frugal) {
         this.grammar = grammar;
+        this.frugal = frugal;
+        ruleCount = grammar.withoutTags.scores.length;
+        bestByRule = new float[ruleCount];
+        layer = new float[grammar.layerSizes[0]];
     }
 
     static long bytesFor(int wordCount, Grammar grammar) {
-        return (long) wordCount * (wordCount + 1) / 2 * (grammar.stateCount + grammar.anchors.length) * Float.BYTES;
+        long floats = grammar.stateCount + grammar.withoutTags.scores.length;
+        return wordCount * (wordCount + 1) / 2 * floats * Float.BYTES;
     }
 
     /** The best binarized tree over words that end with the boundary symbol, or null if there is none. */
@@ -47,6 +60,9 @@ final class Chart {
         words = sentence;
         while (cells.size() < words.size() * (words.size() + 1) / 2) {
             cells.add(new Cell());
+        }
+        while (asRight.size() < words.size()) {
+            asRight.add(new float[ruleCount]);
         }
         return fill(false) || fill(true) ? bestTree(grammar.goal, 0, words.size()) : null;
     }
@@ -56,85 +72,121 @@ final class Chart {
     }
 
     private boolean fill(boolean lenient) {
-        for (int end = 1; end <= words.size(); end++) {
+        int length = words.size();
+        for (int end = 1; end <= length; end++) {
             for (int start = end - 1; start >= 0; start--) {
-                Cell cell = cell(start, end);
-                Arrays.fill(cell.scores, IMPOSSIBLE);
+                float[] best = cell(start, end).byState;
+                Arrays.fill(best, IMPOSSIBLE);
                 if (start == end - 1) {
-                    addTags(cell, grammar.tagScores(words.get(start).word(), start, lenient));
-                } else if (end < words.size() || start == 0) { // Only the root takes in the boundary.
-                    for (int split = start + 1; split < end; split++) {
-                        combine(cell(start, split), cell(split, end), cell.scores);
-                    }
+                    setTags(best, grammar.tagScores(words.get(start).word(), start, lenient));
+                } else if (end < length) {
+                    combine(start, start + 1, end, best);
+                } else if (start == 0) { // Only the root takes in the boundary, and as a child of its own.
+                    combine(start, end - 1, end, best);
+                } else {
+                    continue;
                 }
-                close(cell);
+                applyUnaries(best);
+                if (end < length - 1 || start == 0) {
+                    layOutLeft(best, cell(start, end).asLeft);
+                }
+                if (start > 0) {
+                    layOutRight(best, asRight.get(start));
+                }
             }
         }
-        return cell(0, words.size()).scores[grammar.goal] > IMPOSSIBLE;
+        return cell(0, length).byState[grammar.goal] > IMPOSSIBLE;
     }
 
-    private void addTags(Cell cell, float[] tagScores) {
+    private void setTags(float[] best, float[] tagScores) {
         for (int i = 0; i < tagScores.length; i++) {
-            cell.scores[grammar.tags[i]] = tagScores[i];
+            best[grammar.tags[i]] = tagScores[i];
         }
     }
 
-    private void combine(Cell left, Cell right, float[] best) {
-        for (int i = 0; i < left.anchorCount; i++) {
-            int anchor = left.anchors[i];
-            applyLeft(grammar.byLeftAnchor[anchor], left.scores[anchor], right.scores, best);
+    private void combine(int start, int firstSplit, int end, float[] best) {
+        if (frugal) {
+            for (int split = firstSplit; split < end; split++) {
+                apply(grammar.withoutTags, cell(start, split).byState, cell(split, end).byState, best);
+            }
+        } else {
+            Arrays.fill(bestByRule, IMPOSSIBLE);
+            for (int split = firstSplit; split < end; split++) {
+                raiseToSums(bestByRule, cell(start, split).asLeft, asRight.get(split));
+            }
+            setParents(best);
         }
-        for (int i = 0; i < right.anchorCount; i++) {
-            int anchor = right.anchors[i];
-            applyRight(grammar.byRightAnchor[anchor], left.scores, right.scores[anchor], best);
+        // A tag spans one word, so its rules fit only the first split or the last.
+        applyTagRules(grammar.byLeftTag, cell(start, start + 1).byState, true, cell(start + 1, end).byState, best);
+        applyTagRules(grammar.byRightTag, cell(end - 1, end).byState, false, cell(start, end - 1).byState, best);
+    }
+
+    private static void raiseToSums(float[] best, float[] left, float[] right) {
+        for (int i = 0; i < best.length; i++) {
+            best[i] = Math.max(best[i], left[i] + right[i]);
         }
     }
 
-    // Floats round, so both of these add in the same order: rule, left child, right child.
-    private static void applyLeft(Grammar.Rules rules, float left, float[] right, float[] best) {
-        int[] parents = rules.parents;
-        int[] siblings = rules.siblings;
-        float[] scores = rules.scores;
-        for (int i = 0; i < scores.length; i++) {
-            float total = scores[i] + left + right[siblings[i]];
-            if (total > best[parents[i]]) {
-                best[parents[i]] = total;
+    private void setParents(float[] best) {
+        int[] sizes = grammar.layerSizes;
+        for (int depth = 1, from = sizes[0]; depth < sizes.length; from += sizes[depth++]) {
+            // The JVM uses vector instructions only where arrays share their index.
+            System.arraycopy(bestByRule, from, layer, 0, sizes[depth]);
+            raiseTo(bestByRule, layer, sizes[depth]);
+        }
+        int[] parents = grammar.withoutTags.parents;
+        for (int i = 0; i < sizes[0]; i++) {
+            best[parents[i]] = bestByRule[i];
+        }
+    }
+
+    private static void raiseTo(float[] best, float[] scores, int count) {
+        for (int i = 0; i < count; i++) {
+            best[i] = Math.max(best[i], scores[i]);
+        }
+    }
+
+    private void applyTagRules(Grammar.Binaries[] byTag, float[] word, boolean wordIsLeft, float[] rest, float[] best) {
+        for (int i = 0; i < byTag.length; i++) {
+            if (word[grammar.tags[i]] > IMPOSSIBLE) {
+                apply(byTag[i], wordIsLeft ? word : rest, wordIsLeft ? rest : word, best);
             }
         }
     }
 
-    private static void applyRight(Grammar.Rules rules, float[] left, float right, float[] best) {
-        int[] parents = rules.parents;
-        int[] siblings = rules.siblings;
-        float[] scores = rules.scores;
-        for (int i = 0; i < scores.length; i++) {
-            float total = scores[i] + left[siblings[i]] + right;
-            if (total > best[parents[i]]) {
-                best[parents[i]] = total;
+    private static void apply(Grammar.Binaries rules, float[] left, float[] right, float[] best) {
+        for (int i = 0; i < rules.scores.length; i++) {
+            raise(best, rules.parents[i], rules.scores[i] + left[rules.lefts[i]] + right[rules.rights[i]]);
+        }
+    }
+
+    private void applyUnaries(float[] best) {
+        for (Grammar.Unaries rules : grammar.unaries) {
+            float score = best[rules.child];
+            for (int i = 0; score > IMPOSSIBLE && i < rules.scores.length; i++) {
+                raise(best, rules.parents[i], score + rules.scores[i]);
             }
         }
     }
 
-    /** Applies the unary rules, and lists the anchors. */
-    private void close(Cell cell) {
-        float[] best = cell.scores;
-        for (int child : grammar.unaryChildren) {
-            float score = best[child];
-            if (score > IMPOSSIBLE) {
-                Grammar.Rules rules = grammar.byUnaryChild[child];
-                for (int i = 0; i < rules.scores.length; i++) {
-                    float total = score + rules.scores[i];
-                    if (total > best[rules.parents[i]]) {
-                        best[rules.parents[i]] = total;
-                    }
-                }
-            }
+    private static void raise(float[] best, int state, float score) {
+        if (score > best[state]) {
+            best[state] = score;
         }
-        cell.anchorCount = 0;
-        for (int anchor : grammar.anchors) {
-            if (best[anchor] > IMPOSSIBLE) {
-                cell.anchors[cell.anchorCount++] = anchor;
-            }
+    }
+
+    private void layOutLeft(float[] byState, float[] byRule) {
+        int[] lefts = grammar.withoutTags.lefts;
+        float[] scores = grammar.withoutTags.scores;
+        for (int i = 0; i < byRule.length; i++) {
+            byRule[i] = scores[i] + byState[lefts[i]];
+        }
+    }
+
+    private void layOutRight(float[] byState, float[] byRule) {
+        int[] rights = grammar.withoutTags.rights;
+        for (int i = 0; i < byRule.length; i++) {
+            byRule[i] = byState[rights[i]];
         }
     }
 
@@ -150,8 +202,8 @@ final class Chart {
         BinaryRule binary = null;
         int bestSplit = 0;
         for (int split = start + 1; split < end; split++) {
-            float[] left = cell(start, split).scores;
-            float[] right = cell(split, end).scores;
+            float[] left = cell(start, split).byState;
+            float[] right = cell(split, end).byState;
             for (BinaryRule rule : grammar.model.bg.ruleListByParent(state)) {
                 double total = (double) rule.score + left[rule.leftChild] + right[rule.rightChild];
                 if (total > best) {
@@ -163,7 +215,7 @@ final class Chart {
         }
         UnaryRule unary = null;
         for (UnaryRule rule : grammar.model.ug.rulesByParent(state)) {
-            double total = (double) rule.score + cell(start, end).scores[rule.child];
+            double total = (double) rule.score + cell(start, end).byState[rule.child];
             if (total > best) {
                 best = total;
                 unary = rule;

@@ -12,29 +12,48 @@ import java.util.Iterator;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.stream.Collectors;
 import java.util.stream.IntStream;
 
-/**
- * CoreNLP's English grammar in flat arrays.
- *
- * <p>Nine in ten of its states are partial phrases, left by binarization. The rest, tags and whole phrases,
- * are called anchors here. Every binary rule has an anchor as a child and is filed under it.
- */
+/** CoreNLP's English grammar in flat arrays. A state is a tag, a phrase, or a part of a binarized phrase. */
 final class Grammar {
     static final float IMPOSSIBLE = Float.NEGATIVE_INFINITY;
     private static final float LAST_RESORT_TAG = -1000f;
     private static final int WORDS_REMEMBERED = 20_000;
 
-    /** Rules that share one child. Unary rules have no siblings. */
-    static final class Rules {
+    /** Binary rules as columns. */
+    static final class Binaries {
         final int[] parents;
-        final int[] siblings;
+        final int[] lefts;
+        final int[] rights;
         final float[] scores;
 
-        Rules(int count) {
-            parents = new int[count];
-            siblings = new int[count];
-            scores = new float[count];
+        Binaries(List<BinaryRule> found) {
+            BinaryRule[] rules = found.toArray(new BinaryRule[0]);
+            parents = Arrays.stream(rules).mapToInt(rule -> rule.parent).toArray();
+            lefts = Arrays.stream(rules).mapToInt(rule -> rule.leftChild).toArray();
+            rights = Arrays.stream(rules).mapToInt(rule -> rule.rightChild).toArray();
+            scores = new float[rules.length];
+            for (int i = 0; i < rules.length; i++) {
+                scores[i] = rules[i].score;
+            }
+        }
+    }
+
+    /** The chains of unary rules above one child, as columns. */
+    static final class Unaries {
+        final int child;
+        final int[] parents;
+        final float[] scores;
+
+        Unaries(int child, UnaryRule[] closed) {
+            this.child = child;
+            UnaryRule[] rules = Arrays.stream(closed).filter(rule -> rule.parent != child).toArray(UnaryRule[]::new);
+            parents = Arrays.stream(rules).mapToInt(rule -> rule.parent).toArray();
+            scores = new float[rules.length];
+            for (int i = 0; i < rules.length; i++) {
+                scores[i] = rules[i].score;
+            }
         }
     }
 
@@ -42,11 +61,17 @@ final class Grammar {
     final int stateCount;
     final int goal;
     final int[] tags;
-    final int[] anchors;
-    final int[] unaryChildren;
-    final Rules[] byLeftAnchor;
-    final Rules[] byRightAnchor;
-    final Rules[] byUnaryChild;
+    /**
+     * In layers: each parent's first rule, then the second rule of each parent that has one, and so on.
+     * Parents with more rules come first, so a position means the same parent in every layer.
+     */
+    final Binaries withoutTags;
+    final int[] layerSizes;
+    /** In the order of {@link #tags}. */
+    final Binaries[] byLeftTag;
+    final Binaries[] byRightTag;
+    /** In the order of the children. */
+    final Unaries[] unaries;
 
     @SuppressWarnings("serial")
     private final Map<String, float[]> tagScores = new LinkedHashMap<>(16, 0.75f, true) {
@@ -61,48 +86,39 @@ final class Grammar {
         stateCount = model.stateIndex.size();
         goal = model.stateIndex.indexOf(model.treebankLanguagePack().startSymbol());
         tags = IntStream.range(0, stateCount).filter(this::isTag).toArray();
-        anchors = IntStream.range(0, stateCount).filter(this::isAnchor).toArray();
-        byLeftAnchor = new Rules[stateCount];
-        byRightAnchor = new Rules[stateCount];
-        for (int anchor : anchors) {
-            List<BinaryRule> onLeft = new ArrayList<>(model.bg.ruleListByLeftChild(anchor));
-            onLeft.removeIf(rule -> isAnchor(rule.rightChild));
-            byLeftAnchor[anchor] = binaryRules(onLeft, true);
-            byRightAnchor[anchor] = binaryRules(new ArrayList<>(model.bg.ruleListByRightChild(anchor)), false);
-        }
-        byUnaryChild = IntStream.range(0, stateCount).mapToObj(this::unaryRules).toArray(Rules[]::new);
-        unaryChildren = IntStream.range(0, stateCount).filter(at -> byUnaryChild[at].scores.length > 0).toArray();
+        List<List<BinaryRule>> layers = layersWithoutTags();
+        withoutTags = new Binaries(layers.stream().flatMap(List::stream).collect(Collectors.toList()));
+        layerSizes = layers.stream().mapToInt(List::size).toArray();
+        byLeftTag = Arrays.stream(tags)
+            .mapToObj(tag -> new Binaries(model.bg.ruleListByLeftChild(tag))).toArray(Binaries[]::new);
+        byRightTag = Arrays.stream(tags)
+            .mapToObj(tag -> new Binaries(model.bg.ruleListByRightChild(tag))).toArray(Binaries[]::new);
+        unaries = IntStream.range(0, stateCount)
+            .mapToObj(child -> new Unaries(child, model.ug.closedRulesByChild(child)))
+            .filter(rules -> rules.parents.length > 0).toArray(Unaries[]::new);
     }
 
     boolean isTag(int state) {
         return model.tagIndex.contains(model.stateIndex.get(state));
     }
 
-    private boolean isAnchor(int state) {
-        return !model.stateIndex.get(state).startsWith("@");
-    }
-
-    private static Rules binaryRules(List<BinaryRule> found, boolean anchorIsLeft) {
-        found.sort(Comparator.comparingInt(rule -> anchorIsLeft ? rule.rightChild : rule.leftChild));
-        Rules rules = new Rules(found.size());
-        for (int i = 0; i < found.size(); i++) {
-            BinaryRule rule = found.get(i);
-            rules.parents[i] = rule.parent;
-            rules.siblings[i] = anchorIsLeft ? rule.rightChild : rule.leftChild;
-            rules.scores[i] = rule.score;
+    private List<List<BinaryRule>> layersWithoutTags() {
+        List<List<BinaryRule>> byParent = new ArrayList<>();
+        for (int parent = 0; parent < stateCount; parent++) {
+            byParent.add(new ArrayList<>(model.bg.ruleListByParent(parent)));
+            byParent.get(parent).removeIf(rule -> isTag(rule.leftChild) || isTag(rule.rightChild));
         }
-        return rules;
-    }
-
-    private Rules unaryRules(int child) {
-        List<UnaryRule> found = new ArrayList<>(Arrays.asList(model.ug.closedRulesByChild(child)));
-        found.removeIf(rule -> rule.parent == child);
-        Rules rules = new Rules(found.size());
-        for (int i = 0; i < found.size(); i++) {
-            rules.parents[i] = found.get(i).parent;
-            rules.scores[i] = found.get(i).score;
+        byParent.sort(Comparator.comparingInt(rules -> -rules.size()));
+        List<List<BinaryRule>> layers = new ArrayList<>();
+        for (List<BinaryRule> rules : byParent) {
+            for (int depth = 0; depth < rules.size(); depth++) {
+                if (depth == layers.size()) {
+                    layers.add(new ArrayList<>());
+                }
+                layers.get(depth).add(rules.get(depth));
+            }
         }
-        return rules;
+        return layers;
     }
 
     /**

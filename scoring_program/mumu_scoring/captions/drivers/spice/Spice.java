@@ -23,7 +23,7 @@ import org.json.simple.JSONValue;
  * = {"tuples": the caption's, or null if SPICE's rules fail on it, "scores": [an F-score for each image]}.
  */
 public final class Spice {
-    private static final int MOST_THREADS = 32;
+    private static final int MOST_THREADS = 16;
     private static final int MOST_WAITING = 1024;
 
     private final CaptionAnnotator annotator;
@@ -44,7 +44,7 @@ public final class Spice {
         });
         System.setOut(System.err);
         Spice spice = new Spice();
-        int threads = Math.min(Runtime.getRuntime().availableProcessors(), MOST_THREADS);
+        int threads = Math.min(spice.annotator.affordableThreads(), MOST_THREADS);
         ExecutorService pool = Executors.newFixedThreadPool(threads);
         BlockingQueue<Future<String>> answers = new ArrayBlockingQueue<>(MOST_WAITING);
         new Thread(() -> submitRequests(spice, pool, answers)).start();
