@@ -165,8 +165,8 @@ def run(
     _show([result], as_json)
     if result.errors:
         raise MumuError(
-            f"{result.errors:,} of {result.total:,} questions got no reply. Their `response` in {result.source} "
-            "says why. Run the same command to retry them."
+            f"{result.errors:,} of {result.total:,} questions got no reply. "
+            f"Their `response` in {result.source} says why. Run the same command to retry them."
         )
 
 

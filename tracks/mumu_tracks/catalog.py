@@ -3,7 +3,6 @@
 import re
 
 from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import did_you_mean
 from mumu_tracks.cmmu import SUBJECTS, TYPES, Cmmu
 from mumu_tracks.mmlu_pro import MmluPro
 from mumu_tracks.mmmu_pro import MmmuPro
@@ -16,9 +15,7 @@ TRACKS: dict[str, Track] = {track.name: track for track in (MmmuPro(), Cmmu(), M
 def track_named(name: str) -> Track:
     """evalscope's spelling, such as `mmlu_pro`, is taken too."""
     if (track := TRACKS.get(name.lower().replace("_", "-"))) is None:
-        raise MumuError(
-            f'There is no track "{name}".{did_you_mean(name, TRACKS)} Choose from: {", ".join(TRACKS)}.'
-        )
+        raise MumuError(f'There is no track "{name}". Choose from: {", ".join(TRACKS)}.')
     return track
 
 

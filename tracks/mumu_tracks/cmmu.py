@@ -1,4 +1,4 @@
-"""CMMU (He et al. 2024), with the prompts of modelscope/evalscope and the ShiftCheck of flageval-baai/CMMU."""
+"""CMMU (He et al. 2024), with modelscope/evalscope's prompts and flageval-baai/CMMU's ShiftCheck."""
 
 import dataclasses
 import itertools
@@ -58,7 +58,12 @@ class Cmmu(Track):
         row = convert(record.values, _Row, record.where)
         if row.type not in TYPES:
             raise MumuError(f"{record.where}: `type` must be one of {', '.join(TYPES)}.")
-        named = dict(subject=row.subject, type=row.type, grade=row.grade_band, difficulty=row.difficulty)
+        named = {
+            "subject": row.subject,
+            "type": row.type,
+            "grade": row.grade_band,
+            "difficulty": row.difficulty,
+        }
         groups = {group: name or "unknown" for group, name in named.items()}
         answer = (row.answer,) if isinstance(row.answer, str) else tuple(map(str, row.answer))
         options: tuple[str, ...] = ()

@@ -15,12 +15,13 @@ from mumu_tracks.mmmu_pro import standard_setting
 from mumu_tracks.parquet import read_parquet
 from mumu_tracks.records import SUFFIXES, Record, is_concealed, read_record_files
 from mumu_tracks.track import Question, Track
-from mumu_tracks.variant import Variant, setting_named
+from mumu_tracks.variant import SETTINGS, Variant, setting_named
 
 SAMPLES = Path(__file__).parent / "samples"
 """Pass it as `data` for the few questions that ship with MUMU. They are not the benchmarks' own."""
 
 _SPLITS = ("train", "dev", "val", "validation", "test")
+_ENOUGH_TO_TELL_THE_SETTING = 100
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json", "configuration.json")
 
 
@@ -39,7 +40,7 @@ def load_data(track: Track, source: str | Path | None, variant: Variant, revisio
     questions = index_questions(track, _read(files))
     if not questions:
         raise MumuError(f"{path} holds no questions.")
-    _check_setting(files, questions, variant)
+    _check_setting(files[0], questions, variant.setting)
     example_files = _example_files(path, files) if variant.protocol == "cot" else []
     examples = [track.question(record) for record in _read(example_files)]
     info = DataInfo(
@@ -153,14 +154,17 @@ def _read(files: Sequence[Path]) -> list[Record]:
     return records
 
 
-def _check_setting(files: Sequence[Path], questions: dict[str, Question], variant: Variant) -> None:
+def _check_setting(file: Path, questions: dict[str, Question], setting: str | None) -> None:
     """A score under the wrong setting's name would be compared with the wrong published figures."""
-    if variant.setting is None or setting_of(files[0]) == variant.setting or variant.setting == "vision":
+    if setting is None or setting == "vision":
         return
-    found = standard_setting([question.options for question in questions.values()])
-    # A small extract can hold only questions with few options, so only a large one counts as evidence.
-    if found != variant.setting and ("10" in found or len(questions) >= 100):
+    found = setting_of(file)
+    if found is None:
+        by_options = standard_setting([question.options for question in questions.values()])
+        # Some questions of the 10-option setting have few options, so a small extract can mislead.
+        too_few_to_tell = by_options == SETTINGS["standard4"] and len(questions) < _ENOUGH_TO_TELL_THE_SETTING
+        found = setting if too_few_to_tell else by_options
+    if found != setting:
         raise MumuError(
-            f'{files[0]} has the options of the setting "{found}", not of "{variant.setting}". '
-            "Change --setting or --data."
+            f'{file} is of the setting "{found}", not of "{setting}". Change --setting or --data.'
         )

@@ -36,7 +36,7 @@ def grade(
     guess_seed: int | None = None,
     judge: Judge | None = None,
 ) -> Result:
-    """With a `key`, only the ids and the replies are taken from the answers. Without, they carry their rows."""
+    """With a `key`, only ids and replies are taken from the answers. Without, they carry their rows."""
     track, notes = found.track, list(found.notes)
     answers = found.answers
     if found.original_cmmu and key is not None:

@@ -68,7 +68,7 @@ class Judge:
         ask_all(self._model, [pair for pair in prompts.items() if pair[0] not in scores], _GENERATION, keep)
         if failures:
             raise MumuError(
-                f"The judge failed on {len(failures):,} of {len(prompts):,} replies. The last: {failures[-1]}\n"
+                f"The judge failed on {len(failures):,} of {len(prompts):,} replies: {failures[-1]}\n"
                 "  Run the same command to retry those, or choose another judge."
             )
         return scores

@@ -67,7 +67,7 @@ def parse_answer(record: Record, reply_fields: Sequence[str] = REPLY_FIELDS) -> 
 
 
 def latest_answers(answers: Iterable[StoredAnswer]) -> dict[AnswerKey, StoredAnswer]:
-    """A later answer replaces a failed request. Any other repeat is refused: either could be the one meant."""
+    """A later answer replaces a failed request. Any other repeat is refused: either could be meant."""
     latest: dict[AnswerKey, StoredAnswer] = {}
     for answer in answers:
         earlier = latest.get((answer.id, answer.shift))

@@ -17,7 +17,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
 class TransformersModel:
-    """`name` is a folder or a Hugging Face id. The weights load at the first question. No remote code runs."""
+    """`name` is a folder or a Hugging Face id. Weights load at the first question. No remote code runs."""
 
     workers = 1
 
