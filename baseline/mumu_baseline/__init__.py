@@ -1,0 +1,33 @@
+"""The baseline: one model that tags, detects and captions.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from mumu_scoring.errors import require
+
+if TYPE_CHECKING:
+    from mumu_baseline.answering import load_answerer
+    from mumu_baseline.comparison import compare_with_trivial
+    from mumu_baseline.config import load_config
+    from mumu_baseline.exporting import export_package
+    from mumu_baseline.packing import pack
+    from mumu_baseline.training.loop import train
+
+__all__ = ["compare_with_trivial", "export_package", "load_answerer", "load_config", "pack", "train"]
+
+_HOMES = {
+    "compare_with_trivial": "comparison",
+    "export_package": "exporting",
+    "load_answerer": "answering",
+    "load_config": "config",
+    "pack": "packing",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(require(f"{__name__}.{_HOMES[name]}", "baseline"), name)

@@ -1,0 +1,193 @@
+"""A run's config. docs/baseline.md explains each key."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import yaml
+
+from mumu_baseline.runtime.settings import Count, Options, Pooling, Section, Share, Term, Weight, Whole
+from mumu_scoring.errors import MumuError
+from mumu_scoring.project_files import project_file
+from mumu_scoring.rules import overlay
+from mumu_scoring.split import read_categories
+from mumu_scoring.text_rules import single_line
+from mumu_scoring.textfiles import convert, did_you_mean, read_json, read_text, read_yaml
+
+DEFAULT_CONFIG = "florence2-base"
+TINY_CONFIG = "florence2-tiny"
+
+Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
+S = TypeVar("S", bound=Section)
+
+
+class Scratch(Section, frozen=True):
+    """A Florence-2 with random weights. `vision` and `text` hold arguments of transformers' configs."""
+
+    vocabulary: Annotated[int, msgspec.Meta(ge=300)]
+    vision: dict[str, Any]
+    text: dict[str, Any]
+
+
+class ModelConfig(Section, frozen=True):
+    name: str | None = None
+    revision: str | None = None
+    scratch: Scratch | None = None
+    image_size: Count | None = None
+    location_bins: Annotated[int, msgspec.Meta(ge=8, le=1000)] = 100
+    tag_width: Annotated[int, msgspec.Meta(gt=0, multiple_of=8)] = 256
+    tag_pooling: Pooling = "attention"
+
+    def __post_init__(self) -> None:
+        if (self.name is None) == (self.scratch is None):
+            raise ValueError("give either name or scratch")
+        if self.scratch is not None and self.image_size is None:
+            raise ValueError("scratch needs an image_size")
+
+
+class LoraConfig(Section, frozen=True):
+    rank: Whole = 16
+    alpha: Weight = 32
+    dropout: Share = 0.0
+    targets: tuple[str, ...] = ()
+
+
+class TaskShares(Section, frozen=True):
+    tags: Weight = 0.3
+    detect: Weight = 0.4
+    caption: Weight = 0.3
+
+
+class LossWeights(Section, frozen=True):
+    tags: Weight = 1.0
+    detect: Weight = 1.0
+    ground: Weight = 1.0
+    caption: Weight = 1.0
+
+
+class TrainConfig(Section, frozen=True):
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+    steps: Whole | None = None
+    epochs: Weight = 1.0
+    batch_size: Count = 8
+    accumulation: Count = 1
+    learning_rate: Rate = 1e-4
+    head_learning_rate: Rate = 1e-3
+    warmup: Share = 0.05
+    weight_decay: Share = 0.01
+    clip_norm: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    checkpoint_activations: bool = False
+    lora: LoraConfig = LoraConfig()
+    freeze_image_encoder: bool = True
+    cache_features: bool = False
+    cached_degradations: Count = 2
+    workers: Whole | None = None
+
+    tasks: TaskShares = TaskShares()
+    sources: dict[str, Weight] = {}
+    loss_weights: LossWeights = LossWeights()
+    degrade_share: Share = 0.3
+    flip: bool = True
+    rare_tag_power: Share = 0.5
+    max_boxes: Count = 40
+    location_spread: Share = 0.0
+
+    validation_images: Whole = 1000
+    validate_every: Count = 2000
+    checkpoint_every: Count = 200
+
+    def __post_init__(self) -> None:
+        if self.cache_features and not self.freeze_image_encoder:
+            raise ValueError(
+                "cache_features needs freeze_image_encoder: the features would change as it learns"
+            )
+
+
+class Config(Section, frozen=True, kw_only=True):
+    name: str = "run"
+    model: ModelConfig
+    train: TrainConfig = TrainConfig()
+    predict: Options = Options()
+
+
+def config_names() -> list[str]:
+    return sorted(path.stem for path in project_file("baseline/configs").glob("*.yaml"))
+
+
+def _config_file(name: str, beside: Path) -> Path:
+    if name in config_names():
+        return project_file("baseline/configs") / f"{name}.yaml"
+    if (beside / name).is_file():
+        return beside / name
+    choices = ", ".join(config_names())
+    raise MumuError(f'"{name}" is neither a file nor one of {choices}.{did_you_mean(name, config_names())}')
+
+
+def _read_layers(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in seen:
+        raise MumuError(f"{path} extends itself.")
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        raise MumuError(f"{path} must hold keys and values, such as `extends: {DEFAULT_CONFIG}`.")
+    parent = values.pop("extends", None)
+    if parent is None:
+        return values
+    return overlay(_read_layers(_config_file(str(parent), path.parent), (*seen, path.resolve())), values)
+
+
+def load_config(
+    name_or_file: str | Path = DEFAULT_CONFIG,
+    *,
+    model: str | None = None,
+    changes: dict[str, Any] | None = None,
+) -> Config:
+    """Read a named config or a YAML file. `model` and the nested `changes` are laid over it."""
+    path = _config_file(str(name_or_file), Path())
+    values = {"name": path.stem} | _read_layers(path)
+    if model is not None:
+        values = overlay(values, {"model": {"name": model, "revision": None, "scratch": None}})
+    return convert(overlay(values, changes or {}), Config, f"The config {name_or_file}")
+
+
+def changed(section: S, changes: dict[str, Any], source: str = "The changed config") -> S:
+    return convert(overlay(msgspec.to_builtins(section), changes), type(section), source)
+
+
+def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
+    """Turn texts such as `train.lora.rank=8` into nested keys and values."""
+    changes: dict[str, Any] = {}
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        if not equals:
+            raise MumuError(f'"{assignment}" is not KEY=VALUE, such as train.steps=100.')
+        value = _parse_value(text)
+        for key in reversed(path.strip().split(".")):
+            value = {key: value}
+        changes = overlay(changes, value)
+    return changes
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError):
+        raise MumuError(f'"{text}" is not a valid YAML value.') from None
+    try:
+        return float(value) if isinstance(value, str) and value == text else value  # YAML reads 1e-4 as text.
+    except ValueError:
+        return value
+
+
+def read_terms(path: Path) -> tuple[Term, ...]:
+    """Read categories from a categories.json, a JSON list of names, or a text file with one name a line."""
+    if path.suffix.lower() != ".json":
+        terms = [Term(name=single_line(line.lstrip("\ufeff"))) for line in read_text(path).split("\n")]
+    elif isinstance(names := read_json(path), list) and all(isinstance(name, str) for name in names):
+        terms = [Term(name=single_line(name)) for name in names]
+    else:
+        terms = [Term(name=category.name, synonyms=category.synonyms) for category in read_categories(path)]
+    if not any(term.name for term in terms):
+        raise MumuError(f"{path} names no category. Write one name a line.")
+    return tuple(dict.fromkeys(term for term in terms if term.name))

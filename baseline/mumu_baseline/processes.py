@@ -1,0 +1,37 @@
+"""The processes that `accelerate launch` starts."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+
+from mumu_scoring.errors import MumuError
+
+T = TypeVar("T")
+
+# The others wait while the main process indexes a split or downloads a model.
+PATIENCE = timedelta(hours=6)
+
+
+def join_processes() -> Any:
+    return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do `work` in the main process alone. Every process gets its result, or its error."""
+    processes = join_processes()
+    if processes.num_processes == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if processes.is_main_process:
+        try:
+            outcome[0] = work()
+        except (MumuError, OSError) as error:
+            outcome[1] = str(error)
+    result, problem = broadcast_object_list(outcome)
+    if problem is not None:
+        raise MumuError(problem)
+    return result

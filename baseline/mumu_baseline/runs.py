@@ -1,0 +1,109 @@
+"""A run: the folder that training writes."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mumu_baseline.config import Config
+from mumu_baseline.runtime.settings import Term
+from mumu_scoring.atomic import write_json
+from mumu_scoring.errors import MumuError
+from mumu_scoring.rules import Rules, rules_with
+from mumu_scoring.textfiles import check_format_version, convert, read_json
+
+RUN_FORMAT = 1
+RUN_FILE = "run.json"
+BEST_FILE = "best.safetensors"
+CHECKPOINT_FILE = "checkpoint.pt"
+BASE_FOLDER = "base"
+OUTPUTS = Path("outputs")
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that decides a run's weights. A run resumes only under the same plan."""
+
+    config: Config
+    rules: dict[str, Any]
+    data_digest: str | None
+    validation_digest: str | None
+    steps: int
+    images_per_step: int
+
+
+class Validated(msgspec.Struct, frozen=True):
+    step: int
+    score: float
+    scores: dict[str, float]
+
+
+class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = RUN_FORMAT
+    plan: Plan
+    base_model: str | None
+    """None for a model from scratch, whose first weights are in base/."""
+    base_revision: str | None
+    data: str | None
+    validation: str | None
+    generated: bool
+    categories: tuple[Term, ...]
+    finished: bool = False
+    best: Validated | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    info: RunInfo
+
+    @property
+    def config(self) -> Config:
+        return self.info.plan.config
+
+    @property
+    def rules(self) -> Rules:
+        return rules_with(self.info.plan.rules, self.folder / RUN_FILE)
+
+    @property
+    def model_name(self) -> str:
+        """Without the path of a local folder, which has no place in a submission."""
+        name = self.info.base_model
+        if name is None:
+            return f"{self.config.name} (from scratch)"
+        return Path(name).name if Path(name).is_absolute() else name
+
+    def save(self) -> None:
+        write_json(self.folder / RUN_FILE, msgspec.to_builtins(self.info))
+
+
+def digest_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(msgspec.to_builtins(values), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def load_run(folder: Path | str) -> Run:
+    folder = Path(folder)
+    path = folder / RUN_FILE
+    if not path.is_file():
+        raise MumuError(f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one.")
+    content = read_json(path)
+    check_format_version(
+        content.get("format_version") if isinstance(content, dict) else None, RUN_FORMAT, folder
+    )
+    return Run(folder, convert(content, RunInfo, path))
+
+
+def latest_run(*, finished: bool = True) -> Run:
+    """The newest finished run under outputs/, or the newest unfinished one."""
+    files = [path for pattern in ("*", "*/*") for path in OUTPUTS.glob(f"{pattern}/{RUN_FILE}")]
+    for path in sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        try:
+            run = load_run(path.parent)
+        except MumuError:
+            continue  # Other tools write files of this name too.
+        if run.info.finished == finished and not any(part.startswith(".") for part in path.parts):
+            return run
+    advice = "Train one with `mumu train`, or name one with --run." if finished else "Name it with --out."
+    raise MumuError(f"There is no {'finished' if finished else 'unfinished'} run under {OUTPUTS}/. {advice}")

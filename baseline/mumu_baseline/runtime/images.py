@@ -1,0 +1,117 @@
+"""Reading any image as upright RGB, and moving boxes between the upright and the stored pixel grid."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+
+from .settings import Architecture
+
+Box = tuple[float, float, float, float]
+
+# For each EXIF orientation, what turns the stored image upright: swap the axes, then mirror x, then mirror y.
+_TURNS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+class UnreadableImageError(OSError):
+    """The message names the file."""
+
+
+def mirrored(box: Box) -> Box:
+    """Mirror a box in unit coordinates from left to right."""
+    return 1 - box[2], box[1], 1 - box[0], box[3]
+
+
+def _swapped(box: Box) -> Box:
+    return box[1], box[0], box[3], box[2]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The stored pixel grid, which submitted boxes refer to. Unit boxes span 0 to 1 of the upright image."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+    def _mirror(self, box: Box) -> Box:
+        _, mirror_x, mirror_y = _TURNS[self.orientation]
+        box = mirrored(box) if mirror_x else box
+        return _swapped(mirrored(_swapped(box))) if mirror_y else box
+
+    def to_pixels(self, unit: Box) -> Box:
+        unit = self._mirror(unit)
+        x1, y1, x2, y2 = _swapped(unit) if _TURNS[self.orientation][0] else unit
+        return x1 * self.width, y1 * self.height, x2 * self.width, y2 * self.height
+
+    def to_unit(self, pixels: Box) -> Box:
+        x1, y1, x2, y2 = pixels
+        unit = x1 / self.width, y1 / self.height, x2 / self.width, y2 / self.height
+        return self._mirror(_swapped(unit) if _TURNS[self.orientation][0] else unit)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Convert as a viewer would: deep greys are scaled, not clipped, and what is transparent shows white."""
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+        peak = float(values.max())
+        white = next((level for level in (1, 255, 65535) if peak <= level), peak)
+        white = 65535 if image.mode.startswith("I;16") else white
+        image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        found = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # Damaged metadata raises all sorts, and the pixels may still be good.
+        return 1
+    return found if isinstance(found, int) and found in _TURNS else 1
+
+
+def open_upright(path: Path | str) -> tuple[Image.Image, Frame]:
+    try:
+        with Path(path).open("rb") as file:
+            stored = Image.open(file)
+            # Pillow turns a TIFF upright by itself while loading it, and then forgets the orientation.
+            orientation, turned = _orientation(stored), stored.format == "TIFF"
+            stored.load()
+            image = as_rgb(stored)
+    except Exception as error:  # Pillow's decoders raise more than OSError.
+        reason = (
+            "it is not in a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+        )
+        raise UnreadableImageError(
+            f"Cannot read the image {path}: {getattr(error, 'strerror', None) or reason}."
+        ) from error
+    turn = _TURNS[orientation]
+    if turned:
+        width, height = image.size[::-1] if turn[0] else image.size
+        return image, Frame(width, height, orientation)
+    frame = Frame(*image.size, orientation)
+    steps = Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
+    for wanted, step in zip(turn, steps, strict=True):
+        image = image.transpose(step) if wanted else image
+    return image, frame
+
+
+def to_pixels(image: Image.Image, architecture: Architecture) -> torch.Tensor:
+    """Resize an RGB image to the model's square. The result is uint8, [3, size, size]."""
+    size = architecture.image_size
+    resized = image.resize((size, size), Image.Resampling(architecture.resample), reducing_gap=3)
+    return torch.from_numpy(np.array(resized)).permute(2, 0, 1)

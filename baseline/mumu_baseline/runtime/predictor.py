@@ -1,0 +1,53 @@
+"""The interface that organizers call."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .images import open_upright, to_pixels
+from .model import load_model
+from .pipeline import Pipeline
+from .settings import SETTINGS_FILE, read_settings
+
+_COUNTED_SIZE = 224
+_COUNTED_PROMPT_TOKENS = 8
+
+
+class Predictor:
+    def __init__(self, weight_path: Path | str, config_path: Path | str | None = None) -> None:
+        """`weight_path` is the model/ folder, or a weights file in it."""
+        folder = Path(weight_path).parent if Path(weight_path).is_file() else Path(weight_path)
+        self.settings = read_settings(Path(config_path or folder / SETTINGS_FILE))
+        self.model = load_model(folder, self.settings)
+        self.pipeline = Pipeline(self.model, self.settings)
+
+    def predict(self, image_path: Path | str) -> dict[str, Any]:
+        """Tags, detections and a caption. Boxes refer to the pixel grid as stored."""
+        return self.predict_batch([image_path])[0]
+
+    def predict_batch(self, image_paths: Sequence[Path | str]) -> list[dict[str, Any]]:
+        results = []
+        size = self.settings.predict.batch_size
+        for start in range(0, len(image_paths), size):
+            opened = map(open_upright, image_paths[start : start + size])
+            resized = [(to_pixels(image, self.settings.architecture), frame) for image, frame in opened]
+            pixels, frames = zip(*resized, strict=True)
+            results += self.pipeline.predict(self.pipeline.subjects(torch.stack(pixels), frames))
+        return results
+
+    @torch.no_grad()
+    def forward_224(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The pass that GFLOPs are counted on: a 224x224 image, an eight-token prompt, one step and the heads.
+
+        An encoder that cannot take 224 pixels gets the next larger size that it can.
+        """
+        backbone, step = self.model.backbone, self.settings.architecture.size_step
+        size = math.ceil(_COUNTED_SIZE / step) * step
+        features = backbone.encode_images(torch.full((1, 3, size, size), 100, dtype=torch.uint8))
+        prompt = (backbone.tokens.encode(backbone.prompts.detect) * 8)[:_COUNTED_PROMPT_TOKENS]
+        return self.model.tag_head(features), backbone.start(
+            list(backbone.contexts(features)), [prompt]
+        ).logits

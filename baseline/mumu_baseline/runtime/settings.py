@@ -1,0 +1,106 @@
+"""What a package's model/config.yaml holds."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+SETTINGS_FORMAT = 1
+SETTINGS_FILE = "config.yaml"
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Whole = Annotated[int, msgspec.Meta(ge=0)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Weight = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+Precision = Literal["float32", "bfloat16", "float16", "int8"]
+Pooling = Literal["attention", "mean"]
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Term(Section, frozen=True):
+    """A category that free text is mapped to."""
+
+    name: str
+    synonyms: tuple[str, ...] = ()
+
+
+class Options(Section, frozen=True):
+    """The `predict` section of a config. docs/baseline.md explains each key."""
+
+    precision: Precision = "float32"
+    batch_size: Count = 8
+    sequences_per_batch: Count = 64
+
+    tuned_thresholds: bool = True
+    tag_cues: Literal["none", "untrained", "all"] = "untrained"
+    describe_for_cues: bool = False
+
+    detect: bool = True
+    box_tokens: Count = 256
+    constrained: bool = True
+    stop_probability: Share = 0.5
+    confidences: bool = True
+    nms_iou: Share = 0.7
+    flip: bool = False
+    ground_caption: bool = True
+    categories: tuple[Term, ...] = ()
+    phrases_per_prompt: Count = 8
+    map_labels: bool = True
+
+    caption_tokens: Count = 48
+    beams: Count = 1
+    agreement_weight: Weight = 0.0
+
+
+class Architecture(Section, frozen=True):
+    """Facts about the backbone that its own config.json does not give."""
+
+    family: Literal["florence2", "chat"]
+    image_size: Count
+    size_step: Count
+    """The image encoder accepts sizes that are multiples of this."""
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    resample: int
+    feature_width: Count
+    tag_width: Count
+    tag_pooling: Pooling
+    chat_template: tuple[str, str, str] = ("", "", "")
+    """The text before the image, between image and prompt, and after the prompt."""
+    end_token: str = "</s>"
+
+
+class Limits(Section, frozen=True):
+    detections: Count
+    label_characters: Count
+    caption_tokens: Count
+    caption_characters: Count
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    format_version: int = SETTINGS_FORMAT
+    base_model: str
+    architecture: Architecture
+    limits: Limits
+    tags: dict[str, tuple[str, ...]]
+    thresholds: dict[str, float] = {}
+    """By `namespace:label`. The head has not learned the labels that are missing here."""
+    trained_categories: tuple[Term, ...] = ()
+    predict: Options = Options()
+
+    @property
+    def tag_names(self) -> list[str]:
+        """`namespace:label` for each output of the tag head."""
+        return [f"{namespace}:{label}" for namespace, labels in self.tags.items() for label in labels]
+
+
+def read_settings(path: Path) -> Settings:
+    settings = msgspec.yaml.decode(path.read_bytes(), type=Settings)
+    if settings.format_version > SETTINGS_FORMAT:
+        raise ValueError(
+            f"{path} has format version {settings.format_version}, which is newer than this code."
+        )
+    return settings

@@ -1,0 +1,94 @@
+"""A Florence-2 with random weights, and a tokenizer learned from the training split."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import (
+    CLIPImageProcessor,
+    Florence2Config,
+    Florence2ForConditionalGeneration,
+    Florence2Processor,
+    PreTrainedTokenizerFast,
+)
+
+from mumu_baseline.config import ModelConfig, Scratch
+from mumu_baseline.locations import smooth_embeddings, waves
+from mumu_baseline.runtime.florence import FlorenceBackbone
+from mumu_baseline.runtime.tokens import location_tokens
+from mumu_scoring.errors import MumuError
+
+BART_SPECIAL_TOKENS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def florence_processor(backend: Tokenizer, added: list[str], config: Any, image_size: int) -> Any:
+    """transformers' processor around a BART-like tokenizer, to which `added` and <image> are appended."""
+    backend.add_special_tokens([*added, "<image>"])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, extra_special_tokens={"image_token": "<image>"}, **BART_SPECIAL_TOKENS
+    )
+    images = CLIPImageProcessor(
+        size={"height": image_size, "width": image_size},
+        do_center_crop=False,
+        image_mean=_IMAGENET_MEAN,
+        image_std=_IMAGENET_STD,
+        image_seq_length=(image_size // math.prod(config.vision_config.patch_stride)) ** 2 + 1,
+    )
+    tasks: dict[str, Any] = {
+        task: {} for task in ("pure_text", "description_with_bboxes", "phrase_grounding")
+    }
+    return Florence2Processor(image_processor=images, tokenizer=tokenizer, post_processor_config=tasks)
+
+
+def _learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
+    """Byte-level, so that it can write words that it has never seen."""
+    tokenizer = Tokenizer(models.BPE())
+    # With the prefix space, a word is the same token in a prompt and at the start of a label.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=list(BART_SPECIAL_TOKENS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([*texts, *FlorenceBackbone.prompts * 100], trainer)
+    return tokenizer
+
+
+def build_from_scratch(
+    model: ModelConfig, scratch: Scratch, texts: Iterable[str], seed: int
+) -> tuple[Any, Any]:
+    """Return the network and its processor."""
+    torch.manual_seed(seed)
+    added = location_tokens(model.location_bins)
+    try:
+        config = Florence2Config(vision_config=dict(scratch.vision), text_config=dict(scratch.text))
+        processor = florence_processor(
+            _learn_tokenizer(texts, scratch.vocabulary), added, config, model.image_size or 0
+        )
+        config.text_config.vocab_size = len(processor.tokenizer)
+        config.image_token_id = processor.image_token_id
+        network = Florence2ForConditionalGeneration(config)
+    except Exception as error:  # transformers checks its configs with several kinds of error.
+        raise MumuError(f"model.scratch does not describe a Florence-2: {error}") from error
+    if config.vision_config.projection_dim != config.text_config.d_model:
+        raise MumuError("model.scratch: vision.projection_dim must equal text.d_model.")
+    side = max(2, math.isqrt(processor.num_image_tokens - 1))
+    _start_with_geometry(network, processor.tokenizer.convert_tokens_to_ids(added), side)
+    return network, processor
+
+
+@torch.no_grad()
+def _start_with_geometry(network: Any, location_rows: list[int], side: int) -> None:
+    """Smooth embeddings of places spare a short training from first finding out which are neighbours."""
+    words = network.get_input_embeddings().weight
+    norm = float(words.norm(dim=1).mean())
+    words[location_rows] = smooth_embeddings(len(location_rows), words[location_rows[0]].clone(), 2 * norm)
+    places = network.model.multi_modal_projector.image_position_embed
+    for table in (places.row_embeddings.weight, places.column_embeddings.weight):
+        curve = waves(side, 4)[: len(table)]
+        table[: len(curve)] = curve @ torch.randn(curve.shape[1], table.shape[1]) * 0.25

@@ -1,0 +1,1 @@
+"""Training: what the submission does not carry."""

@@ -1,0 +1,63 @@
+"""What a run has measured so far: kept in the checkpoint, and shown in TensorBoard and loss.png."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from mumu_baseline.runs import Validated
+from mumu_baseline.training.objective import LOSS_NAMES
+from mumu_scoring.atomic import atomic_file, write_json
+
+_PLOTTED_POINTS = 150
+
+
+class History(msgspec.Struct):
+    losses: list[dict[str, float]] = []
+    """One entry a step, with the tasks that it had."""
+    validations: list[Validated] = []
+
+    @property
+    def best(self) -> Validated | None:
+        """Of equals the latest, which has learned the most."""
+        return max(reversed(self.validations), key=lambda found: found.score, default=None)
+
+
+class Board:
+    """TensorBoard logs. Steps that a killed run logged after its last checkpoint are hidden."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(folder / "tensorboard", purge_step=first_step)
+
+    def log(self, group: str, values: dict[str, float], step: int) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(f"{group}/{name}", value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def save_history(folder: Path, history: History, title: str) -> None:
+    from matplotlib.figure import Figure
+
+    write_json(folder / "history.json", {"format_version": 1, **msgspec.to_builtins(history)})
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    losses, scores = figure.subplots(1, 2)
+    for name in LOSS_NAMES:
+        points = np.array([(step, row[name]) for step, row in enumerate(history.losses, 1) if name in row])
+        if len(points):
+            means = [part.mean(axis=0) for part in np.array_split(points, min(len(points), _PLOTTED_POINTS))]
+            losses.plot(*np.transpose(means), label=name)
+    for name in history.validations[-1].scores if history.validations else ():
+        found = [(entry.step, entry.scores[name]) for entry in history.validations if name in entry.scores]
+        scores.plot(*zip(*found, strict=True), marker="o", label=name)
+    losses.set(xlabel="step", title="Training loss", ylim=(0, None))
+    scores.set(xlabel="step", title="Held-out score", ylim=(0, None))
+    for axes in (losses, scores):
+        if axes.lines:
+            axes.legend()
+    with atomic_file(folder / "loss.png") as scratch:
+        figure.savefig(scratch, format="png", dpi=110)

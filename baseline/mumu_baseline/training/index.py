@@ -1,0 +1,110 @@
+"""Random access to a split of any size. The rows are checked once, cached, and read from disk."""
+
+import hashlib
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from mumu_baseline.runs import digest_of
+from mumu_scoring.atomic import atomic_folder, write_json
+from mumu_scoring.errors import MumuError
+from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.project_files import cache_folder
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import ANNOTATIONS_FILE, Record, Split, load_split
+from mumu_scoring.textfiles import read_json
+
+TASKS = ("tags", "detect", "caption")
+NO_SOURCE = "unnamed"
+_INDEX_FORMAT = 1
+_SUMMARY_FILE = "index.json"
+_DECODER = msgspec.msgpack.Decoder(Record)
+
+
+@dataclass(frozen=True)
+class SplitIndex:
+    split: Split
+    folder: Path
+    digest: str
+    sources: list[str]
+    tag_counts: np.ndarray
+    """[2, tags]: how often each tag is present, and how often it was checked."""
+
+    @cached_property
+    def _columns(self) -> np.ndarray:
+        """[rows + 1, 3]: where each row starts, a bit for each task that it has labels for, and its source."""
+        return np.load(self.folder / "columns.npy", mmap_mode="r")
+
+    def __getstate__(self) -> dict[str, object]:
+        # A loader's worker maps the file itself, instead of getting a copy.
+        return {key: value for key, value in self.__dict__.items() if key != "_columns"}
+
+    def __len__(self) -> int:
+        return len(self._columns) - 1
+
+    def record(self, row: int) -> Record:
+        start, stop = self._columns[row : row + 2, 0].tolist()
+        with (self.folder / "rows.msgpack").open("rb", buffering=0) as file:
+            file.seek(start)
+            return _DECODER.decode(file.read(stop - start))
+
+    def labelled(self, task: str) -> np.ndarray:
+        """A mask of the rows that have labels for `task`."""
+        return (self._columns[:-1, 1] & (1 << TASKS.index(task))) > 0
+
+    def from_source(self, source: str) -> np.ndarray:
+        return self._columns[:-1, 2] == self.sources.index(source)
+
+
+def index_split(folder: Path, rules: Rules, progress: Progress = no_progress) -> SplitIndex:
+    split = load_split(folder)
+    with (split.folder / ANNOTATIONS_FILE).open("rb") as file:
+        digest = digest_of(hashlib.file_digest(file, "sha256").hexdigest(), split.categories)
+    cached = cache_folder() / "splits" / digest_of(_INDEX_FORMAT, digest, rules.tags)
+    if not (cached / _SUMMARY_FILE).is_file():
+        try:
+            with atomic_folder(cached, replaces_marker=_SUMMARY_FILE) as scratch:
+                _write_index(split, rules, scratch, progress)
+        except OSError as error:
+            problem = f"Cannot write the split's index to {cached.parent}: {error.strerror}."
+            raise MumuError(f"{problem} Set MUMU_CACHE to a folder with room.") from error
+    summary = read_json(cached / _SUMMARY_FILE)
+    return SplitIndex(split, cached, digest, summary["sources"], np.array(summary["tag_counts"]))
+
+
+def _write_index(split: Split, rules: Rules, folder: Path, progress: Progress) -> None:
+    encode = msgspec.msgpack.Encoder().encode
+    columns, offset = array("q"), 0
+    sources: dict[str, int] = {}
+    # Few distinct combinations of tags occur, and counting those is far quicker than counting each tag.
+    combinations: Counter[bytes] = Counter()
+    with (folder / "rows.msgpack").open("wb") as file:
+        for row, record in enumerate(split.records(rules)):
+            tagged = bool(record.tags) and any(labels is not None for labels in (record.tags or {}).values())
+            tasks = tagged | (record.objects is not None) << 1 | bool(record.captions) << 2
+            columns.extend((offset, tasks, sources.setdefault(record.source or NO_SOURCE, len(sources))))
+            offset += file.write(encode(record))
+            if tagged:
+                combinations[encode((record.tags, record.unchecked_tags))] += 1
+            if row % 20_000 == 0:
+                progress("Indexing the split", row, 0)
+    if not columns:
+        raise MumuError(f"{split.folder / ANNOTATIONS_FILE} holds no images.")
+    columns.extend((offset, 0, 0))
+    np.save(folder / "columns.npy", np.frombuffer(columns, dtype=np.int64).reshape(-1, 3))
+    counts = np.zeros((2, len(rules.tag_labels)), dtype=np.int64)
+    for combination, times in combinations.items():
+        targets = tag_targets(Record("-", "-", 1, 1, *msgspec.msgpack.decode(combination)), rules)
+        counts += times * np.stack([targets == 1, targets >= 0])
+    write_json(folder / _SUMMARY_FILE, {"sources": list(sources), "tag_counts": counts.tolist()})
+
+
+def tag_targets(record: Record, rules: Rules) -> np.ndarray:
+    """For each tag: 1 if present, 0 if absent, and -1 if nobody checked."""
+    checked = record.checked_tags(rules)
+    return np.array([checked.get(tag, -1) for tag in rules.tag_labels], dtype=np.int8)

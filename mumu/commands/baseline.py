@@ -1,0 +1,191 @@
+"""`mumu train`, `mumu pack` and `mumu ablate`."""
+
+import logging
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mumu.console import note, say, say_table, show_progress
+from mumu_scoring.errors import MumuError, require
+
+if TYPE_CHECKING:
+    from mumu_baseline.config import Config
+    from mumu_data import Challenge
+
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the config, such as predict.beams=3."),
+]
+RulesFile = Annotated[Path | None, typer.Option(help="An organizer's rules file.")]
+
+# With no arguments, a pretrained model only shows that everything works: drawn shapes teach it nothing.
+_TRIAL = {"train": {"steps": 10, "batch_size": 2, "accumulation": 1, "validation_images": 8}}
+
+
+def _is_main() -> bool:
+    """Under `accelerate launch`, only the first process speaks."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _tell(text: str) -> None:
+    if _is_main():
+        note(text)
+
+
+def _start() -> Any:
+    """Check that the extra is installed, and return the module that coordinates processes."""
+    if not _is_main():
+        logging.getLogger("mumu_baseline").setLevel(logging.WARNING)
+    require("mumu_baseline.assembly", "baseline")
+    return require("mumu_baseline.processes", "baseline")
+
+
+def _demo() -> "Challenge":
+    from mumu_data import ensure_demo, load_challenge
+
+    return load_challenge(_start().on_main(lambda: ensure_demo().folder))
+
+
+def _config_without_arguments(changes: dict[str, Any]) -> "Config":
+    from mumu_baseline.config import DEFAULT_CONFIG, TINY_CONFIG, load_config
+    from mumu_baseline.pretrained import ModelUnavailableError, load_base, locate
+    from mumu_scoring.rules import overlay
+
+    config = load_config(DEFAULT_CONFIG, changes=overlay(_TRIAL, changes))
+    try:
+        load_base(*locate(config.model), config.model)
+    except ModelUnavailableError as error:
+        if "model" in changes:
+            raise
+        _tell(f"{error.cause}\nUsing {TINY_CONFIG} instead, which needs no download.")
+        return load_config(TINY_CONFIG, changes=changes)
+    _tell(f"No --config given: using {DEFAULT_CONFIG}, for a trial of {config.train.steps} steps.")
+    return config
+
+
+def train(
+    config: Annotated[
+        str | None,
+        typer.Option(
+            help="florence2-base (the default), florence2-tiny, smolvlm-256m, zero-shot or a YAML file."
+        ),
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A model's name on the hub, or its folder.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The training split. The demo set by default.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder. A new one in outputs/runs by default.")
+    ] = None,
+    validation: Annotated[
+        Path | None, typer.Option(help="A split to validate on. By default, training images are held out.")
+    ] = None,
+    changes: Changes = None,
+    rules: RulesFile = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest unfinished one.")
+    ] = False,
+) -> None:
+    """Train one model for tagging, detection and captioning."""
+    from mumu_baseline.config import DEFAULT_CONFIG, changed, load_config, parse_changes
+    from mumu_baseline.runs import OUTPUTS, latest_run, load_run
+    from mumu_scoring.rules import load_rules
+
+    changes_by_key, chosen_rules = parse_changes(changes or ()), load_rules(rules)
+    if resume:
+        if config or model or rules:
+            raise MumuError(
+                "--resume takes the config, the model and the rules from the run. Leave them out."
+            )
+        stopped = load_run(out) if out else latest_run(finished=False)
+        chosen, out, chosen_rules = changed(stopped.config, changes_by_key), stopped.folder, stopped.rules
+        data = data or (Path(stopped.info.data) if stopped.info.data else None)
+        validation = validation or (Path(stopped.info.validation) if stopped.info.validation else None)
+    elif config or model or data:
+        chosen = load_config(config or DEFAULT_CONFIG, model=model, changes=changes_by_key)
+    else:
+        _start()
+        chosen = _config_without_arguments(changes_by_key)
+    processes = _start()
+    if data is None and chosen.train.steps != 0:
+        data = _demo().split("train").folder
+        _tell(f"No --data given: using the generated demo set in {data}.")
+    if out is None:
+        name = f"{Path(chosen.name).name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        out = OUTPUTS / "runs" / processes.on_main(lambda: name)
+    import mumu_baseline
+
+    with show_progress() as progress:
+        run = mumu_baseline.train(
+            chosen, data, out, validation=validation, rules=chosen_rules, progress=progress
+        )
+    if _is_main():
+        best = run.info.best
+        say(f"The run is in {run.folder}" + (f", with the weights of step {best.step}." if best else "."))
+        say(f"Next: mumu pack --run {run.folder} --images FOLDER --zip")
+
+
+def pack(
+    run: Annotated[Path | None, typer.Option(help="A run's folder. The latest by default.")] = None,
+    images: Annotated[
+        Path | None, typer.Option(help="A folder of images, or a split. The demo set by default.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="By default outputs/submission, or the same with .zip.")
+    ] = None,
+    as_zip: Annotated[bool, typer.Option("--zip", help="Write a ZIP to upload instead of a folder.")] = False,
+    categories: Annotated[
+        Path | None, typer.Option(help="Categories to look for: a categories.json, or one name a line.")
+    ] = None,
+    changes: Changes = None,
+    allow_unreadable: Annotated[
+        bool, typer.Option("--allow-unreadable", help="Give an unreadable image an empty prediction.")
+    ] = False,
+) -> None:
+    """Predict, measure the model, pack a submission and validate it."""
+    import msgspec
+
+    from mumu_baseline.config import parse_changes, read_terms
+    from mumu_baseline.runs import OUTPUTS, latest_run, load_run
+
+    changes_by_key = parse_changes(changes or ())
+    options = changes_by_key.pop("predict", {})
+    if changes_by_key or not isinstance(options, dict):
+        raise MumuError("When packing, --set can only change keys of predict, such as predict.flip=true.")
+    if categories is not None:
+        options["categories"] = msgspec.to_builtins(read_terms(categories))
+    chosen = load_run(run) if run else latest_run()
+    if run is None:
+        _tell(f"No --run given: using the latest run, {chosen.folder}.")
+    _start()
+    if images is None:
+        images = _demo().split("validation").folder
+        _tell(f"No --images given: using the generated demo set in {images}.")
+    out = out or OUTPUTS / ("submission.zip" if as_zip else "submission")
+    import mumu_baseline
+
+    with show_progress() as progress:
+        packed = mumu_baseline.pack(
+            chosen.folder,
+            images,
+            out,
+            as_zip=as_zip or out.suffix.lower() == ".zip",
+            changes=options,
+            allow_unreadable=allow_unreadable,
+            progress=progress,
+        )
+    if _is_main():
+        profile = packed.profile
+        say(packed.report)
+        say(
+            f"Measured on {profile.device}: {profile.parameters_m:.2f} M parameters, "
+            f"{profile.gflops_224:.2f} GFLOPs at 224 pixels, {profile.peak_memory_gb:.2f} GB peak memory."
+        )
+        say(f"Wrote {packed.path}, with predictions for {packed.images:,} images.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(train)
+    app.command()(pack)
