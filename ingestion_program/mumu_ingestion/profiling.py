@@ -17,7 +17,7 @@ from mumu_ingestion.weight_headers import count_stored_parameters
 Progress = Callable[[str, int, int], None]
 TRACED_IMAGES = 2
 # Watching every operator slows a small model down many times.
-_TRACING_SLOWDOWN = 10
+TRACING_SLOWDOWN = 10
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -64,7 +64,7 @@ class Usage:
 
 def inspect_model(session: Session, images: Sequence[Path]) -> dict[str, Any]:
     """Parameters, operators and unity, as the child finds them while it predicts `images`."""
-    timeout = session.limits.image_seconds * _TRACING_SLOWDOWN
+    timeout = session.limits.image_seconds * TRACING_SLOWDOWN
     found = session.ask("measure", timeout, images=list(map(str, images)))
     if not isinstance(found, dict):
         raise PredictorError("died", "The package wrote into the runner's channel.")

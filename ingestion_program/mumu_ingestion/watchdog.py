@@ -41,7 +41,7 @@ class ProcessTree:
         self._own: set[psutil.Process] = {self._root}
 
     def mark_started(self) -> None:
-        """Take the present processes as ours: the sandbox, a launcher, and the worker before any team's code."""
+        """Take the present processes as ours: the sandbox, a launcher and the worker."""
         self._own = set(self._members())
 
     def _members(self) -> list[psutil.Process]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from mumu_ingestion.child.loading import WEIGHT_SUFFIXES
 from mumu_ingestion.errors import RunError
@@ -63,7 +63,7 @@ def count_stored_parameters(package: Path) -> StoredWeights:
     )
 
 
-def _files(package: Path) -> Iterator[tuple[PurePosixPath, int, Callable[[], IO[bytes]]]]:
+def _files(package: Path) -> Iterator[tuple[PurePosixPath, int, Callable[[], IO[Any]]]]:
     if package.is_dir():
         for path in filter(Path.is_file, package.rglob("*")):
             yield (

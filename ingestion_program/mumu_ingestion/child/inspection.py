@@ -7,8 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from .holdings import Holdings, Weight
 from .tracing import Trace
 
@@ -29,7 +27,6 @@ class Inspector:
     def __init__(self, predictor: Any) -> None:
         self._predictor = predictor
         self._holdings = Holdings(predictor)
-        self._counted: list[Weight] = []
 
     def measure(self, images: list[str]) -> dict[str, Any]:
         traces, answers = [], []
@@ -40,27 +37,27 @@ class Inspector:
         one_pass, one_pass_error = self._trace_one_pass()
         calls = _merge(traces, self._holdings)
         weights = self._holdings.weights
-        self._counted = [weight for weight in weights if weight.is_parameter or weight in calls.cheapest_call]
-        used = [weight for weight in self._counted if weight in calls.reached_by]
+        counted = [weight for weight in weights if weight.is_parameter or weight in calls.cheapest_call]
+        used = [weight for weight in counted if weight in calls.reached_by]
         encoders = _encoders(calls, used)
         devices: Counter[str] = Counter()
-        for weight in self._counted:
+        for weight in counted:
             devices[weight.device] += weight.size
         return {
             "answers": answers,
             "device": max(devices, key=devices.__getitem__, default="cpu"),
-            "parameters": _total(self._counted),
+            "parameters": _total(counted),
             "certain_parameters": _certain_parameters(weights),
-            "state_size": self._holdings.state_size + _total(w for w in self._counted if not w.is_parameter),
+            "state_size": self._holdings.state_size + _total(w for w in counted if not w.is_parameter),
             "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
             "predict_pixels": max(calls.first_layers.values(), default=0),
             "estimated_macs_224": _estimate_one_pass(calls),
-            "uncounted": _uncounted([calls, *([one_pass] if one_pass else [])], self._counted),
+            "uncounted": _uncounted([calls, *([one_pass] if one_pass else [])], counted),
             "one_pass": _compare(one_pass, calls, used) if one_pass else None,
             "one_pass_error": one_pass_error,
             "encoders": [{"first_layer": first.name, "parameters": own} for first, own in encoders.items()],
             "shared_parameters": _total(used) - sum(encoders.values()),
-            "components": _components(self._counted, calls, one_pass),
+            "components": _components(counted, calls, one_pass),
         }
 
     def _trace_one_pass(self) -> tuple[Trace | None, str | None]:
@@ -74,17 +71,10 @@ class Inspector:
             return None, f"{type(error).__name__}: {error}"[:1000]
         return trace, None
 
-    def scramble(self) -> int:
-        """Ruin the counted weights, and say how many. An answer that survives did not come from them."""
-        ruined = 0
-        with torch.inference_mode():
-            for weight in self._counted:
-                for tensor in weight.tensors:
-                    if tensor.is_floating_point() and tensor.dim() > 1 and not weight.is_packed:
-                        # New storage, because the old may be a mapping of the weights file.
-                        tensor.data = torch.randn_like(tensor) * tensor.float().std().nan_to_num(1).item()
-                        ruined += tensor.numel()
-        return ruined
+    def predict_scrambled(self, image: str) -> Any:
+        """Predict with noise for every layer's output. What survives that does not come from the model."""
+        with Trace(self._holdings, scramble=True).watching():
+            return self._predictor.predict(image)
 
 
 def _merge(traces: list[Trace], holdings: Holdings) -> Trace:

@@ -59,7 +59,7 @@ def operands(value: Any) -> list[Any]:
 
 
 def cost_of(namespace: str, name: str, args: Any, output: Any, size_of: Any) -> Cost | None:
-    """The cost of a call, or None for an operator without a formula. `size_of` gives a packed weight's shape."""
+    """The cost of a call, or None if there is no formula. `size_of` gives a packed weight's shapes."""
     results = operands(output)
     if not results or any(getattr(operand, "is_nested", False) for operand in operands(args)):
         return None

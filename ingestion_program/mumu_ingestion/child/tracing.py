@@ -1,4 +1,4 @@
-"""Watches every torch operator of a call: what it costs, which weights it uses, and where its data came from."""
+"""Watches every torch operator of a call: its cost, its weights, and where its data came from."""
 
 from __future__ import annotations
 
@@ -47,7 +47,9 @@ def _storage(tensor: Any) -> Any:
 
 
 class Trace:
-    def __init__(self, holdings: Holdings) -> None:
+    def __init__(self, holdings: Holdings, *, scramble: bool = False) -> None:
+        """With `scramble`, noise replaces every layer's output."""
+        self._scramble = scramble
         self.macs = 0
         self.uncounted: Counter[str] = Counter()
         self.reached_by: dict[Weight, set[Weight]] = defaultdict(set)
@@ -106,7 +108,10 @@ class Trace:
             inputs = operands([args, list(kwargs.values())])
             if name.startswith("new_") or name.endswith("_like"):
                 inputs = []  # These take only a shape or a type from their argument.
-            origin = self._combine([self._origin(operand) for operand in inputs], cost)
+            layer = self._record_layer(cost) if cost else frozenset()
+            origin = self._combine([self._origin(operand) for operand in inputs], cost, layer)
+            if layer and self._scramble:
+                _ruin(operands(output)[0])
             written = inputs[:1] if operator._schema.is_mutable else []
             for result in operands(output):
                 if isinstance(result, torch.Tensor) and (written or not self._holdings.find(result)):
@@ -121,14 +126,13 @@ class Trace:
         held = self._holdings.find(operand)
         return Origin(frozenset({held})) if held else Origin(from_outside=operand.numel() >= _SMALLEST_IMAGE)
 
-    def _combine(self, origins: list[Origin], cost: Cost | None) -> Origin:
+    def _combine(self, origins: list[Origin], cost: Cost | None, layer: frozenset[Weight]) -> Origin:
         weights = frozenset(weight for origin in origins for weight in origin.weights)
         encoders = frozenset(encoder for origin in origins for encoder in origin.encoders)
         from_outside = any(origin.from_outside for origin in origins)
         is_activation = any(origin.is_activation for origin in origins)
         if cost is not None:
             self.macs += cost.macs
-            layer = self._record_layer(cost)
             weights |= layer
             if layer and self._sees_pixels(cost):
                 first = max(layer, key=lambda weight: weight.size)
@@ -166,6 +170,10 @@ class Trace:
         kernel = cost.weights[0]
         is_filter = cost.is_convolution and isinstance(kernel, torch.Tensor) and len(kernel) <= 3
         return not is_filter
+
+
+def _ruin(output: Any) -> None:
+    output.copy_(torch.randn(output.shape, device=output.device).mul_(4))
 
 
 def _pixels(cost: Cost, *, batch: bool) -> int:

@@ -61,8 +61,8 @@ class Worker:
             found.update(self._inspector.measure(images))
         return found
 
-    def scramble(self) -> int:
-        return self._inspector.scramble() if self._inspector else 0
+    def predict_scrambled(self, image: str) -> Any:
+        return self._inspector.predict_scrambled(image)
 
     def finish(self) -> None:
         """Let the package clean up as it would at exit, so that the runner sees what it leaves behind."""

@@ -1,0 +1,1 @@
+command: python3 /app/program/ingest.py /app/input_data /app/ingested_program /app/output

@@ -1,0 +1,96 @@
+"""The ingestion program of the bundle's reproduction phase."""
+
+import argparse
+import logging
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mumu_ingestion import defaults
+from mumu_ingestion.errors import RunError
+from mumu_ingestion.rerun import Plan, rerun
+from mumu_ingestion.sandbox import Workspace, bubblewrap_problem, describe_interpreter, describe_isolation
+from mumu_ingestion.session import Limits
+
+log = logging.getLogger(__name__)
+
+RERUN_FOLDER = "mumu_rerun"
+_NOT_IMAGES = ("", ".txt", ".json", ".jsonl", ".md")
+_IMAGES_BETWEEN_LINES = 50
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Rerun an upload's inference.py inside a worker's container."
+    )
+    parser.add_argument("input_data", type=Path, help="the images, or a folder with images/")
+    parser.add_argument("upload", type=Path, help="the unpacked submission")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--deadline", type=float, default=6600, help="seconds for the whole run")
+    parser.add_argument(
+        "--image-timeout", type=float, default=defaults.IMAGE_SECONDS, help="seconds an image"
+    )
+    parser.add_argument("--memory-cap-gb", type=float, default=12)
+    parser.add_argument("--probes", type=int, default=defaults.PROBES, help="images whose copies are run too")
+    return parser
+
+
+def _find_images(input_data: Path) -> dict[str, Path]:
+    folder = input_data / "images" if (input_data / "images").is_dir() else input_data
+    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
+    images = {path.stem: path for path in paths if path.suffix.lower() not in _NOT_IMAGES}
+    if not images:
+        raise RunError(f"{input_data} holds no images, so the task's input data is wrong.")
+    return images
+
+
+def _copy_upload(upload: Path, destination: Path) -> None:
+    if not (upload / "inference.py").is_file():
+        raise RunError("The upload has no inference.py at its root.")
+    # A link could lead to anything that the container can read.
+    shutil.copytree(
+        upload, destination, ignore=lambda at, names: [n for n in names if Path(at, n).is_symlink()]
+    )
+
+
+def _log_progress(stage: str, done: int, total: int) -> None:
+    if done == total or (done and done % _IMAGES_BETWEEN_LINES == 0):
+        log.info(f"{stage}: {done:,} of {total:,}")
+
+
+def _ingest(options: argparse.Namespace) -> None:
+    ends_at = time.monotonic() + options.deadline
+    out = options.output.resolve() / RERUN_FOLDER
+    # The upload was copied to the output, and must not bring a record of its own.
+    if out.is_dir() and not out.is_symlink():
+        shutil.rmtree(out)
+    out.unlink(missing_ok=True)
+    problem = bubblewrap_problem()
+    if problem:
+        log.info(f"Only the worker's container isolates the upload, because {problem}.")
+    log.info(f"Isolation: {describe_isolation(problem is None)['description']}")
+    plan = Plan(
+        images=_find_images(options.input_data),
+        interpreter=describe_interpreter(sys.executable),
+        sandboxed=problem is None,
+        limits=Limits(defaults.LOAD_SECONDS, options.image_timeout, options.memory_cap_gb, ends_at),
+        probes=options.probes,
+        concealed=(options.input_data, options.upload, options.output),
+    )
+    with tempfile.TemporaryDirectory(prefix="mumu-rerun-", ignore_cleanup_errors=True) as scratch:
+        workspace = Workspace(Path(scratch).resolve())
+        _copy_upload(options.upload, workspace.package)
+        rerun(workspace, plan, out, {}, _log_progress)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        _ingest(_parser().parse_args(arguments))
+    except (RunError, OSError) as error:
+        log.error(f"Error: {error}")
+        return 2
+    return 0

@@ -1,0 +1,5 @@
+"""Rerunning a team's package on one's own machine: `mumu_ingestion` runs it, and `mumu_scoring` judges."""
+
+from mumu.reproduce.running import Options, reproduce_submission
+
+__all__ = ["Options", "reproduce_submission"]

@@ -1,0 +1,77 @@
+"""A fresh Python environment for a team's package."""
+
+import importlib.util
+import logging
+import shutil
+import subprocess
+import sys
+import venv
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mumu_ingestion.sandbox import Interpreter, describe_interpreter
+from mumu_scoring.errors import MumuError
+
+log = logging.getLogger(__name__)
+
+_INSTALL_SECONDS = 3600
+_OWN_ENVIRONMENT = "Make an environment for this package yourself, and name it with --python."
+
+
+class InstallError(MumuError):
+    """The requirements could not be installed. The cause may be the team's pins, or this machine's index."""
+
+
+def locate_python(python: Path | str) -> Path:
+    """A Python from its path, its environment's folder, or its name on the PATH."""
+    path = Path(python).absolute()
+    inside = [
+        path / name for name in ("bin/python", "Scripts/python.exe", "python.exe") if (path / name).is_file()
+    ]
+    return inside[0] if inside else Path(shutil.which(python) or path).absolute()
+
+
+def build_environment(requirements: Sequence[str], folder: Path) -> Interpreter:
+    """Install wheels only, since building from source would run a stranger's code outside the sandbox."""
+    builder = venv.EnvBuilder(symlinks=sys.platform != "win32")
+    builder.create(folder)
+    python = builder.ensure_directories(folder).env_exe
+    # Now, since a wheel can bring a .pth file, which runs whenever this Python starts.
+    interpreter = describe_interpreter(python)
+    if not requirements:
+        return interpreter
+    listing = folder / "requirements.txt"
+    listing.write_text("\n".join(requirements) + "\n", encoding="utf-8")
+    uv = _find_uv()
+    if uv is None and importlib.util.find_spec("pip") is None:
+        raise MumuError(
+            f"Building an environment needs uv or pip. Install one of them. Or: {_OWN_ENVIRONMENT}"
+        )
+    installer = [uv, "pip", "install", "--python", python] if uv else [*_pip(python), "install"]
+    log.info(f"Installing {len(requirements)} requirements with {'uv' if uv else 'pip'}.")
+    _install([*installer, "--only-binary", ":all:", "--requirement", str(listing)], folder)
+    return replace(interpreter, needs_bytecode_cache=uv is not None)
+
+
+def _pip(python: str) -> list[str]:
+    return [sys.executable, "-m", "pip", "--python", python, "--no-input", "--disable-pip-version-check"]
+
+
+def _find_uv() -> str | None:
+    return shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
+
+
+def _install(command: list[str], folder: Path) -> None:
+    try:
+        done = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSTALL_SECONDS
+        )
+    except subprocess.TimeoutExpired as error:
+        raise InstallError(f"Installing took over {_INSTALL_SECONDS} s. {_OWN_ENVIRONMENT}") from error
+    if done.returncode:
+        words = done.stderr.decode(errors="replace").strip()[-1500:]
+        version = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+        raise InstallError(
+            f"The requirements cannot be installed as wheels for {version}. {_OWN_ENVIRONMENT}\n{words}"
+        )

@@ -1,0 +1,5 @@
+"""Judging a rerun of a submission's inference.py. Running it is the job of `mumu_ingestion`."""
+
+from mumu_scoring.reproduction.verdict import Figures, Reason, Verdict, read_verdict
+
+__all__ = ["Figures", "Reason", "Verdict", "read_verdict"]

@@ -1,0 +1,97 @@
+"""Judging the rerun's predictions against the submitted ones."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import mean
+
+from mumu_scoring.metrics.totals import SCORE_NAMES
+from mumu_scoring.reproduction.likeness import Likeness
+from mumu_scoring.reproduction.verdict import Agreement, Reason, ScoreChange, fail_if, review
+from mumu_scoring.rules import ReproductionRules
+
+_PARTS = {"tagging": "tags", "detection": "boxes", "captioning": "captions"}
+_CONFIDENCE_SHIFT = 0.1
+# A predictor that samples is as far from its submission as from itself, give or take this much.
+_CHANCE_MARGIN = 0.2
+
+
+def score_changes(
+    submitted: Mapping[str, float], rerun: Mapping[str, float], rules: ReproductionRules
+) -> dict[str, ScoreChange]:
+    """A, B and C. Where a skipped metric leaves no C, the caption metrics that are there stand in."""
+    names = [*_PARTS, *(() if "captioning" in submitted else ("cider", "spice", "clipscore"))]
+    changes = {}
+    for name in (name for name in names if name in submitted):
+        allowed = max(
+            rules.always_passes_points, min(rules.score_points, rules.score_share * submitted[name])
+        )
+        changes[name] = ScoreChange(submitted[name], rerun[name], allowed)
+    return changes
+
+
+def count_agreement(likenesses: Collection[Likeness]) -> Agreement:
+    counts = {part: sum(getattr(one, part) for one in likenesses) for part in _PARTS.values()}
+    return Agreement(compared=len(likenesses), whole=sum(one.agrees for one in likenesses), **counts)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    likenesses: Collection[Likeness]
+    scores: Mapping[str, ScoreChange]
+    rules: ReproductionRules
+    is_sample: bool
+    self_similarity: float | None
+    """How alike two runs are, for a predictor that is not deterministic."""
+
+    def reasons(self) -> Iterator[Reason]:
+        if not self.likenesses:
+            return
+        agreement = count_agreement(self.likenesses)
+        if self.scores:
+            yield from self._by_scores(agreement)
+        elif not self._is_enough(agreement.whole):
+            yield fail_if(
+                not self._may_be_chance(),
+                "predictions_differ",
+                f"The rerun gives the submitted prediction on {agreement.whole:,} of "
+                f"{agreement.compared:,} images (tags {agreement.tags:,}, boxes {agreement.boxes:,}, "
+                f"captions {agreement.captions:,}). {self.rules.agreeing_images:.0%} must agree.",
+            )
+        steady = sum(one.confidence_shift <= _CONFIDENCE_SHIFT for one in self.likenesses)
+        if "detection" not in self.scores and not self._is_enough(steady):
+            yield review(
+                "confidences_differ",
+                f"On {agreement.compared - steady:,} of {agreement.compared:,} images, a box has a score "
+                f"more than {_CONFIDENCE_SHIFT:g} from the submitted one. Scores decide mAP, so rerun with a "
+                "reference.",
+            )
+
+    def _is_enough(self, agreeing: int) -> bool:
+        return agreeing >= self.rules.agreeing_images * len(self.likenesses) - 1e-9
+
+    def _may_be_chance(self) -> bool:
+        similarity = mean(one.similarity for one in self.likenesses)
+        return self.self_similarity is not None and similarity >= self.self_similarity - _CHANCE_MARGIN
+
+    def _by_scores(self, agreement: Agreement) -> Iterator[Reason]:
+        moved = {name: change for name, change in self.scores.items() if not change.is_allowed}
+        if moved:
+            message = " ".join(
+                f"{SCORE_NAMES[name]} is {change.rerun:.4f} in the rerun and {change.submitted:.4f} as "
+                f"submitted; {change.allowed:.4f} is allowed."
+                for name, change in moved.items()
+            )
+            # On a small sample, one image that rounds differently on this machine moves a score by points.
+            is_noise = self.is_sample and self._is_enough(agreement.whole)
+            advice = " Most images agree, so rerun a larger sample." if is_noise else ""
+            is_certain = not is_noise and not self._may_be_chance() and any(name in _PARTS for name in moved)
+            yield fail_if(is_certain, "scores_differ", message + advice)
+        for name, part in _PARTS.items():
+            if name not in self.scores and not self._is_enough(getattr(agreement, part)):
+                yield fail_if(
+                    not self._may_be_chance()
+                    and (name != "captioning" or "cider" not in self.scores or "cider" in moved),
+                    "predictions_differ",
+                    f"The reference gives no score for {name} here, and the {part} agree on only "
+                    f"{getattr(agreement, part):,} of {agreement.compared:,} images.",
+                )

@@ -1,0 +1,142 @@
+"""From a rerun and its submission to a verdict."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from mumu_scoring.predictions import ModelInfo, Prediction
+from mumu_scoring.reference.stored import Reference
+from mumu_scoring.reproduction.comparison import Comparison, count_agreement, score_changes
+from mumu_scoring.reproduction.conduct import conduct_notes, conduct_reasons
+from mumu_scoring.reproduction.costs import cost_reasons, measured_figures
+from mumu_scoring.reproduction.likeness import Likeness, likeness
+from mumu_scoring.reproduction.provenance import Provenance
+from mumu_scoring.reproduction.reading import Predictions, Rerun
+from mumu_scoring.reproduction.verdict import Figures, Reason, Run, Verdict, outcome_of, review
+from mumu_scoring.rules import Rules
+from mumu_scoring.scoring import score_predictions
+from mumu_scoring.submission.columns import Submission
+
+_DIFFERENCES_KEPT = 12
+
+
+@dataclass(frozen=True)
+class Difference:
+    submitted: Prediction
+    rerun: Prediction
+    likeness: Likeness
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    differences: list[Difference] = field(default_factory=list)
+    """The images that differ most."""
+    by_image: dict[str, Likeness] = field(default_factory=dict)
+
+
+def without_rerun(reason: Reason, declared: ModelInfo | None = None, notes: Sequence[str] = ()) -> Judgement:
+    """The verdict on a submission that did not get as far as running."""
+    return Judgement(
+        Verdict(verdict=reason.level, reasons=[reason], notes=list(notes), declared=_figures(declared))
+    )
+
+
+def judge(
+    rerun: Rerun,
+    submission: Submission,
+    rules: Rules,
+    reference: Reference | None = None,
+    *,
+    skip: Collection[str] = (),
+    scored_ids: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> Judgement:
+    """Scores are compared on `scored_ids`, which default to the answered images that the reference has."""
+    submitted, record, box_iou = Predictions(submission), rerun.record, rules.reproduction.box_iou
+    by_image = {one: likeness(submitted[one], rerun.answers[one], box_iou) for one in rerun.answers}
+    provenance = Provenance(rerun, submitted, box_iou)
+    if scored_ids is None:
+        scored_ids = [one for one in reference.image_ids if one in rerun.answers] if reference else []
+    scores = {}
+    if reference is not None and scored_ids and by_image:
+        before, after = _score_both(submitted, rerun.answers, scored_ids, reference, skip)
+        scores = score_changes(before, after, rules.reproduction)
+    self_similarity = None if provenance.is_deterministic else provenance.self_similarity
+    is_sample = len(by_image) < len(submitted)
+    reasons = [
+        *provenance.reasons(),
+        *Comparison(by_image.values(), scores, rules.reproduction, is_sample, self_similarity).reasons(),
+        *conduct_reasons(rerun),
+        *_cost_reasons(rerun, submission.model_info, rules),
+    ]
+    if not by_image and not reasons:
+        reasons.append(review("incomplete", "No image was run."))
+    run = Run(
+        submitted_images=len(submitted),
+        planned_images=len(rerun.image_ids),
+        answered_images=len(by_image),
+        seed=record.seed,
+        python=record.python,
+        predictor=record.predictor,
+        isolation=record.isolation,
+    )
+    verdict = Verdict(
+        verdict=outcome_of(reasons),
+        reasons=sorted(reasons, key=lambda reason: reason.level),
+        notes=[*notes, *conduct_notes(rerun), *_reference_notes(reference, bool(scores), bool(by_image))],
+        declared=_figures(submission.model_info),
+        measured=measured_figures(record.measurements) if by_image else Figures(),
+        run=run,
+        agreement=count_agreement(by_image.values()),
+        scores=scores,
+        measurements=record.measurements,
+    )
+    differing = sorted(
+        (one for one in by_image if not by_image[one].agrees), key=lambda one: by_image[one].similarity
+    )
+    differences = [
+        Difference(submitted[one], rerun.answers[one], by_image[one]) for one in differing[:_DIFFERENCES_KEPT]
+    ]
+    return Judgement(verdict, differences, by_image)
+
+
+def _figures(declared: ModelInfo | None) -> Figures:
+    return Figures(**msgspec.structs.asdict(declared)) if declared else Figures()
+
+
+def _cost_reasons(rerun: Rerun, declared: ModelInfo | None, rules: Rules) -> Iterable[Reason]:
+    reasons = cost_reasons(rerun.record.measurements, declared, rules)
+    if len(rerun.answers) and rerun.record.halt is None and rerun.record.probe_error is None:
+        return reasons
+    # The run's own reason already says why nothing was measured.
+    return (reason for reason in reasons if reason.code != "not_measured")
+
+
+def _score_both(
+    submitted: Predictions,
+    answers: Predictions,
+    image_ids: Sequence[str],
+    reference: Reference,
+    skip: Collection[str],
+) -> tuple[dict[str, float], dict[str, float]]:
+    def score(predictions: Iterable[Prediction]) -> dict[str, float]:
+        result = score_predictions(predictions, reference, skip=skip)
+        return result.rounded if reference.hidden else result.scores
+
+    before = score(submitted[one] for one in image_ids)
+    # An image without an answer has a reason of its own, and must not move the scores as well.
+    if all(answers[one] == submitted[one] for one in image_ids if one in answers):
+        return before, before
+    return before, score((answers if one in answers else submitted)[one] for one in image_ids)
+
+
+def _reference_notes(reference: Reference | None, has_scores: bool, has_answers: bool) -> list[str]:
+    if reference is None or not has_answers:
+        return []
+    if not has_scores:
+        return ["The reference has no labels for these images, so only agreement is judged."]
+    return (
+        ["The images are generated, so these scores say nothing about photos."] if reference.generated else []
+    )

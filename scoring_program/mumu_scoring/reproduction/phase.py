@@ -1,0 +1,103 @@
+"""Scoring the bundle's reproduction phase, from the record that the ingestion program left in `res`.
+
+The upload's code can write that record, so the verdict is advisory. The reference alone decides which images
+are scored: a score on images of the upload's choice would tell their labels.
+"""
+
+from pathlib import Path
+
+import msgspec
+
+from mumu_scoring.atomic import write_json, write_text
+from mumu_scoring.errors import MumuError, OrganizerError, SubmissionError
+from mumu_scoring.outputs import DETAILS_FILE, PAGE_FILE, RESULT_FORMAT, SCORES_FILE, write_failure
+from mumu_scoring.predictions import ModelInfo, Prediction, Tags
+from mumu_scoring.reference.stored import Reference
+from mumu_scoring.reproduction.judge import Judgement, judge, without_rerun
+from mumu_scoring.reproduction.page import render_verdict
+from mumu_scoring.reproduction.reading import DamagedRerun, Rerun, read_rerun
+from mumu_scoring.reproduction.verdict import Verdict, review, write_verdict
+from mumu_scoring.scoring import Result, score_predictions
+from mumu_scoring.submission.validation import validate_submission
+from mumu_scoring.textfiles import check_format_version, convert, read_json
+
+RERUN_FOLDER = "mumu_rerun"
+_SETTINGS_FILE, _SETTINGS_FORMAT = "reproduction.json", 1
+_REPRODUCED = {"pass": 1.0, "review": 0.5, "fail": 0.0}
+_NO_CAPTION = "unanswered"
+
+
+class _Settings(msgspec.Struct):
+    format_version: int
+    image_ids: list[str] | None = None
+
+
+def score_reproduction_phase(res: Path, reference: Reference, output: Path) -> None:
+    """Write scores.json with every score of the rerun and `reproduced`, or raise."""
+    image_ids = _phase_images(reference)
+    validation = validate_submission(res, image_ids=reference.image_ids, rules=reference.rules)
+    if not validation.ok:
+        write_failure(output, validation.faults, validation.warnings)
+    submission = validation.accepted()
+    assert submission.model_info is not None
+    try:
+        rerun = read_rerun(res / RERUN_FOLDER, reference.rules, image_ids)
+    except DamagedRerun as error:
+        message = f"{error} The ingestion program's log says how the rerun ended."
+        raise _refusal(without_rerun(review("record_damaged", message)), output) from error
+    judgement = judge(rerun, submission, reference.rules, reference, scored_ids=image_ids)
+    # A failed upload is free, so only what owes nothing to the labels may fail it.
+    if not len(rerun.answers):
+        raise _refusal(judgement, output)
+    result = _score_rerun(rerun, image_ids, reference, _best_known(judgement.verdict, submission.model_info))
+    scores = result.rounded | {"reproduced": _REPRODUCED[judgement.verdict.verdict]}
+    _write_judgement(judgement, output, scores)
+    details = {
+        "format_version": RESULT_FORMAT,
+        "scores": scores,
+        "signature": result.signature,
+        "notes": result.notes,
+    }
+    write_json(output / DETAILS_FILE, details)
+    write_json(output / SCORES_FILE, scores)
+
+
+def _phase_images(reference: Reference) -> list[str]:
+    path = reference.folder / _SETTINGS_FILE
+    try:
+        settings = convert(read_json(path), _Settings, path)
+        check_format_version(settings.format_version, _SETTINGS_FORMAT, path)
+    except MumuError as error:
+        raise OrganizerError(str(error)) from error
+    image_ids = sorted(set(reference.image_ids if settings.image_ids is None else settings.image_ids))
+    if not image_ids or not set(image_ids) <= set(reference.image_ids):
+        raise OrganizerError(f"{_SETTINGS_FILE} must name images of the reference. Build the bundle again.")
+    return image_ids
+
+
+def _best_known(verdict: Verdict, declared: ModelInfo) -> ModelInfo:
+    figures = msgspec.structs.asdict(declared)
+    return ModelInfo(**{name: getattr(verdict.measured, name) or value for name, value in figures.items()})
+
+
+def _score_rerun(rerun: Rerun, image_ids: list[str], reference: Reference, figures: ModelInfo) -> Result:
+    predictions = (
+        rerun.answers[one] if one in rerun.answers else Prediction(one, Tags([], [], []), [], _NO_CAPTION)
+        for one in image_ids
+    )
+    result = score_predictions(predictions, reference, model_info=figures)
+    if "final" not in result.scores:
+        raise OrganizerError("The phase's images give no final score. Build the bundle with a larger sample.")
+    return result
+
+
+def _write_judgement(judgement: Judgement, output: Path, scores: dict[str, float] | None = None) -> None:
+    verdict = msgspec.structs.replace(judgement.verdict, advisory=True)
+    write_text(output / PAGE_FILE, render_verdict(Judgement(verdict), "this upload", scores=scores))
+    write_verdict(verdict, output)
+
+
+def _refusal(judgement: Judgement, output: Path) -> SubmissionError:
+    _write_judgement(judgement, output)
+    reasons = "\n".join(reason.message for reason in judgement.verdict.reasons)
+    return SubmissionError(f"The rerun gave no predictions to score.\n{reasons}")

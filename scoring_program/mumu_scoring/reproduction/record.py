@@ -1,0 +1,112 @@
+"""What `mumu_ingestion` records of a rerun, as typed values. A team's code had a hand in all of it."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+RERUN_FORMAT = 1
+RECORD_FILE = "rerun.json"
+ANSWERS_FILE = "answers.jsonl"
+
+Amount = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
+Figure = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Text = Annotated[str, msgspec.Meta(max_length=10_000)]
+_FEW = msgspec.Meta(max_length=1000)
+
+
+class Failure(msgspec.Struct, frozen=True):
+    kind: Text
+    message: Text
+    where: Text = ""
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """One call of predict(), with its answer or its failure."""
+
+    answer: Any = None
+    error: Failure | None = None
+    image_id: str = ""
+    attempts: Amount = 1
+
+
+class Isolation(msgspec.Struct, frozen=True):
+    kind: Text
+    description: Text
+
+
+class OnePass(msgspec.Struct, frozen=True):
+    """forward_224(), and its shares of what predict() runs."""
+
+    macs: Amount
+    parameter_share: Figure
+    compute_share: Figure
+    pixel_share: Figure
+
+
+class Encoder(msgspec.Struct, frozen=True):
+    first_layer: Text
+    parameters: Amount
+
+
+class Component(msgspec.Struct, frozen=True):
+    name: Text
+    parameters: Amount
+    in_predict: Amount
+    in_one_pass: Amount
+
+
+class Model(msgspec.Struct, frozen=True):
+    parameters: Amount
+    certain_parameters: Amount
+    """Without tensors that are no `Parameter`, and with copies of one matrix counted once."""
+    state_size: Amount
+    predict_macs: Amount
+    predict_pixels: Amount
+    estimated_macs_224: Amount
+    uncounted: Annotated[list[Text], _FEW]
+    one_pass: OnePass | None
+    one_pass_error: Text | None
+    encoders: Annotated[list[Encoder], _FEW]
+    shared_parameters: Amount
+    components: Annotated[list[Component], _FEW]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    resident_bytes: Amount
+    cuda_bytes: Amount
+    own_cpu_s: Figure
+    other_cpu_s: Figure
+
+
+class Stored(msgspec.Struct, frozen=True):
+    parameters: Amount | None
+    bytes: Amount
+    at_least: Amount
+
+
+class Measurements(msgspec.Struct, frozen=True):
+    device: Text
+    peak_memory_gb: Figure | None
+    latency_median_s: Figure | None
+    latency_p95_s: Figure | None
+    usage: Usage
+    other_runtimes: Annotated[list[Text], _FEW]
+    model: Model | None
+    stored: Stored
+
+
+class Record(msgspec.Struct, frozen=True):
+    format_version: int
+    image_ids: list[str]
+    seed: Amount
+    isolation: Isolation
+    python: Text
+    predictor: Text | None
+    image_timeout_s: Figure
+    halt: Failure | None
+    measurements: Measurements
+    probes: Annotated[dict[str, dict[str, Attempt]], _FEW]
+    probe_error: Failure | None
+    output_bytes: Amount
+    left_behind: list[Text]
+    evasive_code: list[Text]
