@@ -27,6 +27,7 @@ from mumu_scoring.split import ANNOTATIONS_FILE
 logger = logging.getLogger(__name__)
 
 DEFAULT_REFERENCES = Path("outputs/references")
+_DATA_CARD = "DATA_CARD.md"
 _REPRODUCTION = "reproduction"
 _LARGEST_BUNDLED_TRAINING_BYTES = 200 * 10**6
 _SEALED_DESCRIPTION = (
@@ -59,6 +60,8 @@ def build_bundle(
         **_data_files(downloads, settings, with_training),
         **_program_files(settings),
     }
+    if (opened.folder / _DATA_CARD).is_file():
+        public[f"starting_kit/{_DATA_CARD}"] = opened.folder / _DATA_CARD
     # Preparing can take hours, so leaks are looked for before it, and copies of its files after it.
     secrets = Secrets(downloads, rules, settings.public_names)
     refuse_leaks(_leaks(secrets, public, [VALIDATION, TRAIN] if with_training else [VALIDATION]))

@@ -112,23 +112,26 @@ class Secrets:
 
     def in_file(self, name: str, content: Content) -> Iterator[str]:
         path = PurePosixPath(name)
-        if path.suffix.lower() in IMAGE_SUFFIXES:
-            text = _image_metadata(content)
-        else:
-            data = read_content(content)
-            if members := _members(name, data):
-                for inner, member in members.items():
-                    yield from self.in_file(f"{name}/{inner}", member)
-                return
-            text = data.decode(detect_encoding(data[:4]), errors="replace")
-        kinds = {_NAME, _CAPTION, _ID}
-        if _SOURCE_CODE.search(name):
-            kinds.remove(_NAME)
-        if path.name in (ID_LIST, CHECKSUMS) or path.parent.name == "image_ids":
+        is_image = path.suffix.lower() in IMAGE_SUFFIXES
+        data = b"" if is_image else read_content(content)
+        if members := _members(name, data):
+            for inner, member in members.items():
+                yield from self.in_file(f"{name}/{inner}", member)
+            return
+        text = _image_metadata(content) if is_image else data.decode(detect_encoding(data[:4]), "replace")
+        kinds = {_CAPTION, _ID} if _SOURCE_CODE.search(name) else {_NAME, _CAPTION, _ID}
+        lists_ids = path.name in (ID_LIST, CHECKSUMS) or path.parent.name == "image_ids"
+        if lists_ids or is_image:
             kinds.remove(_ID)
-        yield from (f"{name}: {leak}" for leak in dict.fromkeys(self._in_text(text, kinds)))
+        # In an id or in an image's metadata, even "train" is no word of ours.
+        passed_over = set() if path.name == ID_LIST or is_image else self._stock_words
+        leaks = [
+            *self._in_text(path.stem, kinds, self._stock_words),
+            *self._in_text(text, kinds, passed_over),
+        ]
+        yield from (f"{name}: {leak}" for leak in leaks)
 
-    def _in_text(self, text: str, kinds: Collection[str]) -> Iterator[str]:
+    def _in_text(self, text: str, kinds: Collection[str], passed_over: set[str]) -> Iterator[str]:
         for image_id in _ID_FIELD.findall(text):
             if image_id in self._ids:
                 yield f'{_ID} "{image_id}"'
@@ -137,7 +140,7 @@ class Secrets:
             lengths = sorted(self._lengths.get(words[start], ()), reverse=True)
             candidates = (words[start : start + length] for length in lengths)
             phrase = next((candidate for candidate in candidates if candidate in self._kinds), ())
-            if self._kinds.get(phrase) in kinds and not self._stock_words.issuperset(phrase):
+            if self._kinds.get(phrase) in kinds and not passed_over.issuperset(phrase):
                 yield f'{self._kinds[phrase]} "{" ".join(phrase)}"'
             start += len(phrase) or 1
 

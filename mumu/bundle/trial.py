@@ -159,10 +159,14 @@ class _Worker:
         if self.task.reference_data:
             self._unpack(self.task.reference_data, predicted.parent / "ref")
         mounts = {"program": program, "input": predicted.parent, "output": output}
-        status = self._run("Scoring", _command_of(program) or "", mounts).exit_status
-        if status != 0:
-            if status is not None:
-                self.trial.fail(f"The scoring program exited with status {status}.", 1 if status == 1 else 2)
+        job = self._run("Scoring", _command_of(program) or "", mounts)
+        if job.exit_status:
+            # Python exits with 1 when it crashes, too, and that is no fault of the upload's.
+            rejected = job.exit_status == 1 and "\nTraceback (most recent call last):\n" not in f"\n{job.log}"
+            self.trial.fail(
+                f"The scoring program exited with status {job.exit_status}.", 1 if rejected else 2
+            )
+        if job.exit_status != 0:
             return {}
         self._write_metadata(output, blame=2)
         try:

@@ -4,9 +4,9 @@ import datetime
 import email.utils
 import ipaddress
 import logging
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from time import sleep, time
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -171,7 +171,7 @@ class Platform:
                 asked_for = error.wait_s if isinstance(error, _PassingFailure) else None
                 wait_s = min(2**failures / 2 if asked_for is None else asked_for, _LONGEST_WAIT_S)
                 logger.info("%s failed (%s). Trying again in %.1f s.", what, reason, wait_s)
-                time.sleep(wait_s)
+                sleep(wait_s)
                 failures += 1
 
 
@@ -193,7 +193,7 @@ def _retry_after(response: httpx.Response) -> float | None:
     if value.isdecimal():
         return int(value)
     try:
-        return max(0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
+        return max(0, email.utils.parsedate_to_datetime(value).timestamp() - time())
     except ValueError:
         return None
 

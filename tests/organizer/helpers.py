@@ -1,0 +1,58 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import yaml
+
+from mumu.bundle import load_settings
+from mumu.bundle.archive import files_in, read_content, write_zip
+from mumu.bundle.leaks import words_of
+from mumu_scoring.project_files import project_file
+from mumu_scoring.rules import rules_with
+
+# With these weights, a final score needs neither CoreNLP nor an image-text model.
+QUICK = {"captioning": {"weights": {"cider": 1, "spice": 0, "clipscore": 0}}}
+QUICK_RULES = rules_with(QUICK)
+
+
+def read_zip(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def changed_zip(original, out, files=None, manifest=None):
+    """A copy in which `files` replace (or, as None, remove) entries, and `manifest` edits competition.yaml."""
+    content = read_zip(original) | (files or {})
+    if manifest:
+        competition = yaml.safe_load(content["competition.yaml"])
+        manifest(competition)
+        content["competition.yaml"] = yaml.safe_dump(competition).encode()
+    write_zip(out, {name: data for name, data in content.items() if data is not None})
+    return out
+
+
+def settings_from(folder, **values):
+    path = folder / "settings.json"
+    path.write_text(json.dumps(values))
+    return load_settings(path)
+
+
+def run(*command, status=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=1500, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def uv(*arguments, **options):
+    return run(sys.executable, "-m", "uv", *arguments, **options)
+
+
+def shipped_words():
+    """The words of the text that every bundle has, whatever the challenge."""
+    files = files_in(project_file("pages")) | files_in(project_file("starting_kit"))
+    texts = [
+        read_content(path) for name, path in files.items() if not name.endswith((".png", ".safetensors"))
+    ]
+    text = b" ".join([*texts, project_file("competition.yaml").read_bytes()]).decode()
+    return {word for word in words_of(text) if word.isalpha()}

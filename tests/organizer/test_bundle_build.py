@@ -1,0 +1,236 @@
+import hashlib
+import io
+import json
+import os
+import shutil
+import zipfile
+
+import pytest
+import yaml
+
+from mumu.bundle import check_bundle, load_settings, write_downloads
+from mumu.bundle.settings import platform_date
+from mumu_scoring import load_reference, validate_submission
+from mumu_scoring.errors import MumuError
+from mumu_scoring.rules import rules_with
+from tests.organizer.helpers import QUICK, read_zip, settings_from
+
+KEY = "0b9e6f0c-5a54-4c57-9d0b-0f6a1d2c3e4f"
+DATED = {
+    "validation": {"start": "2027-01-01", "end": "2027-01-31"},
+    "public_test": {"start": "2027-02-01", "end": "2027-02-28"},
+    "private_test": {"start": "2027-03-01", "end": "2027-03-08 08:00+08:00"},
+    "reproduction": {"start": "2027-03-09", "end": "2027-03-20"},
+}
+
+
+def competition_of(path):
+    return yaml.safe_load(read_zip(path)["competition.yaml"])
+
+
+def test_the_command_gives_the_same_bytes_from_a_moved_challenge_and_new_references(
+    bundle, small_challenge, mumu, tmp_path
+):
+    moved = shutil.copytree(small_challenge.folder, tmp_path / "défi 1", copy_function=shutil.copyfile)
+    for path in moved.rglob("*.json*"):
+        os.utime(path, (1e9, 1e9))
+    (tmp_path / "rules.json").write_text(json.dumps(QUICK))
+    done = mumu("bundle", "--challenge", moved, "--rules", "rules.json", "--out", "again.zip", cwd=tmp_path)
+    assert (tmp_path / "again.zip").read_bytes() == bundle.read_bytes()
+    for setting in ("contact_email still has", "docker_image still has", "sample dates", "No queue"):
+        assert setting in done.stderr
+
+
+def test_phases_tasks_and_leaderboard(bundle, unpacked):
+    competition = competition_of(bundle)
+    phases, tasks = competition["phases"], competition["tasks"]
+    assert [phase["name"] for phase in phases] == [
+        "Validation",
+        "Public test",
+        "Private test",
+        "Reproduction",
+    ]
+    assert ["ingestion_program" in task for task in tasks] == [False, False, False, True]
+    hidden = [load_reference(unpacked / task["reference_data"]).hidden for task in tasks]
+    assert hidden == [False, True, True, True]
+    assert (phases[2]["hide_output"], phases[2]["max_submissions"]) == (True, 2)
+    assert competition["registration_auto_approve"] is False
+    assert list(competition["fact_sheet"]) == ["team_name", "codabench_username", "affiliation"]
+    order = [(column["key"], column["sorting"]) for column in competition["leaderboards"][0]["columns"]]
+    assert order[:4] == [
+        ("final", "desc"),
+        ("peak_memory_gb", "asc"),
+        ("parameters_m", "asc"),
+        ("detection", "desc"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["validation", "public_test", "private_test"])
+def test_a_download_has_images_ids_and_checksums_and_labels_only_if_public(unpacked, small_challenge, name):
+    folder = unpacked / "public_data" / name / name
+    ids = sorted(record.image_id for record in small_challenge.split(name).records())
+    assert (folder / "image_ids.txt").read_text().split() == ids
+    sums = [line.split("  ") for line in (folder / "SHA256SUMS").read_text().splitlines()]
+    assert [hashlib.sha256((folder / image).read_bytes()).hexdigest() for _, image in sums] == [
+        s for s, _ in sums
+    ]
+    assert len(sums) == len(ids)
+    labels = {"annotations.jsonl", "categories.json", "split.json"} if name == "validation" else set()
+    assert {path.name for path in folder.iterdir()} == {"images", "image_ids.txt", "SHA256SUMS", *labels}
+
+
+def test_settings_reach_the_manifest_and_the_pages_and_end_the_warnings(build, tmp_path):
+    phases = {**DATED, "reproduction": {**DATED["reproduction"], "images": 2, "execution_time_limit": 9000}}
+    settings = settings_from(
+        tmp_path,
+        title="<b>Défi</b> $1$",
+        contact_email="a@uni.test",
+        docker_image="uni/w:2",
+        queue=KEY,
+        phases=phases,
+    )
+    out = build(tmp_path / "bundle.zip", settings=settings)
+    assert check_bundle(out).warnings == ()
+    files, private = read_zip(out), competition_of(out)["phases"][2]
+    assert (private["start"], private["end"]) == ("2027-03-01 00:00:00", "2027-03-08 00:00:00")
+    overview = files["pages/overview.md"].decode()
+    assert overview.startswith("# &#60;b&#62;Défi&#60;/b&#62; &#36;1&#36;\n")
+    assert "| Validation | 2027-01-01 00:00:00 | 2027-01-31 23:59:59 | 10 | 200 |" in overview
+    assert b"<a@uni.test>" in files["pages/terms.md"]
+    assert b"--deadline 8100" in files["ingestion_program/metadata.yaml"]
+    sample = json.loads(files["reference_data/reproduction/reproduction.json"])["image_ids"]
+    assert len(sample) == 2
+    assert files["input_data/reproduction/image_ids.txt"].decode().split() == sample
+
+
+def test_the_pages_and_the_kit_take_their_numbers_from_the_rules(build, small_challenge, tmp_path):
+    changes = {
+        "limits": {"parameters_m": 250, "caption_tokens": 17},
+        "efficiency": {"preset": "memory"},
+        "detection": {"novel_weight": 0.7},
+        "prizes": {"currency": "EUR", "amounts": [12000, 500]},
+        "tags": {
+            "quality": ["quality_good", "blur", "low_contrast", "noise", "overexposure", "underexposure"]
+        },
+    }
+    rules = rules_with(QUICK | changes)
+    files = read_zip(build(tmp_path / "bundle.zip", rules=rules, references=tmp_path / "references"))
+    pages = "".join(
+        files[name].decode() for name in files if name.startswith("pages/") and name.endswith(".md")
+    )
+    for text in (
+        "250 M parameters",
+        "17 tokens",
+        "1 + 0.03125 × peak",
+        "0.3 × mAP_base",
+        "| 1 | 12,000 EUR |",
+    ):
+        assert text in pages
+    for text in ("500 M", "30 tokens", "CNY", "{{", "low_light"):
+        assert text not in pages
+    assert yaml.safe_load(files["starting_kit/rules.yaml"])["limits"]["caption_tokens"] == 17
+    template_tags = yaml.safe_load(files["starting_kit/template/model/config.yaml"])["quality_tags"]
+    assert template_tags == [None, "overexposure", "low_contrast", None]
+    (tmp_path / "predictions.json").write_text(pages.split("```json")[1].split("```")[0])
+    assert validate_submission(tmp_path / "predictions.json", rules=rules).ok
+
+
+def test_images_can_be_hosted_elsewhere_or_named_by_uuid(build, small_challenge, bundle, tmp_path):
+    link = "https://data.example.org/public_(1).zip"
+    phases = {
+        "public_test": {"images_url": link},
+        "private_test": {"images_uuid": KEY},
+        "reproduction": {"images_uuid": KEY},
+    }
+    settings = settings_from(tmp_path, phases=phases, training_data_url="https://data.example.org/t.zip")
+    out = build(tmp_path / "bundle.zip", settings=settings)
+    files, competition = read_zip(out), competition_of(out)
+    assert competition["phases"][2]["public_data"] == competition["tasks"][3]["input_data"] == KEY
+    assert {name.rsplit("/", 2)[0] for name in files if "/images/" in name} == {
+        "public_data/validation/validation"
+    }
+    assert b"](https://data.example.org/public_%281%29.zip)" in files["pages/data.md"]
+
+    written = write_downloads(tmp_path / "downloads", challenge=small_challenge.folder)
+    assert [path.stem for path in written] == [
+        "train",
+        "validation",
+        "public_test",
+        "private_test",
+        "reproduction",
+    ]
+    hosted, bundled = read_zip(written[2]), read_zip(bundle)
+    assert hosted == {name: bundled[f"public_data/public_test/{name}"] for name in hosted}
+    assert hosted["public_test/SHA256SUMS"] == files["public_data/public_test/public_test/SHA256SUMS"]
+
+
+def test_without_the_reproduction_phase_nothing_runs_a_teams_code(build, tmp_path):
+    out = build(
+        tmp_path / "b.zip", settings=settings_from(tmp_path, phases={"reproduction": {"enabled": False}})
+    )
+    assert len(competition_of(out)["phases"]) == 3
+    assert not [name for name in read_zip(out) if name.startswith(("ingestion_program", "input_data"))]
+
+
+def test_an_organizers_page_replaces_ours(build, tmp_path):
+    (tmp_path / "own").mkdir()
+    terms = tmp_path / "own" / "terms.md"
+    terms.write_text("Up to {{ rules.limits.parameters_m | number }} M.\r\n", encoding="utf-16", newline="")
+    out = build(tmp_path / "bundle.zip", settings=settings_from(tmp_path, pages="own"))
+    kept = out.read_bytes()
+    assert zipfile.ZipFile(io.BytesIO(kept)).read("pages/terms.md") == b"Up to 500 M.\n"
+    for text, message in (("{{ prize }}", "'prize' is undefined"), ("\n", "terms.md is empty")):
+        terms.write_text(text)
+        with pytest.raises(MumuError, match=message):
+            build(out, settings=settings_from(tmp_path, pages="own"))
+    assert out.read_bytes() == kept
+
+
+def test_a_split_that_cannot_give_a_final_score_is_refused(build, small_challenge, tmp_path):
+    challenge = shutil.copytree(small_challenge.folder, tmp_path / "challenge")
+    path = challenge / "validation" / "annotations.jsonl"
+    records = [json.loads(line) | {"captions": None} for line in path.read_text().splitlines()]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    with pytest.raises(MumuError, match="validation cannot give a final score: no image has a caption"):
+        build(tmp_path / "bundle.zip", challenge=challenge, references=tmp_path / "references")
+    assert not (tmp_path / "bundle.zip").exists()
+
+
+@pytest.mark.parametrize(
+    ("written", "utc"),
+    [
+        ("2099-05-01", "2099-05-01 23:59:59"),
+        ("2099-05-01 12:30:00", "2099-05-01 12:30:00"),
+        ("2099-05-01 12:30", "2099-05-01 12:30:00"),
+        ("2099-05-01T00:00:00Z", "2099-05-01 00:00:00"),
+        ("2099-05-01 12:30 UTC", "2099-05-01 12:30:00"),
+        ("2099-05-01 23:59:59-12:00", "2099-05-02 11:59:59"),
+        ('"2099-05-01 06:00+08:00"', "2099-04-30 22:00:00"),
+    ],
+)
+def test_dates_become_utc(tmp_path, written, utc):
+    (tmp_path / "settings.yaml").write_text(f"phases:\n  validation:\n    end: {written}\n")
+    assert platform_date(load_settings(tmp_path / "settings.yaml").phases.validation.end) == utc
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("contact_mail: a@b.test", "did you mean `contact_email`"),
+        ("contact_email: nobody", "no e-mail address"),
+        ("docker_image: my image", "no image name"),
+        ("queue: fast", "UUID"),
+        ("phases: {validation: {end: 01/02/2027}}", "phases.validation.end"),
+        ("phases: {validation: {end: 2099-06-01 00:00:00}}", "must start after validation"),
+        ("phases: {public_test: {end: 2099-01-01}}", "must end after it starts"),
+        ("phases: {private_test: {max_submissions: 0}}", "max_submissions"),
+        ("phases: {private_test: {sealed: true}}", "enabled: false"),
+        ("phases: {public_test: {images_url: data.zip}}", "no http"),
+        ("phases: {reproduction: null}", "phases.reproduction"),
+        ("- title", "keys and values"),
+    ],
+)
+def test_bad_settings_are_named(tmp_path, text, message):
+    (tmp_path / "settings.yaml").write_text(text)
+    with pytest.raises(MumuError, match=message):
+        load_settings(tmp_path / "settings.yaml")
