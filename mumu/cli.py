@@ -51,6 +51,12 @@ def _build_app(command: str | None) -> typer.Typer:
     return app
 
 
+def run(arguments: Sequence[str]) -> None:
+    """Run one command as a step of another. It raises where `main` would exit with a fault."""
+    if status := _build_app(arguments[0])(list(arguments), prog_name="mumu", standalone_mode=False):
+        raise typer.Exit(status)
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 for success, 1 for a failed submission or verdict, 2 for any other fault."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from mumu_scoring.errors import MumuError
+from mumu_scoring.evidence import Evidence
+from mumu_scoring.predictions import ModelInfo
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.scoring import Result, sample_scores
 
@@ -17,10 +19,18 @@ def resample_scores(
     results: Sequence[Result], reference: Reference, *, resamples: int = 1000, seed: int = 0
 ) -> list[dict[str, np.ndarray]]:
     """Each result's scores on the same seeded draws of images. A draw that cannot give a score has NaN."""
-    if not results:
+    models = [(result.evidence, result.model_info) for result in results]
+    samples = resample_evidence(models, reference, resamples=resamples, seed=seed)
+    return [{name: own[name] for name in result.scores} for result, own in zip(results, samples, strict=True)]
+
+
+def resample_evidence(
+    models: Sequence[tuple[Evidence, ModelInfo | None]], reference: Reference, *, resamples: int, seed: int
+) -> list[dict[str, np.ndarray]]:
+    if not models:
         return []
-    scored = results[0].evidence.scored
-    if any(not np.array_equal(result.evidence.scored, scored) for result in results):
+    scored = models[0][0].scored
+    if any(not np.array_equal(evidence.scored, scored) for evidence, _ in models):
         raise MumuError("A paired bootstrap needs results on the same images.")
     generator = np.random.default_rng(seed)
     rows = np.flatnonzero(scored)
@@ -28,16 +38,16 @@ def resample_scores(
     for sample in range(resamples):
         weights[:, sample] = np.bincount(generator.choice(rows, len(rows)), minlength=len(scored))
 
-    def resample(result: Result) -> dict[str, np.ndarray]:
-        evidence, batches = result.evidence, []
+    def resample(model: tuple[Evidence, ModelInfo | None]) -> dict[str, np.ndarray]:
+        (evidence, model_info), batches = model, []
         for start in range(0, resamples, _SAMPLES_AT_ONCE):
             batch = np.ascontiguousarray(weights[:, start : start + _SAMPLES_AT_ONCE])
             f1, precisions = evidence.f1(reference, batch), evidence.precisions(reference, batch)
-            batches.append(sample_scores(f1, precisions, evidence, reference, result.model_info, batch))
-        return {name: np.concatenate([batch[name] for batch in batches]) for name in result.scores}
+            batches.append(sample_scores(f1, precisions, evidence, reference, model_info, batch))
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return list(pool.map(resample, results))
+        return list(pool.map(resample, models))
 
 
 def interval(score: float, samples: np.ndarray) -> tuple[float, float]:

@@ -139,6 +139,12 @@ class Rules(_Section, frozen=True):
                 raise ValueError(f"tags.{namespace} lists a label twice")
 
     @property
+    def unweighted_metrics(self) -> list[str]:
+        """The slow caption metrics that have no part in the final score."""
+        weights = {"spice": self.captioning.weights.spice, "clipscore": self.captioning.weights.clipscore}
+        return [metric for metric, weight in weights.items() if not weight * self.weights.captioning]
+
+    @property
     def tag_labels(self) -> list[tuple[str, str]]:
         """Every (namespace, label), in the order that tag matrices use."""
         return [(namespace, label) for namespace in NAMESPACES for label in self.tags[namespace]]

@@ -174,7 +174,7 @@ def _settle(totals: dict[str, float], skipped: Collection[str]) -> tuple[dict[st
     scores = {name: value for name, value in totals.items() if not math.isnan(value)}
     for task, witness in (("tagging", "tagging"), ("detection", "detection"), ("captioning", "cider")):
         if witness not in scores:
-            notes.append(f"No image has a label for {task}, so that task is skipped.")
+            notes.append(f"The reference has no labels for {task}, so that task is skipped.")
     if skipped and "cider" in scores:
         notes.append(f"Skipped on request, in `mumu prepare` or `mumu score`: {', '.join(skipped)}.")
     if "final" in totals and "final" not in scores:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -14,7 +15,8 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 UNKNOWN = -1
 
 _THRESHOLD_BITS = 1 << np.arange(len(IOU_THRESHOLDS), dtype=np.uint16)
-_CELLS_AT_ONCE = 2000
+# hotcoco returns dozens of lists for each cell. Small batches die young, which spares the garbage collector.
+_CELLS_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def match_detections(
 
 
 def _match_cells(cells: np.ndarray, boxes: np.ndarray, object_cells: np.ndarray, truth: Truth) -> np.ndarray:
-    """Matched and crowd bits of ranked detections. Batches of cells bound the memory."""
+    """Matched and crowd bits of ranked detections."""
     bits = np.zeros((2, len(cells)), np.uint16)
     by_cell, objects_by_cell = np.argsort(cells, kind="stable"), np.argsort(object_cells, kind="stable")
     sorted_cells, sorted_object_cells = cells[by_cell], object_cells[objects_by_cell]
@@ -125,7 +127,7 @@ def _hotcoco_matches(
     numbers = np.array([number for result in results for number in result["dtIds"]]) - 1
     bits = np.zeros((2, len(cells)), np.uint16)
     for kind, key in enumerate(("dtMatched", "dtIgnore")):
-        for threshold, bit in enumerate(_THRESHOLD_BITS):
-            flags = [flag for result in results for flag in result[key][threshold]]
-            bits[kind, numbers[np.array(flags, bool)]] |= bit
+        by_threshold = zip(*(result[key] for result in results), strict=True)
+        flags = bytes(chain.from_iterable(chain.from_iterable(by_threshold)))
+        bits[kind, numbers] = _THRESHOLD_BITS @ np.frombuffer(flags, np.uint8).reshape(-1, len(numbers))
     return bits

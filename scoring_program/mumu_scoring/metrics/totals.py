@@ -1,13 +1,14 @@
 """How the parts add up to A, B, C and the final score."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from mumu_scoring.metrics.efficiency import efficiency
 from mumu_scoring.predictions import ModelInfo
-from mumu_scoring.rules import CaptionWeights, Rules, TaskWeights
+from mumu_scoring.rules import CaptionWeights, Coefficients, Rules, TaskWeights
 
 POINTS = 100
 SCORE_NAMES = {
@@ -53,22 +54,27 @@ def add_up(
         "map_novel": novel,
         **caption_means,
     }
-    parts["captioning"] = _weighted(parts, rules.captioning.weights)
+    parts["captioning"] = np.full(base.shape, _weighted(parts, rules.captioning.weights))
     scores = {name: POINTS * values for name, values in parts.items()}
     if model is not None:
-        factor = efficiency(model, rules.efficiency.coefficients)
-        scores["final"] = _weighted(scores, rules.weights) * factor
-        for name, figure in {"efficiency": factor, **msgspec.structs.asdict(model)}.items():
+        for name, figure in cost_scores(scores, model, rules.weights, rules.efficiency.coefficients).items():
             scores[name] = np.full(base.shape, figure)
     return {name: scores[name] for name in SCORE_NAMES if name in scores}
 
 
-def _weighted(parts: Mapping[str, np.ndarray], weights: TaskWeights | CaptionWeights) -> np.ndarray:
+def cost_scores(
+    tasks: Mapping[str, Any], model: ModelInfo, weights: TaskWeights, coefficients: Coefficients
+) -> dict[str, Any]:
+    """The scores that depend on the model's cost, from those of the tasks as numbers or as arrays."""
+    factor = efficiency(model, coefficients)
+    return {
+        "final": _weighted(tasks, weights) * factor,
+        "efficiency": factor,
+        **msgspec.structs.asdict(model),
+    }
+
+
+def _weighted(parts: Mapping[str, Any], weights: TaskWeights | CaptionWeights) -> Any:
     """A missing part makes the sum NaN, never a lower score, unless its weight is 0."""
-    missing = np.full(parts["tagging"].shape, np.nan)
-    terms = [
-        weight * parts.get(name, missing)
-        for name, weight in msgspec.structs.asdict(weights).items()
-        if weight
-    ]
-    return np.sum(terms, axis=0)
+    shares = msgspec.structs.asdict(weights)
+    return sum(share * parts.get(name, np.nan) for name, share in shares.items() if share)

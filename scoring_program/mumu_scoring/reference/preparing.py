@@ -56,6 +56,9 @@ def prepare_reference(
     records = sorted(split.records(rules), key=lambda record: record.image_id)
     if not records:
         raise MumuError(f"{split.folder / ANNOTATIONS_FILE} holds no images.")
+    if not rules.weights.captioning:
+        # Such a challenge then runs without Java.
+        records = [msgspec.structs.replace(record, captions=None) for record in records]
     captioned = [CaptionedImage(r.image_id, split.image_path(r), r.captions) for r in records if r.captions]
     pixels = [] if "clipscore" in skipped else [_image_digest(image) for image in captioned]
     labels = msgspec.to_builtins([split.categories, records, split.info.generated])

@@ -52,6 +52,11 @@ def mend_submission(
     return mender.changes
 
 
+def mend_prediction(value: dict[str, Any], rules: Rules) -> list[str]:
+    """Mend the tags, detections and caption of one prediction in place, and return the changes."""
+    return _Mender(rules, None).contents(value)
+
+
 def _encode(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
@@ -102,14 +107,12 @@ class _Mender:
         if findings.faults or not isinstance(value, dict):
             return text
         where = place(position, value.get("image_id"))
-        changes = [
-            *self._image_id(value),
-            *self._tags(value),
-            *self._detections(value),
-            *self._caption(value),
-        ]
+        changes = [*self._image_id(value), *self.contents(value)]
         self.changes += [f"{where}: {change}" for change in changes]
         return _encode(value)
+
+    def contents(self, prediction: dict[str, Any]) -> list[str]:
+        return [*self._tags(prediction), *self._detections(prediction), *self._caption(prediction)]
 
     def _image_id(self, prediction: dict[str, Any]) -> Iterator[str]:
         given = prediction.get("image_id")

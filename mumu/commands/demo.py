@@ -1,0 +1,54 @@
+"""mumu demo."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mumu.console import say
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the demo's files go.")] = Path(
+        "outputs/demo"
+    ),
+    steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps instead.")] = None,
+) -> None:
+    """Train, pack, score and bundle on generated data, showing each command."""
+    import yaml
+
+    from mumu.demo import demo_rules
+    from mumu_baseline.config import TINY_CONFIG
+    from mumu_baseline.runs import latest_run
+    from mumu_data import ensure_demo
+    from mumu_scoring.atomic import write_text
+    from mumu_scoring.rules import rules_with
+
+    say("Getting Java, SPICE and CLIP ready. The first time, this downloads about 1 GB.")
+    changes, instead = demo_rules()
+    rules, references, submission = out / "rules.yaml", out / "references", out / "submission.zip"
+    write_text(rules, "".join(f"# {line}\n" for line in instead) + yaml.safe_dump(changes))
+    say("\n".join(instead))
+    challenge = ensure_demo()
+    validation, reference = challenge.folder / "validation", references / "validation"
+    skip = ",".join(rules_with(changes).unweighted_metrics)
+    length = ("--set", f"train.steps={steps}") if steps else ()
+    _step("train", "--config", TINY_CONFIG, "--data", challenge.folder / "train", *length)
+    _step("pack", "--run", latest_run().folder, "--images", validation, "--out", submission, "--zip")
+    _step("prepare", validation, "--rules", rules, "--out", reference, *(("--skip", skip) if skip else ()))
+    _step("score", submission, "--reference", reference, "--images", validation, "--out", out / "scores")
+    _step("bundle", "--rules", rules, "--references", references, "--out", out / "bundle.zip")
+    say("\n".join([f"\nThe demo is done. Its images are generated, and its files are in {out}.", *instead]))
+
+
+def _step(*arguments: object) -> None:
+    from mumu.cli import run
+
+    words = list(map(str, arguments))
+    say(f"\n$ mumu {shlex.join(words)}")
+    run(words)

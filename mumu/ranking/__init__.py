@@ -1,0 +1,1 @@
+"""The final ranking: scores from the organizer's machine, checks, intervals, prizes and awards."""
