@@ -105,9 +105,8 @@ def main() -> None:
             figures = f"{used.wall_s:.1f}", f"{used.cpu_s:.1f}", f"{used.peak_gb:.2f}"
             rows.append((name, *figures, f"{ideal_s / asking_s:.1%}", f"{ideal_s / used.wall_s:.1%}"))
     print_table(("Client", "Wall s", "CPU s", "Peak GB", "Of ideal, asking", "Of ideal, whole command"), rows)
-    print(
-        f"Ideal: {options.questions / ideal_s:.0f} questions a second. Our wall time over the peer's: {walls[0] / walls[1]:.2f}"
-    )
+    print(f"Ideal: {options.questions / ideal_s:.0f} questions a second.")
+    print(f"Our wall time over the peer's: {walls[0] / walls[1]:.2f}")
 
 
 if __name__ == "__main__":

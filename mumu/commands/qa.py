@@ -1,20 +1,22 @@
 """`mumu qa`: the auxiliary QA tracks."""
 
 import json
-import os
 import re
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mumu.console import note, say, say_json, say_table, show_progress
-from mumu_scoring.errors import MumuError
+from mumu.commands.options import AsJson
+from mumu.commands.qa_tables import one_or_several, show_overview, show_results
+from mumu.console import note, say, show_progress
+from mumu_scoring.errors import MumuError, require
 
 if TYPE_CHECKING:
-    from mumu_tracks import Model, Result
-    from mumu_tracks.results import Tally
+    from mumu_tracks import Model
 
 _INTERRUPTED = 130
 
@@ -23,7 +25,6 @@ Samples = Annotated[bool, typer.Option("--samples", help="Use the few sample que
 Revision = Annotated[str | None, typer.Option(help="The data set's revision on its hub.")]
 Setting = Annotated[str | None, typer.Option(help="MMMU-Pro: standard10 (default), standard4 or vision.")]
 Mode = Annotated[str | None, typer.Option(help="MMMU-Pro: direct (default) or cot.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Workers = Annotated[int, typer.Option("--workers", "--eval-batch-size", help="Requests under way at once.")]
 
 
@@ -137,32 +138,21 @@ def run(
         options = _json_object(processor_args, "--processor-args")
         asked = tracks.TransformersModel(model, device=device, processor_args=options)
 
-    # A scheduler's SIGTERM then waits for the requests under way, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with show_progress() as progress:
-            result = tracks.run_track(
-                track,
-                asked,
-                data=source,
-                revision=revision,
-                variant=variant,
-                generation=tracks.Generation(max_tokens=max_tokens, temperature=temperature, seed=seed),
-                subsets=[
-                    name.strip()
-                    for text in subsets or ()
-                    for name in re.findall(r"""[^,\[\]"']+""", text)
-                    if name.strip()
-                ],
-                limit=limit,
-                out=out,
-                server_moved=server_moved,
-                progress=progress,
-            )
-    except KeyboardInterrupt:
-        note("Stopped. The answers so far are kept, and the same command goes on from here.")
-        raise typer.Exit(_INTERRUPTED) from None
-    _show([result], as_json)
+    with _stopping_gently(), show_progress() as progress:
+        result = tracks.run_track(
+            track,
+            asked,
+            data=source,
+            revision=revision,
+            variant=variant,
+            generation=tracks.Generation(max_tokens=max_tokens, temperature=temperature, seed=seed),
+            subsets=_subject_names(subsets),
+            limit=limit,
+            out=out,
+            server_moved=server_moved,
+            progress=progress,
+        )
+    show_results([result], as_json)
     if result.errors:
         raise MumuError(
             f"{result.errors:,} of {result.total:,} questions got no reply. "
@@ -223,8 +213,8 @@ def score(
             progress=progress,
         )
     if out:
-        write_json(out, _one_or_several(msgspec.to_builtins(results)))
-    _show(results, as_json)
+        write_json(out, one_or_several(msgspec.to_builtins(results)))
+    show_results(results, as_json)
 
 
 def report(
@@ -240,16 +230,7 @@ def report(
     _check_output(out, ".html")
     results = [result for path in runs for result in load_results(path)]
     write_report(results, out)
-    rows = [
-        (
-            r.title,
-            r.context.model.name,
-            *_cells(r),
-            ", ".join(["partial"] * r.partial + ["samples"] * r.samples),
-        )
-        for r in results
-    ]
-    say_table(("Track", "Model", *_COLUMNS, ""), rows)
+    show_overview(results)
     say(f"\nWrote {out}")
 
 
@@ -258,11 +239,29 @@ def _baseline_model(folder: Path, before: bool) -> "Model":
     from mumu_tracks import AnswererModel, ModelInfo
     from mumu_tracks.models.local import weights_digest
 
-    if not folder.is_dir():
-        raise MumuError(f"{folder} is not a folder. --run takes the folder that `mumu train` wrote.")
-    name = f"{Path(os.path.abspath(folder)).name}-{'before' if before else 'after'}"  # noqa: PTH100
-    info = ModelInfo(name, "baseline", {"fine_tuned": not before, "weights": weights_digest(folder)})
+    trained = require("mumu_baseline.runs", "baseline").load_run(folder)
+    details = {"base_model": trained.model_name, "fine_tuned": not before, "weights": weights_digest(folder)}
+    info = ModelInfo(f"{folder.resolve().name}-{'before' if before else 'after'}", "baseline", details)
     return AnswererModel(info, lambda: mumu_baseline.load_answerer(folder, adapted=not before))
+
+
+@contextmanager
+def _stopping_gently() -> Iterator[None]:
+    """A scheduler's SIGTERM waits for the requests under way, as Ctrl-C does."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("Stopped. The answers so far are kept, and the same command goes on from here.")
+        raise typer.Exit(_INTERRUPTED) from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _subject_names(subsets: list[str] | None) -> list[str]:
+    """From repeated flags, a list with commas, or evalscope's JSON list."""
+    pieces = re.split(r"""[,\[\]"']""", ",".join(subsets or ()))
+    return [piece.strip() for piece in pieces if piece.strip()]
 
 
 def _refuse(backend: str, **options: object) -> None:
@@ -294,41 +293,3 @@ def _check_output(out: Path | None, suffix: str) -> None:
         raise MumuError(f"--out must name a {suffix} file.")
     if out and suffix == ".json" and out.is_file() and b'"graded_by_version"' not in out.read_bytes():
         raise MumuError(f"{out} exists and is not a saved result. Name another file.")
-
-
-def _one_or_several(results: list[dict[str, Any]]) -> dict[str, Any]:
-    return results[0] if len(results) == 1 else {"results": results}
-
-
-_COLUMNS = ("Accuracy", "95% interval", "Chance", "Correct", "Total", "Unparsed", "Failed")
-
-
-def _cells(tally: "Tally") -> tuple[str, ...]:
-    counts = tuple(f"{count:,}" for count in (tally.total, tally.unparsed, tally.errors))
-    if tally.interval is None or tally.correct is None:
-        return "-", "-", f"{tally.chance:.1%}", "-", *counts
-    interval = f"{100 * tally.interval[0]:.1f} to {tally.interval[1]:.1%}"
-    return f"{tally.accuracy:.2%}", interval, f"{tally.chance:.1%}", f"{round(tally.correct, 2):,}", *counts
-
-
-def _show(results: "list[Result]", as_json: bool) -> None:
-    if as_json:
-        say_json(_one_or_several([result.summary() for result in results]))
-    for result in results:
-        if as_json:
-            for caution in result.cautions():
-                note(caution)
-            continue
-        say(result.title)
-        for name, text in result.facts().items():
-            say(f"  {name}: {text}")
-        say()
-        rows = [
-            (name if group == "subject" else f"{group}: {name}", *_cells(tally))
-            for group, tallies in result.breakdowns.items()
-            for name, tally in tallies.items()
-        ]
-        say_table(
-            ("Subject", *_COLUMNS), [*rows, ("ALL (partial)" if result.partial else "ALL", *_cells(result))]
-        )
-        say("".join(f"\n{caution}" for caution in result.cautions()))

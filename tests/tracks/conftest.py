@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from mumu.cli import main
-from mumu_tracks.models import endpoint
+from mumu_tracks.models import endpoint, retrying
 from tests.tracks.helpers import ChatServer
 
 
@@ -34,7 +34,7 @@ def serve():
 def waits(monkeypatch):
     """The waits between tries, which are noted and not sat out."""
     noted = []
-    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=noted.append, time=time.time))
+    monkeypatch.setattr(retrying, "time", SimpleNamespace(sleep=noted.append, time=time.time))
     return noted
 
 

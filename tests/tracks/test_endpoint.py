@@ -146,6 +146,13 @@ def test_a_failed_request_stays_an_error_until_it_is_retried(qa, serve, data, wa
     )
 
 
+def test_a_stretch_of_refused_questions_does_not_stop_the_run(serve, data):
+    server = serve(lambda text, tries: (400, {}, {}) if 5 <= number(text) < 35 else right_answer(text))
+    for _ in range(2):
+        result = run_track("mmlu-pro", EndpointModel("m", server.url, workers=1), data=data)
+        assert (result.correct, result.errors) == (10, 30)
+
+
 def test_workers_ask_at_the_same_time(serve, data):
     together = threading.Barrier(20, timeout=120)
 

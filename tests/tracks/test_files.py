@@ -4,7 +4,9 @@ import base64
 import gzip
 import io
 import json
+import threading
 import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pyarrow
@@ -152,6 +154,38 @@ def test_a_hub_data_set_comes_with_its_revision(tmp_path, monkeypatch):
     assert (data.source, data.revision, data.questions) == ("hf:MMMU/MMMU_Pro", commit, 4)
     with pytest.raises(MumuError, match=r"(?s)Cannot fetch TIGER-Lab/MMLU-Pro from Hugging Face.*--samples"):
         run_track("mmlu-pro", ScriptedModel("A"))
+
+
+class ModelScopeStandIn(BaseHTTPRequestHandler):
+    """The two calls that ModelScope's client makes: the list of files, and a file."""
+
+    def do_GET(self):
+        buffer = io.BytesIO()
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(sample_rows("cmmu/val")), buffer)
+        content = buffer.getvalue()
+        if self.path.startswith("/api/v1/datasets/evalscope/CMMU/repo/tree"):
+            files = [{"Path": "data/val-00000-of-00001.parquet", "Type": "blob", "Size": len(content)}]
+            content = json.dumps({"Code": 200, "Data": {"Files": files}}).encode()
+        elif "FilePath=" not in self.path:
+            self.send_error(404)
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+
+def test_cmmu_comes_through_modelscopes_client(mumu, tmp_path):
+    answers = write_lines(Path("a.jsonl"), [{"id": "mumu-sample_biology", "response": "答案：B"}])
+    with ThreadingHTTPServer(("127.0.0.1", 0), ModelScopeStandIn) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        settings = {"MODELSCOPE_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        settings |= dict.fromkeys(("MODELSCOPE_CACHE", "MODELSCOPE_HOME"), str(tmp_path / "hub"))
+        printed = mumu("qa", "score", "cmmu", answers, "--data", "evalscope/CMMU", "--json", env=settings)
+        hub.shutdown()
+    result = json.loads(printed.stdout)
+    data = result["context"]["data"]
+    assert (result["correct"], data["source"], data["revision"]) == (1, "modelscope:evalscope/CMMU", "master")
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ def test_cmmu_prompts():
     assert prompts("cmmu", "history")[0].text == (
         "回答下面的单项选择题，请选出其中的正确答案。你的回答的最后一行应该是这样的格式："
         '"答案：[LETTER]"（不带引号），其中 [LETTER] 是 A,B,C 中的一个。请在回答前进行一步步思考。\n\n'
-        "问题：如图是三个朝代建立的年份。建立于图中第一个年份的朝代是（　　）\n选项：\nA) 唐朝\nB) 北宋\nC) 明朝\n"
+        "问题：如图是三个朝代建立的年份。建立于图中第一个年份的朝代是（　　）\n"
+        "选项：\nA) 唐朝\nB) 北宋\nC) 明朝\n"
     )
     assert "[LETTERS] 是 A,B,C,D 中的一个或多个。" in prompts("cmmu", "politics")[0].text
     assert "标出。问题 (1): 斜边x的长是______。\n问题 (2): 三角形" in prompts("cmmu", "math")[0].text
@@ -180,7 +181,7 @@ def test_environment():
     task = next(iter(environment))
     assert (len(environment), task.category, task.tools[0]["function"]["name"]) == (6, "math", "answer")
     assert "12 times 12" in task.prompt
-    answers = (" C. ", Reply(tool_calls=(ToolCall("answer", '{"answer": "C"}'),)), "D", "C D", "")
+    answers = (" C. ", Reply(tool_calls=(ToolCall("answer", '{"answer": "C"}'),)), "D", "C D", "Answer: C")
     assert [environment.reward(task, answer) for answer in answers] == [1.0, 1.0, 0.0, 0.0, 0.0]
 
 

@@ -3,10 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mumu_scoring.errors import MumuError
-from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed
+from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed
 from mumu_tracks.models import Model
 from mumu_tracks.pictures import UnreadablePicture
 
@@ -21,9 +22,11 @@ def ask_all(
     prompts: Sequence[tuple[Label, Prompt]],
     generation: Generation,
     keep: Callable[[Label, Reply | Exception], None],
+    *,
+    answered_before: bool,
 ) -> None:
     """Ask every prompt, and hand each outcome to `keep` as it comes in, one at a time."""
-    work = _Work(model, iter(prompts), generation, keep)
+    work = _Work(model, iter(prompts), generation, keep, answered_before)
     if model.workers == 1:
         work.do()
     else:
@@ -32,41 +35,43 @@ def ask_all(
         raise work.fault
 
 
+@dataclass
 class _Work(Generic[Label]):
-    def __init__(
-        self,
-        model: Model,
-        waiting: Iterator[tuple[Label, Prompt]],
-        generation: Generation,
-        keep: Callable[[Label, Reply | Exception], None],
-    ) -> None:
-        self._model, self._waiting, self._generation, self._keep = model, waiting, generation, keep
-        self._lock = threading.Lock()
-        self._failures_in_a_row = 0
-        self.stopped = False
-        self.fault: Exception | None = None
+    model: Model
+    waiting: Iterator[tuple[Label, Prompt]]
+    generation: Generation
+    keep: Callable[[Label, Reply | Exception], None]
+    has_answered: bool
+    stopped: bool = False
+    fault: Exception | None = None
+    _failures_in_a_row: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def do(self) -> None:
         try:
             while job := self._next():
                 label, prompt = job
                 try:
-                    outcome: Reply | Exception = self._model.ask(prompt, self._generation)
+                    outcome: Reply | Exception = self.model.ask(prompt, self.generation)
                 except (RequestFailed, UnreadablePicture) as failure:
                     outcome = failure
                 with self._lock:
-                    self._keep(label, outcome)
+                    self.keep(label, outcome)
                     self._count(outcome)
         except Exception as fault:  # Raised again in the caller's thread, once the others have finished.
             self.stopped, self.fault = True, self.fault or fault
 
     def _next(self) -> tuple[Label, Prompt] | None:
         with self._lock:
-            return None if self.stopped else next(self._waiting, None)
+            return None if self.stopped else next(self.waiting, None)
 
     def _count(self, outcome: Reply | Exception) -> None:
-        self._failures_in_a_row = 0 if isinstance(outcome, Reply) else self._failures_in_a_row + 1
-        if self._failures_in_a_row >= max(_FEWEST_FAILURES_TO_STOP, 2 * self._model.workers):
+        if isinstance(outcome, Reply):
+            self._failures_in_a_row, self.has_answered = 0, True
+        # Once the model has answered, a stretch of questions that it refuses must not stop the run.
+        elif isinstance(outcome, ServerFailed) or not self.has_answered:
+            self._failures_in_a_row += 1
+        if self._failures_in_a_row >= max(_FEWEST_FAILURES_TO_STOP, 2 * self.model.workers):
             raise MumuError(
                 f"Stopped after {self._failures_in_a_row} failures in a row. The last: {outcome}\n"
                 "  The answers so far are kept. Remove the cause and run the same command to go on."
@@ -82,10 +87,12 @@ def _do_in_threads(work: _Work[Label], count: int) -> None:
 
     # Events, because a join() that Ctrl-C interrupts takes its thread for finished.
     # Daemon threads, so that a second Ctrl-C does not have to wait for a slow server.
-    finished = [threading.Event() for _ in range(count)]
-    for event in finished:
-        threading.Thread(target=do_and_signal, args=(event,), daemon=True).start()
+    finished = []
     try:
+        for _ in range(count):
+            event = threading.Event()
+            threading.Thread(target=do_and_signal, args=(event,), daemon=True).start()
+            finished.append(event)
         for event in finished:
             event.wait()
     except KeyboardInterrupt:

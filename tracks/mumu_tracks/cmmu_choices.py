@@ -8,7 +8,7 @@ from collections.abc import Mapping
 _MARKER = re.compile(r"答案[是为]?[ *]*:[\s*$\[(【\"“]*(?:\\boxed\{|选项?\s*)?")
 _SEPARATOR = r"(?:[ ,、;/&*和与及\[\]()【】]|and)"
 _NEXT_LETTERS = re.compile(rf"{_SEPARATOR}*([A-Z]+)(?![A-Za-z0-9])")
-_ONLY_LETTERS = re.compile(rf"(?:(?:正确)?答案[是为]?|选)?((?:[A-Z\s.。]|{_SEPARATOR})+)")
+_ONLY_LETTERS = re.compile(rf"(?:(?:正确)?答案[是为]?|选)?((?:[A-Z\s.。]|{_SEPARATOR})++)")
 _GOES_ON = re.compile(r" ?[^\s.。,;*$}\])】\"”]")
 _IS_REJECTED = re.compile(r" ?(?:选?项)?是?(?:错|不|有误)")
 

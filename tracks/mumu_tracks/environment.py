@@ -8,7 +8,7 @@ from typing import Any
 
 from mumu_scoring.errors import MumuError
 from mumu_tracks.data import load_data
-from mumu_tracks.messages import Reply
+from mumu_tracks.messages import Reply, ToolCall
 from mumu_tracks.mmlu_pro import ANSWER_TOOL, MmluPro
 
 
@@ -41,5 +41,7 @@ class MmluProEnvironment:
         """1.0 or 0.0, for the argument of the `answer` tool or for a model's whole reply."""
         if task.id not in self._questions:
             raise MumuError(f'The task "{task.id}" is not one of this environment\'s.')
-        reply = Reply(answer) if isinstance(answer, str) else answer
+        reply = (
+            Reply(tool_calls=(ToolCall("answer", {"answer": answer}),)) if isinstance(answer, str) else answer
+        )
         return self._track.read(self._questions[task.id], self._track.defaults, {None: reply}).score

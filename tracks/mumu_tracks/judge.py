@@ -65,7 +65,8 @@ class Judge:
                 failures.append(f"its reply holds no verdict: {outcome.text[:200]!r}")
             self._progress("Judging", len(scores), len(prompts))
 
-        ask_all(self._model, [pair for pair in prompts.items() if pair[0] not in scores], _GENERATION, keep)
+        waiting = [pair for pair in prompts.items() if pair[0] not in scores]
+        ask_all(self._model, waiting, _GENERATION, keep, answered_before=bool(scores))
         if failures:
             raise MumuError(
                 f"The judge failed on {len(failures):,} of {len(prompts):,} replies: {failures[-1]}\n"

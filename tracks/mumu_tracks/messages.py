@@ -46,3 +46,7 @@ class Reply:
 
 class RequestFailed(Exception):
     """One question got no reply. The run goes on, and the next run asks that question again."""
+
+
+class ServerFailed(RequestFailed):
+    """The fault is the server's and not the question's, so the next question may well fail too."""

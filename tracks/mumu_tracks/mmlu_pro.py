@@ -44,7 +44,7 @@ _CALL_THE_TOOL = (
     "Call the `answer` tool with the letter of the right option. "
     "If you cannot call tools, reply with the letter alone."
 )
-_GIVE_THE_LETTER = "Reply with the letter of the right option alone."
+_GIVE_THE_LETTER = "Answer with the option's letter from the given choices directly."
 _FIVE_SHOT_HEADING = (
     "The following are multiple choice questions (with answers) about {category}. Think step by step and "
     'then finish your answer with "the answer is (X)" where X is the correct letter choice.\n\n\n\n'
@@ -147,7 +147,8 @@ def read_reasoned_letter(reply: str) -> str | None:
 def read_tool_letter(reply: Reply) -> str | None:
     """The letter in the first call of `answer`, or else a reply that is a bare letter."""
     calls = [call for call in reply.tool_calls if call.name == "answer"]
-    text = _only_argument(calls[0].arguments) if calls else reply.text
+    # Small models such as SmolVLM put "Answer:" before the letter, whatever the prompt says.
+    text = _only_argument(calls[0].arguments) if calls else reply.text.lstrip().removeprefix("Answer:")
     letter = "".join(character for character in text if not _is_space_or_punctuation(character))
     return letter if re.fullmatch("[A-J]", letter) else None
 

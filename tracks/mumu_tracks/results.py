@@ -87,6 +87,8 @@ class Result(Tally, frozen=True, kw_only=True):
             lines.append(
                 f"FAILED REQUESTS: {self.errors:,}, counted as unparsed until they are retried.{without}"
             )
+        if self.unparsed - self.errors > self.total / 2:
+            lines.append("Most replies could not be read, so the score says little about what is known.")
         if self.truncated:
             lines.append(f"Replies that ran into the token limit (--max-tokens): {self.truncated:,}.")
         if self.guess_seed is not None:

@@ -118,7 +118,7 @@ def _ask_the_rest(
             progress(track.title, done, len(requests))
 
         # Earlier failures go last, so that questions that always fail cannot hold up the others.
-        ask_all(model, new + failed, generation, keep)
+        ask_all(model, new + failed, generation, keep, answered_before=any(a.reply for a in stored.values()))
 
 
 def _key(request: _Request) -> tuple[str, Shift]:

@@ -41,6 +41,7 @@ def score_all(
     if revision and data is None:
         raise MumuError("--revision needs --data, which names the data set on the hub.")
     stated = benchmark.checked(variant or Variant())
+    grader = Judge(judge, progress) if judge else None
     results = []
     for found in find_answer_sets(Path(path), benchmark):
         found, key = _with_stated(found, stated), None
@@ -51,7 +52,7 @@ def score_all(
             wanted = Variant(setting=setting if benchmark.defaults.setting else None)
             loaded = load_data(benchmark, data, wanted, revision)
             found, key = _replace_context(found, data=loaded.info), loaded.questions
-        results.append(grade(found, key, guess_seed=guess_seed, judge=judge and Judge(judge, progress)))
+        results.append(grade(found, key, guess_seed=guess_seed, judge=grader))
     return results
 
 

@@ -1,4 +1,4 @@
-"""The organizer's right answers, cut down to what grading needs, and the leaderboard columns that they give."""
+"""The organizer's right answers, cut down to what grading needs, and the leaderboard's columns."""
 
 import logging
 import re

@@ -1,12 +1,9 @@
 """A model behind an OpenAI-compatible Chat Completions endpoint."""
 
-import email.utils
+import functools
 import json
-import logging
-import math
 import os
-import random
-import time
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -15,16 +12,17 @@ import msgspec
 
 from mumu_scoring.errors import MumuError, require
 from mumu_tracks.context import ModelInfo
-from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ToolCall
-
-logger = logging.getLogger(__name__)
+from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed, ToolCall
+from mumu_tracks.models.retrying import Retrier, TryAgain, retry_after_s
 
 KEY_VARIABLES = ("MUMU_API_KEY", "OPENAI_API_KEY")
 _NO_KEY = "EMPTY"
-_FIRST_WAIT_S, _LONGEST_BACKOFF_S, _LONGEST_RETRY_AFTER_S, _WAIT_WORTH_A_NOTICE_S = 0.5, 30.0, 900.0, 10.0
 _TRIES_TO_FIRST_CONTACT = 4
-_PASSING_STATUSES = (408, 409, 425, 429)
+_PASSING_STATUSES = (404, 408, 409, 425, 429)
 _SHOWN_CHARACTERS = 300
+_TOOLS_ARE_OFF = re.compile(
+    r"tool.?choice|tools?\b.{0,40}(support|requir|enabl)|(support|enabl).{0,20}tool", re.I
+)
 
 
 class _Function(msgspec.Struct):
@@ -44,12 +42,6 @@ class _Choice(msgspec.Struct):
 
 class _Completion(msgspec.Struct):
     choices: list[_Choice]
-
-
-class _TryAgain(Exception):
-    def __init__(self, reason: str, after_s: float = 0.0) -> None:
-        super().__init__(reason)
-        self.after_s = after_s
 
 
 class EndpointModel:
@@ -73,7 +65,8 @@ class EndpointModel:
         self._url, query = _split_url(api_url)
         key = _find_key(api_key)
         self._secrets = [secret for secret in (key, *query.values()) if secret != _NO_KEY and len(secret) > 3]
-        self._extra_body, self._retries, self._has_answered = dict(extra_body or {}), retries, False
+        self._extra_body, self._retrier = dict(extra_body or {}), Retrier(retries)
+        self._was_reached = self._has_answered = False
         self.workers = workers
         details = {"url": self._url} | ({"extra_body": self._extra_body} if extra_body else {})
         self.info = ModelInfo(name, "endpoint", details)
@@ -89,15 +82,7 @@ class EndpointModel:
         )
 
     def ask(self, prompt: Prompt, generation: Generation) -> Reply:
-        body, tries = self._body(prompt, generation), 0
-        while True:
-            tries += 1
-            try:
-                return self._request(body, tries)
-            except _TryAgain as failure:
-                if tries > self._retries:
-                    raise RequestFailed(f"{failure} (tries: {tries})") from None
-                _wait(failure, tries)
+        return self._retrier.call(functools.partial(self._request, self._body(prompt, generation)))
 
     def _body(self, prompt: Prompt, generation: Generation) -> dict[str, Any]:
         content: str | list[dict[str, Any]] = prompt.text
@@ -124,34 +109,33 @@ class EndpointModel:
             # The plain post() spares the client's checks of each field, which cost more than the request.
             content = self._client.post("/chat/completions", body=body, cast_to=bytes)
         except self._openai.APIStatusError as error:
-            self._has_answered = True
+            self._was_reached = True
             raise self._refusal(error.response, offered_tools="tools" in body) from None
         except self._openai.APIConnectionError as error:
-            reason = self._shown(str(error.__cause__ or error))
-            unreachable = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
-            if (
-                unreachable
-                and not self._has_answered
-                and tries >= min(_TRIES_TO_FIRST_CONTACT, self._retries + 1)
-            ):
-                raise MumuError(
-                    f"Cannot reach {self._url}: {reason}. Start the server, or correct --api-url."
-                ) from None
-            raise _TryAgain(f"no reply from the server: {reason}") from None
-        self._has_answered = True
+            raise self._silence(error.__cause__ or error, tries) from None
+        self._was_reached = self._has_answered = True
         return self._reply(content)
+
+    def _silence(self, cause: BaseException, tries: int) -> Exception:
+        reason = self._shown(str(cause)) or type(cause).__name__
+        never_reached = type(cause).__name__ in ("ConnectError", "ConnectTimeout") and not self._was_reached
+        if never_reached and tries >= min(_TRIES_TO_FIRST_CONTACT, self._retrier.retries + 1):
+            return MumuError(f"Cannot reach {self._url}: {reason}. Start the server, or correct --api-url.")
+        return TryAgain(ServerFailed(f"no reply from the server: {reason}"))
 
     def _refusal(self, response: Any, offered_tools: bool) -> Exception:
         status = response.status_code
         reason = f"HTTP {status}: {self._shown(response.text)}"
-        if status in (401, 403):
+        # After a first answer the key and the address are right, and a 403 is a content filter's.
+        first = not self._has_answered
+        if status == 401 or (first and status == 403):
             advice = f"Give a valid key in {KEY_VARIABLES[0]} or with --api-key."
-        elif status in (404, 405) or status < 400:
+        elif status < 400 or (first and status in (404, 405)):
             advice = "Check --model, and --api-url, which usually ends in /v1."
-        elif offered_tools and status not in _PASSING_STATUSES and "tool" in response.text.lower():
+        elif first and offered_tools and _TOOLS_ARE_OFF.search(response.text):
             advice = "Turn tool calls on in the server, or ask for the bare letter with --no-tools."
         elif status >= 500 or status in _PASSING_STATUSES:
-            return _TryAgain(reason, retry_after_s(response.headers))
+            return TryAgain(ServerFailed(reason), retry_after_s(response.headers))
         else:
             return RequestFailed(reason)
         return MumuError(f"{self._url} answered {reason}\n  {advice}")
@@ -162,14 +146,14 @@ class EndpointModel:
             choice = msgspec.convert(json.loads(content), _Completion).choices[0]
         except (ValueError, IndexError, msgspec.ValidationError):
             shown = self._shown(content.decode(errors="replace")) or "an empty body"
-            raise _TryAgain(f"the server sent no chat completion: {shown}") from None
+            raise TryAgain(ServerFailed(f"the server sent no chat completion: {shown}")) from None
         text = choice.message.content or choice.message.refusal or ""
         if isinstance(text, list):
             text = "".join(str(part.get("text", "")) for part in text if part.get("type") == "text")
         calls = tuple(call.function for call in choice.message.tool_calls or ())
         # A model that thought until its tokens ran out, or that was filtered, would do the same again.
         if not text.strip() and not calls and choice.finish_reason not in ("length", "content_filter"):
-            raise _TryAgain("the reply was empty")
+            raise TryAgain(RequestFailed("the reply was empty"))
         return Reply(text, calls, truncated=choice.finish_reason == "length")
 
     def _shown(self, text: str) -> str:
@@ -200,28 +184,3 @@ def _find_key(given: str | None) -> str:
     if not key.isascii() or not key.isprintable():
         raise MumuError("The API key holds a line break or a character outside ASCII. Copy it again.")
     return key
-
-
-def retry_after_s(headers: Mapping[str, str]) -> float:
-    """How long the server asks us to wait: in milliseconds, in seconds or until a date."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            if math.isfinite(seconds := float(headers.get(name, "")) * unit):
-                return max(seconds, 0.0)
-        except ValueError:
-            continue
-    date = email.utils.parsedate_tz(headers.get("retry-after", ""))
-    return max(email.utils.mktime_tz(date) - time.time(), 0.0) if date else 0.0
-
-
-def _wait(failure: _TryAgain, tries: int) -> None:
-    if failure.after_s > _LONGEST_RETRY_AFTER_S:
-        raise MumuError(
-            f"The server asks for a wait of {failure.after_s / 60:,.0f} minutes ({failure}). "
-            "Run the same command then, and it goes on where it stopped."
-        ) from None
-    if failure.after_s >= _WAIT_WORTH_A_NOTICE_S:
-        logger.info("Waiting %.0f s, as the server asks.", failure.after_s)
-    backoff = min(_FIRST_WAIT_S * 2 ** min(tries - 1, 16), _LONGEST_BACKOFF_S)
-    # The jitter keeps the workers from coming back all at once.
-    time.sleep(max(failure.after_s, backoff * random.uniform(0.5, 1.0)))
