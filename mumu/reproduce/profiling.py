@@ -60,7 +60,7 @@ def profile_target(
             raise MumuError(str(error).replace(str(package), str(target))) from error
         declared = _declared(package / PREDICTIONS_FILE, rules)
     reasons = list(cost_reasons(measurements, declared, rules))
-    return Profiled(measured_figures(measurements), declared, measurements, reasons)
+    return Profiled(measured_figures(measurements, rules), declared, measurements, reasons)
 
 
 def _as_package(target: Path, scratch: Path, rules: Rules) -> Path:

@@ -106,6 +106,8 @@ class _Reproduction:
         self.named_python = describe_interpreter(locate_python(options.python)) if options.python else None
 
     def run(self) -> Verdict:
+        if self.path.is_file() and self.path.suffix.lower() == ".json":
+            raise MumuError(f"{self.path} holds only predictions. A rerun needs the whole submission.")
         validation = validate_submission(self.path, rules=self.rules)
         if validation.submission is not None:
             self._match_images(validation.submission)

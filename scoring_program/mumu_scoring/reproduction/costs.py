@@ -16,12 +16,13 @@ _ESTIMATE_ERROR = 3
 _OUTSIDE_CPU_SHARE, _OUTSIDE_CPU_SECONDS = 0.1, 0.05
 
 
-def measured_figures(measurements: Measurements) -> Figures:
+def measured_figures(measurements: Measurements, rules: Rules) -> Figures:
     """Only whole figures, because the ranking would prefer a partial count to the declared one."""
     model = None if any(_blind_spots(measurements)) else measurements.model
     one_pass = model.one_pass if model and not model.uncounted and not _gaps_in_pass(model) else None
+    is_all_seen = not any(_stored_weights(measurements, None, rules))
     return Figures(
-        parameters_m=model.parameters / MILLION if model else None,
+        parameters_m=model.parameters / MILLION if model and is_all_seen else None,
         gflops_224=one_pass.macs / BILLION if one_pass else None,
         peak_memory_gb=measurements.peak_memory_gb or None,
         device=measurements.device,

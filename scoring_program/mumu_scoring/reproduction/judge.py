@@ -87,7 +87,7 @@ def judge(
         reasons=sorted(reasons, key=lambda reason: reason.level),
         notes=[*notes, *conduct_notes(rerun), *_reference_notes(reference, bool(scores), bool(by_image))],
         declared=_figures(submission.model_info),
-        measured=measured_figures(record.measurements) if by_image else Figures(),
+        measured=measured_figures(record.measurements, rules) if by_image else Figures(),
         run=run,
         agreement=count_agreement(by_image.values()),
         scores=scores,

@@ -15,7 +15,7 @@ from mumu_scoring.rules import Rules
 from mumu_scoring.submission.checks import prediction_faults
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.findings import Findings
-from mumu_scoring.submission.mending import _Mender
+from mumu_scoring.submission.mending import mend_prediction
 from mumu_scoring.submission.package import MB
 from mumu_scoring.submission.shapes import salvage_prediction
 from mumu_scoring.textfiles import check_format_version
@@ -125,8 +125,7 @@ def _settle(attempt: Attempt, image_id: str, rules: Rules) -> tuple[Prediction |
     try:
         was_faulty = bool(faults := prediction_faults(value, rules))
         if was_faulty:
-            mender = _Mender(rules, None)
-            list(mender._tags(value)), list(mender._detections(value)), list(mender._caption(value))
+            mend_prediction(value, rules)
             faults = prediction_faults(value, rules)
     except OverflowError:
         faults = ["A number is too large."]

@@ -1,0 +1,80 @@
+"""`mumu profile`, `profile_package` and the weight files' headers."""
+
+import ast
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from mumu_ingestion import RunError, profile_package
+from mumu_ingestion.session import BOOT_SCRIPT
+from mumu_ingestion.weight_headers import StoredWeights, count_stored_parameters
+from tests.reproduction.stand_ins import MACS_224, PARAMETERS, TORCH_MODEL, write_package
+
+
+def test_profile_package_needs_no_predictions_and_leaves_the_folder_as_it_was(tmp_path, images):
+    package = write_package(tmp_path / "p", images, model=TORCH_MODEL)
+    (package / "predictions.json").unlink()
+    before = set(package.rglob("*"))
+    profile = profile_package(package, sorted(images.rglob("*.jpg"))[:3])
+    assert (profile.parameters_m, profile.gflops_224) == (PARAMETERS / 1e6, MACS_224 / 1e9)
+    assert 0 < profile.latency_median_s <= profile.latency_p95_s
+    assert set(package.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("pass", "no PyTorch model"),
+        ("def predict(self, path): 1 / 0", r"(?s)img0.*ZeroDivision.*inference\.py"),
+    ],
+)
+def test_what_cannot_be_profiled_says_why(tmp_path, images, body, words):
+    with pytest.raises(RunError, match=words):
+        profile_package(write_package(tmp_path / "p", images, body), [images / "images/img0.jpg"])
+
+
+def test_the_command_says_what_a_reproduction_would_find(tmp_path, images, mumu):
+    package = write_package(tmp_path / "p", images, peak_memory_gb=0.001)
+    archive = shutil.make_archive(tmp_path / "team", "zip", package)
+    found = json.loads(mumu("profile", archive, "--json").stdout)
+    assert (found["parameters_m"], found["device"]) == (None, "cpu")
+    assert [reason["code"] for reason in found["reasons"]] == ["not_measured", "memory_understated"]
+    assert "memory_understated (review)" in mumu("profile", package, "--images", images).stdout
+
+
+TENSORS = save({"a": np.zeros((30, 20), np.float16), "b": np.zeros(7, np.float32)}, {"note": "x"})
+
+
+@pytest.mark.parametrize(
+    ("files", "parameters", "at_least"),
+    [
+        (
+            {"model/a.safetensors": TENSORS, "lib/b.safetensors": TENSORS, "model/._a.safetensors": b""},
+            1214,
+            1214,
+        ),
+        ({"model/a.safetensors": TENSORS, "model/b.pt": bytes(2**20 + 400)}, None, 707),
+        ({"model/a.safetensors": TENSORS + bytes(2**20)}, None, len(TENSORS) // 4),
+        ({"model/a.safetensors": TENSORS[:40]}, None, 0),
+        ({"model/a.safetensors": (2).to_bytes(8, "little") + b"[]"}, None, 0),
+    ],
+)
+def test_stored_parameters_come_from_headers_alone(tmp_path, files, parameters, at_least):
+    for name, content in files.items():
+        (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "p" / name).write_bytes(content)
+    shutil.make_archive(tmp_path / "p", "zip", tmp_path / "p")
+    expected = StoredWeights(parameters, sum(map(len, files.values())), at_least)
+    assert count_stored_parameters(tmp_path / "p") == count_stored_parameters(tmp_path / "p.zip") == expected
+
+
+def test_the_childs_code_needs_only_python_3_8_and_torch():
+    for path in BOOT_SCRIPT.parent.glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+        assert {name.partition(".")[0] for name in names} <= {*sys.stdlib_module_names, "torch"}
