@@ -142,7 +142,8 @@ def main() -> None:
         print(f"Ten times the rows cost {large / small:.1f} times the {unit.removesuffix('_s')} time.")
     ours, peer = tenth["import"], tenth["pycocotools, loading only"]
     print(
-        f"Import against the peer: {ours.cpu_s / peer.cpu_s:.1f} times the CPU, {ours.peak_gb / peer.peak_gb:.2f} the memory."
+        f"Import against the peer: {ours.cpu_s / peer.cpu_s:.1f} times the CPU, "
+        f"{ours.peak_gb / peer.peak_gb:.2f} the memory."
     )
     print("Every planted copy stayed with its original.")
 

@@ -12,6 +12,8 @@ from mumu_scoring.textfiles import check_format_version, convert, did_you_mean, 
 
 CHALLENGE_FORMAT = 1
 CHALLENGE_FILE = "challenge.json"
+ORGANIZER_FOLDER = "organizer"
+"""The secret reports of a cut challenge."""
 TRAIN, VALIDATION, PUBLIC_TEST, PRIVATE_TEST = SPLIT_NAMES = (
     "train",
     "validation",

@@ -7,6 +7,7 @@ import numpy as np
 
 from mumu_data.challenge import (
     CHALLENGE_FILE,
+    ORGANIZER_FOLDER,
     PRIVATE_TEST,
     PUBLIC_TEST,
     SPLIT_NAMES,
@@ -74,7 +75,7 @@ def _existing_demo(folder: Path) -> Challenge | None:
     if not (folder / CHALLENGE_FILE).is_file():
         return None
     challenge = load_challenge(folder)
-    if not challenge.generated:
+    if not challenge.generated or (folder / ORGANIZER_FOLDER).exists():
         raise MumuError(f"{folder} holds a real challenge, not the demo set. Name another place.")
     return challenge
 

@@ -13,15 +13,30 @@ Result = TypeVar("Result")
 _BATCH = 32
 
 
-def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[tuple[Item, Result]]:
-    """Yield each item with its result. Unlike Executor.map, this reads only a little ahead."""
+def map_in_order(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    is_slow: Callable[[Item], object] = lambda item: True,
+) -> Iterator[tuple[Item, Result]]:
+    """Yield each item with its result. Unlike Executor.map, this reads only a little ahead.
+
+    Quick items are done at once: for a single system call, changing threads costs more than the work.
+    """
+
+    def run(batch: list[Item]) -> list[tuple[Item, Result]]:
+        return [(item, function(item)) for item in batch]
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     remaining = iter(items)
     pending: deque[Future[list[tuple[Item, Result]]]] = deque()
     pool = ThreadPoolExecutor(cores)
     try:
         while batch := list(islice(remaining, _BATCH)):
-            pending.append(pool.submit(lambda batch: [(item, function(item)) for item in batch], batch))
+            if any(map(is_slow, batch)):
+                pending.append(pool.submit(run, batch))
+            else:
+                pending.append(Future())
+                pending[-1].set_result(run(batch))
             if len(pending) > 2 * cores:
                 yield from pending.popleft().result()
         while pending:

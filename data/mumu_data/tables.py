@@ -20,6 +20,7 @@ Grid = list[tuple[int, list[str]]]
 """Rows that are not blank, each with its number in the file."""
 
 _DELIMITERS = ",;\t|"
+_END = "end"
 _TITLE_ROWS = 30
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
@@ -86,12 +87,20 @@ def read_grids(path: Path) -> Iterator[Grid]:
         yield from _sheets(path)
         return
     text = read_text(path).rstrip("\x1a")
+    problem = None
     for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        # A quote that is left open swallows the rest of the file, and with it this last line.
+        reader = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=delimiter, skipinitialspace=True)
         try:
-            yield _without_blanks((reader.line_num, cells) for cells in reader)
-        except csv.Error as error:
-            raise MumuError(f"{path}, row {reader.line_num}: {error}. Is a quote left open?") from error
+            *grid, (_, last) = _without_blanks((reader.line_num, cells) for cells in reader)
+        except csv.Error:
+            last = []
+        if last == [_END]:
+            yield grid
+        else:
+            problem = f"{path} has a quote that is never closed, so its rows cannot be told apart."
+    if problem:
+        raise MumuError(problem)
 
 
 def _sheets(path: Path) -> list[Grid]:
@@ -117,7 +126,8 @@ def _text(cell: object) -> str:
 
 
 def _key(heading: str) -> str:
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", heading).casefold())
+    """Delimiters stay, or a line cut at the wrong one could pass for a heading."""
+    return re.sub(rf"[^\w{_DELIMITERS}]|_", "", unicodedata.normalize("NFKC", heading).casefold())
 
 
 def _headings(columns: Columns) -> dict[str, list[str]]:

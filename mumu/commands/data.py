@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from mumu.commands import data_import
-from mumu.commands.data_import import RulesFile, say_problems
+from mumu.commands.data_import import say_problems
+from mumu.commands.options import RulesFile
 from mumu.console import say, say_table, show_progress
 
 _Size = Annotated[int | None, typer.Option(min=0, help="Photos in this split.", show_default=False)]
@@ -40,7 +41,8 @@ def split(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the challenge in OUT.")] = False,
 ) -> None:
     """Cut train, validation, public test and private test from imported splits."""
-    from mumu_data.splitting.cut import CARD_FILE, ORGANIZER_FOLDER, REPORT_FILE, cut_challenge
+    from mumu_data.challenge import ORGANIZER_FOLDER
+    from mumu_data.splitting.cut import CARD_FILE, REPORT_FILE, cut_challenge
     from mumu_data.splitting.recipe import load_recipe
     from mumu_scoring.rules import NAMESPACES, load_rules
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from mumu.commands.options import RulesFile
 from mumu.console import note, say, show_progress
 from mumu_scoring.errors import MumuError
 
@@ -21,7 +22,6 @@ Images = Annotated[Path, typer.Option(help="The folder of images, which is linke
 Out = Annotated[Path | None, typer.Option(help="The split to write. Default: outputs/sources/NAME")]
 Name = Annotated[str | None, typer.Option(help="The source's name in the data card. Default: the format's.")]
 Licence = Annotated[str | None, typer.Option("--licence", "--license", help="Its credit and terms.")]
-RulesFile = Annotated[Path | None, typer.Option("--rules", help="Rules with another tag vocabulary.")]
 MappingFile = Annotated[
     Path | None, typer.Option("--mapping", help="Your edit of a `mumu data mappings` file.")
 ]

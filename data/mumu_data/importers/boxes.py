@@ -66,13 +66,10 @@ def _usable_boxes(
                 max(-x1, -y1, x2 - width, y2 - height) if math.isfinite(x1 + y1 + x2 + y2) else math.inf
             )
             x1, y1, x2, y2 = max(x1, 0.0), max(y1, 0.0), min(x2, width), min(y2, height)
-        x1, y1, x2, y2 = (
-            round(x1 * 100, 0) / 100,
-            round(y1 * 100, 0) / 100,
-            round(x2 * 100, 0) / 100,
-            round(y2 * 100, 0) / 100,
-        )
-        if overhang == math.inf or x2 <= x1 or y2 <= y1:
+        # To a hundredth of a pixel. For forty million values, round() is slow.
+        x1, y1 = (x1 * 100 + 0.5) // 1 / 100, (y1 * 100 + 0.5) // 1 / 100
+        x2, y2 = (x2 * 100 + 0.5) // 1 / 100, (y2 * 100 + 0.5) // 1 / 100
+        if overhang == math.inf or not (x1 < x2 and y1 < y2):
             report(BAD_BOX, entry.names[0], _describe(found.label, given, grid))
             # The object is there all the same, so finding it must not count as a mistake.
             entry.partial = sorted({*(entry.partial or ()), found.label})

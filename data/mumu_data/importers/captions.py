@@ -23,7 +23,7 @@ _FLICKR_LICENCE = (
 _CONCEPTUAL_LICENCE = (
     "Conceptual Captions (Google; Sharma et al. 2018). Free use with credit; images keep their owners' terms."
 )
-# The publisher's `name.jpg#0<tab>caption`, and its usual exports `name.jpg| 0| caption` and `name.jpg,caption`.
+# The publisher's `name.jpg#0<tab>caption`, and the exports `name.jpg| 0| caption` and `name.jpg,caption`.
 _FLICKR_LINE = (
     r'"?([^\t|,;#"]+\.(?:jpe?g|png))'
     r'(?:#\d+"?\s*[\s|,;]|"?\s*([\t|,;])\s*(?:"?\d+"?\s*(?:\2|\s{2}))?)(.*)'

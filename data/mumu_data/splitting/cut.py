@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_data.challenge import CHALLENGE_FILE, SPLIT_NAMES, TRAIN, write_challenge_info
+from mumu_data.challenge import CHALLENGE_FILE, ORGANIZER_FOLDER, SPLIT_NAMES, TRAIN, write_challenge_info
 from mumu_data.counts import LabelCounts
 from mumu_data.splitting.assignment import assign_photos
 from mumu_data.splitting.card import data_card, organizer_report
@@ -26,7 +26,6 @@ from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.rules import Rules
 
 CARD_FILE = "DATA_CARD.md"
-ORGANIZER_FOLDER = "organizer"
 REPORT_FILE = "REPORT.md"
 _TABLES = {
     "problems.csv": ("problem", "image", "details"),

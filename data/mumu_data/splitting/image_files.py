@@ -14,6 +14,7 @@ from mumu_scoring.degradations import degrade, eight_bit_rgb
 _JPEG_FORMATS = ("JPEG", "MPO")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 _PLAIN_JFIF = b"\xff\xe0\x00\x10JFIF\x00\x01\x01\x00\x00\x01\x00\x01\x00\x00"
+_STANDARD_HUFFMAN_TABLE = bytes((0, 2, 1, 3, 3, 2, 4, 3, 5, 5, 4, 4, 0, 0, 1, 125))
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _START_OF_SCAN, _END_OF_IMAGE, _ADOBE, _COMMENT = 0xDA, 0xD9, 0xEE, 0xFE
 _SAME_TIME = (1_767_225_600, 1_767_225_600)
@@ -44,7 +45,8 @@ def write_anonymous(content: bytes, stem: str) -> str:
 
 def degraded_file(source: str, tag: str, seed: bytes) -> bytes:
     """Encode the copy as its original is encoded, so that the header does not tell that it is one."""
-    with Image.open(source) as image:
+    content = Path(source).read_bytes()
+    with Image.open(io.BytesIO(content)) as image:
         copy = degrade(image, tag, np.random.default_rng(list(seed)))
         if not isinstance(image, JpegImagePlugin.JpegImageFile) or image.mode not in ("L", "RGB"):
             return _bare_png(copy)
@@ -55,7 +57,7 @@ def degraded_file(source: str, tag: str, seed: bytes) -> bytes:
             qtables=image.quantization,
             subsampling=JpegImagePlugin.get_sampling(image),
             progressive="progressive" in image.info,
-            optimize=False,
+            optimize=_STANDARD_HUFFMAN_TABLE not in content,
         )
     return encoded.getvalue()
 

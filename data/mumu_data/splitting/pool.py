@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -86,8 +86,9 @@ class Pool:
 
     def fill(self, report: Report, progress: Progress) -> None:
         for position, source in enumerate(self.sources):
-            inspect = _inspector(source.split.folder)
-            for record, image in map_in_order(inspect, self._annotated_records(position, report)):
+            for record, image in _with_fingerprints(
+                self._annotated_records(position, report), source.split.folder
+            ):
                 if isinstance(image, str):
                     report("missing or broken image, left out", record.image, image)
                 elif (record.width, record.height) != (image.width, image.height):
@@ -141,9 +142,14 @@ class Pool:
         self._ends.append(self._ends[-1] + self._scratch.write(self._encode(record)))
 
 
-def _inspector(folder: Path) -> Callable[[Record], Fingerprint | str]:
+def _with_fingerprints(records: Iterator[Record], folder: Path) -> Iterator[tuple[Record, Fingerprint | str]]:
+    """Only images that are new or have changed since the import are read."""
     stored = StoredFingerprints(folder)
-    return lambda record: stored.get(record.image) or take_fingerprint(record.image)
+    known = ((record, stored.get(record.image)) for record in records)
+    results = map_in_order(
+        lambda pair: pair[1] or take_fingerprint(pair[0].image), known, lambda pair: not pair[1]
+    )
+    return ((record, image) for (record, _), image in results)
 
 
 def _strata(record: Record) -> Iterator[Stratum]:

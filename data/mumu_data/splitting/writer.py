@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class SplitWriter:
     copies: int = 0
     sources: set[int] = field(default_factory=set)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.folder.name
 
@@ -74,9 +75,12 @@ class SplitWriter:
         copies = plan_copies(self.pool, photos, self.recipe.degraded, self.name, self.draws, self.rules)
         self.copies = len(copies)
         images = f"{self.folder}/images/"
-        for (record, _), suffix in map_in_order(
-            lambda job: self._place(*job, images), self._records(photos, copies)
-        ):
+        placed = map_in_order(
+            lambda job: self._place(*job, images),
+            self._records(photos, copies),
+            is_slow=lambda job: job[1] or self.name in TEST_SPLITS,
+        )
+        for (record, _), suffix in placed:
             record.image = f"images/{record.image_id}{suffix}"
             self.counts.add(record)
             self.progress(f"Writing {self.name}", self.counts.images, len(photos) + len(copies))
@@ -110,6 +114,8 @@ class SplitWriter:
             if self.name == TRAIN and not is_annotated(record):
                 self.report("only novel labels, left out of train", record.image, "")
                 continue
+            if self.name in TEST_SPLITS and self.pool.fingerprints["orientation"][photo[0]] > 1:
+                self.report("test image loses its EXIF rotation", record.image, "it is shown as stored")
             for origin in origins:
                 self.list_origin(self.name, image_id, *origin, fault)
             yield record, fault

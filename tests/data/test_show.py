@@ -1,0 +1,45 @@
+import pytest
+
+from mumu_scoring.split import LabelledObject
+from tests.data.helpers import make_source
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    labels = {"objects": [LabelledObject(MARKUP, (1, 1, 30, 30))], "captions": [MARKUP + "w" * 200]}
+    rows = {
+        "a": labels | {"tags": {"quality": ["compression_artifacts"]}},
+        "b": {"tags": {"quality": []}},
+        "c": {},
+    }
+    folder = make_source(tmp_path_factory.mktemp("show") / "private_test", rows, [MARKUP])
+    (folder / "images/c.jpg").unlink()
+    return folder
+
+
+def test_the_page_shows_counts_and_labels_as_text(data, split, tmp_path, open_page):
+    data("show", split, "--out", tmp_path / "page.html")
+    for width in (1200, 360):
+        page = open_page(tmp_path / "page.html", width)
+        assert [page.locator(part).count() for part in ("figure", "svg image", "svg rect", "img")] == [
+            3,
+            2,
+            1,
+            0,
+        ]
+        assert page.locator("tr", has_text="compression artifacts").inner_text().split()[-3:] == [
+            "1",
+            "1",
+            "0",
+        ]
+        assert all(text in page.inner_text("main") for text in (MARKUP, "secret labels", "could not be read"))
+
+
+def test_samples_can_be_picked_by_label(data, split, tmp_path):
+    data("show", split, "--out", tmp_path / "page.html", "--label", "Compression_Artifacts")
+    assert (tmp_path / "page.html").read_text().count("<figure>") == 1
+    assert 'Did you mean "blur"' in data(
+        "show", split, "--out", tmp_path / "page.html", "--label", "blurr", status=2
+    )

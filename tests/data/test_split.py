@@ -1,0 +1,262 @@
+import re
+import shutil
+from collections import Counter
+
+import pytest
+
+from mumu_data import load_challenge
+from mumu_data.splitting import writer
+from mumu_data.tags import set_tags
+from mumu_scoring.split import Category, LabelledObject, Record, load_split
+from tests.data.helpers import RULES, contents, make_source, picture, records, table, verdicts, written
+
+ANIMALS = ["ant", "bee", "cat", "cow", "dog", "eel", "elk", "fox", "hen", "owl"]
+SIZES = "--validation", 12, "--public-test", 12, "--private-test", 18
+
+
+def objects(*labels):
+    return [LabelledObject(label, (4, 4, 20, 20)) for label in labels]
+
+
+def origins(challenge):
+    return table(challenge / "organizer/origins.csv")
+
+
+def novel(challenge, split):
+    return {category.name for category in load_split(challenge / split).categories if category.novel}
+
+
+def public_text(challenge):
+    paths = [*challenge.glob("*.*"), *challenge.glob("train/*.*"), *challenge.glob("validation/*.*")]
+    return "\n".join(path.read_text() for path in paths).lower()
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    boxed = {f"zoo{n}": {"objects": objects(*ANIMALS)} for n in range(100)}
+    rated = {f"rated{n}": {"tags": {"quality": ["quality_good" if n % 2 else "blur"]}} for n in range(40)}
+    return [
+        make_source(folder / "zoo", boxed, ANIMALS),
+        make_source(folder / "texts", {f"text{n}": {"captions": ["A view."]} for n in range(60)}),
+        make_source(folder / "few", {f"few{n}": {"captions": ["A scene."]} for n in range(6)}),
+        make_source(folder / "rated", rated),
+    ]
+
+
+@pytest.fixture
+def cut(data, tmp_path):
+    def run(*options, out="challenge", key="k" * 32, status=0):
+        places = "--out", tmp_path / out, "--key", written(tmp_path / "key", key)
+        printed = data("split", *options, *places, status=status)
+        return printed if status else tmp_path / out
+
+    return run
+
+
+def test_sizes_are_exact_and_balanced_over_tasks_and_sources(cut, sources):
+    challenge = cut(*sources, *SIZES)
+    assert load_challenge(challenge).info.images == {
+        "train": 164,
+        "validation": 12,
+        "public_test": 12,
+        "private_test": 18,
+    }
+    private = Counter(record.source for record in records(challenge / "private_test").values())
+    assert private == {"zoo": 6, "rated": 6, "texts": 4, "few": 2}
+    assert any(record.source == "few" for record in records(challenge / "train").values())
+
+
+def test_default_sizes_scale_down_and_given_ones_do_not(cut, sources):
+    assert list(load_challenge(cut(*sources)).info.images.values()) == [104, 29, 29, 44]
+    scaled = cut(*sources, "--scale", 0.001, "--train", 50, out="scaled")
+    assert list(load_challenge(scaled).info.images.values()) == [50, 20, 20, 30]
+    assert "only 206 can be held out" in cut(*sources, "--validation", 207, out="large", status=2)
+
+
+def test_the_key_decides_the_tests_and_the_seed_validation(cut, sources):
+    options = *SIZES, "--novel", 0.6, "--degraded", 0.1
+    first = cut(*sources, *options, out="a")
+    again, other = cut(*sources[::-1], *options, out="b"), cut(*sources, *options, out="c", key="z" * 32)
+    assert {name for name, content in contents(first).items() if (again / name).read_bytes() != content} == {
+        "organizer/recipe.json"
+    }
+    assert contents(cut("--recipe", first / "organizer/recipe.json", out="d")) == contents(first)
+
+    def chosen(challenge, split):
+        return {row["source_id"] for row in origins(challenge) if row["split"] == split}
+
+    assert chosen(first, "validation") == chosen(other, "validation")
+    assert novel(first, "validation") == novel(other, "validation")
+    assert chosen(first, "validation") != chosen(cut(*sources, *options, "--seed", 1, out="e"), "validation")
+    for split in ("public_test", "private_test"):
+        assert chosen(first, split) != chosen(other, split) and novel(first, split) != novel(other, split)
+        assert not records(first / split).keys() & records(other / split).keys()
+    assert not any(b"k" * 32 in content for content in contents(first).values())
+
+
+def test_no_hidden_name_or_alias_reaches_participants(cut, tmp_path):
+    fixed = [
+        *map(Category, ["bear", "teddy bear", "pen", "pen/pencil", "kitchen", "yak"]),
+        Category("sofa", ("couch",)),
+        Category("wolf"),
+    ]
+    names = [category.name for category in fixed]
+    federated = {
+        f"a{n}": {
+            "objects": objects(*names[n % 2 :: 2]),
+            "absent": names[1 - n % 2 :: 2],
+            "partial": names[n % 2 :: 2],
+        }
+        for n in range(40)
+    }
+    typed = ["wolves", "red couch", "yak's horn", "teddy bears", "grass"]
+    genome = make_source(
+        tmp_path / "typed", {f"yak{n}": {"objects": objects(*typed), "absent": []} for n in range(20)}, typed
+    )
+    written(genome / "import.json", {"free_text": True})
+    sizes = "--validation", 0, "--public-test", 12, "--private-test", 12
+    challenge = cut(make_source(tmp_path / "fixed", federated, fixed), genome, *sizes, "--novel", 1)
+    public, private = novel(challenge, "public_test"), novel(challenge, "private_test")
+    assert public | private == {"teddy bear", "yak", "sofa", "wolf"} and not public & private
+    assert not re.search("teddy|yak|sofa|couch|wolf|wolves", public_text(challenge))
+    assert not list(challenge.glob("*/images/*yak*")) and "grass" in public_text(challenge)
+    assert not any(name in (challenge / "public_test/annotations.jsonl").read_text() for name in private)
+
+
+def test_a_recipe_names_novel_categories_and_drops_captions(cut, tmp_path):
+    rows = {
+        n: {"objects": objects("fox", "hen", "pen"), "captions": ["Two Foxes.", "A hen."]} for n in range(12)
+    }
+    make_source(tmp_path / "farm", rows, ["fox", "hen", "pen", "pen/pencil"])
+    recipe = "sources: [farm]\nnovel: {share: 0, validation: [hen], private_test: [%s], captions: %s}"
+    kept = cut("--recipe", written(tmp_path / "r.yaml", recipe % ("Fox", "report")))
+    assert (novel(kept, "validation"), novel(kept, "private_test")) == ({"hen"}, {"fox"})
+    assert {o.label for record in records(kept / "train").values() for o in record.objects} == {"pen"}
+    mentions = table(kept / "organizer/caption-mentions.csv")
+    assert {row["image_id"] for row in mentions} == {*records(kept / "train"), *records(kept / "validation")}
+    assert {row["caption"] for row in mentions} == {"Two Foxes."}
+    assert "fox" not in public_text(
+        cut("--recipe", written(tmp_path / "r.yaml", recipe % ("fox", "drop")), "--overwrite")
+    )
+    for name, message in (("pen", "alias"), ("hen", "twice"), ("foxx", 'Did you mean "fox"')):
+        assert message in cut(
+            "--recipe", written(tmp_path / "r.yaml", recipe % (name, "drop")), "--overwrite", status=2
+        )
+
+
+def test_the_organizers_own_images_and_their_public_copies_go_to_the_test(cut, sources, tmp_path):
+    rows = {f"own{n}": {"objects": objects("dog", "okapi")} for n in range(3)}
+    rows["own0"] |= {"picture": "zoo5", "size": (128, 96)}
+    own = make_source(tmp_path / "studio", rows, ["dog", "okapi"])
+    challenge = cut(*sources, *SIZES, "--private-test-from", own, "--novel", 0)
+    assert {row["split"] for row in origins(challenge) if row["source_id"] in (*rows, "zoo5")} == {
+        "private_test"
+    }
+    assert len(records(challenge / "private_test")) == 18 and novel(challenge, "private_test") == {"okapi"}
+    assert not re.search("okapi|studio", public_text(challenge))
+
+
+def test_two_sources_with_one_set_name_keep_their_own_categories(cut, tmp_path):
+    folders = [
+        make_source(
+            tmp_path / name, {name: {"objects": [], "covers": "coco"}}, [Category(name, sets=("coco",))]
+        )
+        for name in ("cat", "dog")
+    ]
+    train = load_split(cut(*folders, "--novel", 0) / "train")
+    assert [train.checked_categories(record) == {record.source} for record in train.records()] == [True, True]
+
+
+def test_lookalikes_stay_together_but_only_sure_copies_share_labels(cut, tmp_path):
+    frames = {
+        f"{n}-{copy}": {"picture": n, "quality": 90 - copy, "captions": [f"{n}-{copy}"]}
+        for n in range(12)
+        for copy in range(2)
+    }
+    rated = {
+        f"r{n}": {"picture": n, "quality": 10, "tags": {"quality": ["compression_artifacts"]}}
+        for n in range(12)
+    }
+    dead_links = {f"dead{n}": {"picture": "unavailable", "captions": ["Anything."]} for n in range(11)}
+    challenge = cut(
+        make_source(tmp_path / "video", frames | dead_links),
+        make_source(tmp_path / "rated", rated),
+        "--scale",
+        0.0003,
+    )
+    assert len({(re.search(r"\d+", row["source_id"])[0], row["split"]) for row in origins(challenge)}) == 12
+    assert len({row["image_id"] for row in origins(challenge)}) == 36
+    assert Counter(row["problem"] for row in table(challenge / "organizer/problems.csv")) == {
+        "placeholder image, left out": 11
+    }
+
+
+def test_degraded_copies_stay_with_sound_originals_and_cover_every_tag(cut, sources):
+    challenge = cut(*sources, *SIZES, "--degraded", 0.2)
+    rows = origins(challenge)
+    originals = {row["source_id"]: row for row in rows if not row["degradation"]}
+    for split in ("train", "validation", "public_test", "private_test"):
+        found = records(challenge / split)
+        seen = {pair for record in found.values() for pair in verdicts(record).items()}
+        assert seen == {(tag, applies) for tag in RULES.tags["quality"] for applies in (True, False)}
+        for copy in (row for row in rows if row["degradation"] and row["split"] == split):
+            assert found[copy["image_id"]].tags == {"quality": [copy["degradation"]]}
+            assert found[originals[copy["source_id"]]["image_id"]].tags == {"quality": ["quality_good"]}
+
+
+def test_an_image_that_changed_since_the_import_is_read_again(cut, run_import, tmp_path):
+    make_source(tmp_path, {name: {} for name in "abcd"})
+    source = run_import(
+        "flickr30k", "--captions", written(tmp_path / "c.txt", "\n".join(f"{n}.jpg#0\t{n}" for n in "abcd"))
+    )
+    shutil.copy(tmp_path / "images/a.jpg", tmp_path / "images/b.jpg")
+    (tmp_path / "images/c.jpg").unlink()
+    picture("d", (9, 9)).save(tmp_path / "images/d.jpg")
+    challenge = cut(source)
+    assert [record.captions for record in records(challenge / "train").values()] == [["a", "b"]]
+    assert len(table(challenge / "organizer/problems.csv")) == 2
+
+
+def test_the_card_names_labels_that_cannot_be_scored(cut, tmp_path):
+    partly = Record("a", "a", 1, 1)
+    set_tags(partly, {("event", "wedding"): True}, RULES)
+    rows = {
+        n: {"objects": objects("<b>|"), "tags": partly.tags, "unchecked_tags": partly.unchecked_tags}
+        for n in range(8)
+    }
+    card = (
+        cut(make_source(tmp_path / "s", rows, ["<b>|", "gnu"]), "--validation", 3, "--novel", 0)
+        / "DATA_CARD.md"
+    ).read_text()
+    for line in (
+        "with few: event:wedding (3).",
+        "scores well: event:wedding (0).",
+        "without objects: gnu.",
+        r"few: \<b\>\| (3).",
+    ):
+        assert line in card
+
+
+def test_a_stopped_run_leaves_the_earlier_challenge_whole(cut, sources, tmp_path, monkeypatch):
+    before = contents(cut(*sources, *SIZES))
+    assert "--overwrite" in cut(*sources, status=2)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(writer, "write_anonymous", stop)
+    cut(*sources, "--overwrite", status=130)
+    assert contents(tmp_path / "challenge") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["challenge", "key"]
+
+
+def test_keys_are_made_private_and_weak_or_misplaced_ones_refused(data, cut, sources, tmp_path):
+    data("split", sources[2], "--out", tmp_path / "new")
+    assert (tmp_path / "new.key").stat().st_mode & 0o777 == 0o600
+    assert "could be guessed" in cut(sources[2], key="mumu2026", status=2)
+    assert "could ship" in data(
+        "split", sources[2], "--out", tmp_path / "x", "--key", tmp_path / "x/key", status=2
+    )
+    assert "named twice" in cut(sources[2], sources[2], status=2)
+    assert "did you mean `sizes`" in cut("--recipe", written(tmp_path / "r.yaml", "size: {}"), status=2)
