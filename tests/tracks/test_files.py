@@ -86,6 +86,8 @@ def test_a_last_line_that_was_cut_short_is_reported(qa):
         (LINES + LINES, 'line 9 repeats the id "0" of answers, line 1'),
         (LINES[:-20] + "\n" + LINES, "line 8 is not valid JSON"),
         (LINES + '{"question_id": 99, "response": "A"}', r'line 9 has an unknown id.*"99"'),
+        (LINES[:-2] + ",}\n", "line 8 is not valid JSON"),
+        (LINES[:-1] + ",\n", "line 8 is not valid JSON"),
         (LINES + '{"response": "A"}', "line 9 has no `id`"),
         (LINES.replace("model_outputs", "output"), "line 1 has no `response`"),
         (LINES.replace('"w"', '"v"'), "other options than the data for 8 of 8"),
@@ -102,6 +104,15 @@ def test_faults_name_their_place(content, message):
     data = write_lines(Path("test.jsonl"), mmlu_rows(8))
     with pytest.raises(MumuError, match=message):
         score_answers("mmlu-pro", saved(content), data=data)
+
+
+def test_a_cut_anywhere_in_the_last_line_loses_only_that_line():
+    last = json.dumps(
+        {"id": 2, "a": {"b": [-1.5e3, None, True]}, "response": '答 {"x}\\'}, ensure_ascii=False
+    ).encode()
+    for length in range(1, len(last)):
+        (file,) = read_record_files(saved(b'{"id": 1}\n' + last[:length]))
+        assert ([record.values for record in file.records], file.cut_short) == ([{"id": 1}], True)
 
 
 def test_unpacking_has_a_limit():

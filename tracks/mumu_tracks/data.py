@@ -148,7 +148,7 @@ def _read(files: Sequence[Path]) -> list[Record]:
             records += read_parquet(file)
             continue
         for part in read_record_files(file):
-            if any("cut short" in note for note in part.notes):
+            if part.cut_short:
                 raise MumuError(f"The last line of {part.name} was cut short. Copy the data again.")
             records += part.records
     return records

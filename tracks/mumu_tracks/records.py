@@ -18,6 +18,7 @@ from mumu_scoring.textfiles import detect_encoding
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".zip")
 _DEFAULT_BYTE_LIMIT = 8 << 30
 _DEEPEST_NESTING = 4
+_SHOWN_CHARACTERS = 40
 _ARCHIVE_FAULTS = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError, UnicodeError)
 
 
@@ -36,6 +37,7 @@ class RecordFile:
     """The file's path. For a member of a ZIP it runs through the archive."""
     records: list[Record]
     notes: list[str]
+    cut_short: bool = False
 
 
 def is_concealed(relative: PurePosixPath | Path) -> bool:
@@ -136,7 +138,7 @@ def _parse(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
 def _parse_lines(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
     # Not splitlines(), which also cuts at U+2028 inside a reply.
     lines = text.rstrip("\0\x1a \t\r\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    records, notes = [], []
+    records: list[Record] = []
     for number, line in enumerate(lines, start=1):
         if not (content := line.lstrip("\ufeff").strip()):
             continue
@@ -144,14 +146,24 @@ def _parse_lines(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
         try:
             values = json.loads(content)
         except (ValueError, RecursionError) as error:
-            if number < len(lines) or not content.startswith("{"):
-                raise MumuError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}.") from error
-            notes.append(f"{where}, the last, was cut short and is left out.")
-            continue
+            if number == len(lines) and _ends_early(content, error):
+                note = f"{where}, the last, was cut short and is left out."
+                return RecordFile(name, records, [note], cut_short=True)
+            raise MumuError(
+                f"{where} is not valid JSON: {getattr(error, 'msg', error)}. Each line must hold one record "
+                f"and nothing else, and this one begins: {content[:_SHOWN_CHARACTERS]}"
+            ) from error
         if not isinstance(values, dict):
             raise MumuError(f"{where} is not a JSON object. Each line must hold one record.")
         records.append(Record(values, where, folder))
-    return RecordFile(name, records, notes)
+    return RecordFile(name, records, [])
+
+
+def _ends_early(line: str, error: Exception) -> bool:
+    """Whether a line is the beginning of a record, and not a whole one with a mistake in it."""
+    if not isinstance(error, json.JSONDecodeError) or not line.startswith("{") or error.msg == "Extra data":
+        return False
+    return not line.endswith("}") or error.pos >= len(line) or error.msg.startswith("Unterminated")
 
 
 def json_line(values: dict[str, Any]) -> bytes:
