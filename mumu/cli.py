@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mumu.console import note, say, show_notices
+from mumu.console import note, say, show_notices, tolerate_any_text
 from mumu_scoring.errors import NOT_TO_BLAME, MumuError, OrganizerError
 from mumu_scoring.version import __version__
 
@@ -60,6 +60,7 @@ def run(arguments: Sequence[str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 for success, 1 for a failed submission or verdict, 2 for any other fault."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    tolerate_any_text()
     show_notices()
     try:
         _build_app(arguments[0] if arguments else None)(arguments, prog_name="mumu")

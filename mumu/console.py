@@ -1,5 +1,6 @@
 """Terminal output. Markup is off, so that users' text stays text."""
 
+import io
 import json
 import logging
 import re
@@ -52,6 +53,12 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def tolerate_any_text() -> None:
+    """Spell out what the terminal's encoding lacks, instead of failing on a name such as "Ärzte"."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def show_notices() -> None:

@@ -21,12 +21,13 @@ _FEWEST_BYTES_PER_PARAMETER = 0.25
 def read_verdicts(folder: Path) -> dict[str, Verdict]:
     """The verdicts in a folder and below it, by their submission's digest."""
     paths = [folder] if folder.is_file() else sorted(folder.rglob(VERDICT_FILE))
+    # A rerun that was killed leaves the team's own files in a hidden scratch folder.
+    paths = [path for path in paths if not any(part[0] == "." for part in path.relative_to(folder).parts)]
     if not paths:
         raise MumuError(f"There is no {VERDICT_FILE} in {folder}. `mumu reproduce` writes one.")
     verdicts: dict[str, Verdict] = {}
     sources: dict[str, Path] = {}
     for path in paths:
-        # A rerun's folder holds the team's own files, and one of them could be named like a verdict.
         if any(other.parent in path.parent.parents for other in paths):
             logger.warning("%s is left out: it lies inside the folder of another verdict.", path)
             continue

@@ -123,7 +123,7 @@ class Split:
         """Stream the records, checking each. With `rules`, their tags are checked as well."""
         path = self.folder / ANNOTATIONS_FILE
         seen: set[str] = set()
-        for line, record in read_json_lines(path, Record):
+        for line, record in read_json_lines(path, Record, strict=False):
             problem = "this image_id is repeated." if record.image_id in seen else self._problem(record)
             if problem := problem or (record.tag_problem(rules) if rules else None):
                 raise MumuError(f'{path}, line {line} (image "{record.image_id}"): {problem}')

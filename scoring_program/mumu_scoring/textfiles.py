@@ -73,9 +73,12 @@ def read_json(path: Path) -> Any:
         raise MumuError(f"{path} is not valid JSON: {error}.") from error
 
 
-def read_json_lines(path: Path, row_type: type[T]) -> Iterator[tuple[int, T]]:
-    """Yield each line's number and its value as a `row_type`. Blank lines are passed over."""
-    decoder = msgspec.json.Decoder(row_type)
+def read_json_lines(path: Path, row_type: type[T], *, strict: bool = True) -> Iterator[tuple[int, T]]:
+    """Yield each line's number and its value as a `row_type`. Blank lines are passed over.
+
+    Without `strict`, 640.0 and "640" are the integer 640, and 1 is true.
+    """
+    decoder = msgspec.json.Decoder(row_type, strict=strict)
     with open_text(path) as text:
         for number, line in enumerate(text, start=1):
             # Files joined with `cat` keep each part's byte-order mark.

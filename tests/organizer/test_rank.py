@@ -180,6 +180,7 @@ def test_verdicts_bring_measured_figures(tmp_path, upload, rank):
     honest = upload("honest", range(45))
     judge(honest, "pass", measured=Figures(0.001, 18.5, 4, "cpu"))
     judge(honest, "fail", folder="heavy/package")
+    judge(honest, "fail", folder="killed/.scratch-1/package")
     judge(upload("advised", range(20)), "fail", advisory=True)
     ranking = rank(verdicts=tmp_path / "reruns")
     assert teams(ranking) == ["honest", "heavy", "advised", "x"]

@@ -39,6 +39,11 @@ def test_fix_mends_lists_and_keeps_the_original(tmp_path, mumu):
     assert "kept the 300 highest-scoring of 301" in done.stdout
 
 
+def test_any_text_prints_on_any_terminal(tmp_path, mumu):
+    path = write_json(tmp_path / "p.json", document([prediction("a", caption="一只狗")]))
+    assert "\\u72d7" in mumu("validate", path, status=1, env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_fix_decides_nothing(tmp_path):
     content = document(
         [prediction("a", [box("dog", 9, 9, 1, 1, score=2)]), prediction("a", caption="Another.")]

@@ -45,6 +45,7 @@ def test_bad_rules_name_their_cause(tmp_path, text, words):
 def test_a_split_as_people_save_it_gives_the_same_reference(tmp_path, encoding):
     clean = make_reference(tmp_path / "clean", records=LABELS)
     lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in reversed(LABELS))
+    lines = lines.replace("640", "640.0")
     files = {
         "annotations.jsonl": lines.encode(encoding),
         "categories.json": json.dumps(CATEGORIES).encode(encoding),

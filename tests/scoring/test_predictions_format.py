@@ -104,6 +104,7 @@ def test_each_fault_is_named_alone(check, path, value, kind, words):
         ((*DETECTION, "bbox_xyxy"), [0.1, 0.1, 0.5, 1], ["normalized_boxes"]),
         ((*FIRST, "caption"), "a 狗在沙发上", ["caption_script"]),
         ((*DETECTION, "mask"), {"counts": [1]}, ["unknown_key"]),
+        ((*DETECTION, "label"), "dog\x00", ["label_control"]),
         (("team",), "x", ["unknown_key"]),
     ],
 )

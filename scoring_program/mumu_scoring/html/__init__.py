@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,16 @@ def render_page(template: Path, /, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["axis_end"] = _axis_end
     return environment.get_template(template.name).render(**values)
+
+
+def _axis_end(largest: float) -> float:
+    """The end of an axis from 0 that holds `largest` and has four round steps."""
+    if largest <= 0:
+        return 4
+    unit = 10.0 ** math.floor(math.log10(largest / 4))
+    return next(4 * step * unit for step in (1, 1.5, 2, 2.5, 4, 5, 7.5, 10, 15) if 4 * step * unit >= largest)
 
 
 def thumbnail_uri(path: Path, longest_side: int = 480) -> str | None:

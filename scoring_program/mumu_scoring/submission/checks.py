@@ -140,6 +140,10 @@ def _check_labels(submission: Submission, rules: Rules, findings: Findings) -> N
         if faulty.any():
             _fault_detections(submission, faulty[submission.label_numbers], kind, describe, advice, findings)
 
+    for label in submission.labels:
+        if text_rules.CONTROL.search(label):
+            example = f"The label {quoted(label)} holds a control character."
+            findings.warn("label_control", example, "It may then match no category. Strip it.")
     check("label_empty", lambda label: not label.strip(), "is empty", "Name the object, or drop the box.")
     check("label_case", lambda label: label != label.lower(), "is not lower-case", f"{FIX} lowers them.")
     check(

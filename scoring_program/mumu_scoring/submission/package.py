@@ -129,10 +129,10 @@ def _list_zip(archive: zipfile.ZipFile, zip_bytes: int, limits: UploadLimits, fi
     entries = archive.infolist()
     _check_totals(len(entries), sum(entry.file_size for entry in entries), limits)
     sizes = [(quoted(entry.filename), entry.file_size, entry.compress_size) for entry in entries]
-    for name, unpacked, packed in [*sizes, ("The ZIP", sum(size[1] for size in sizes), zip_bytes)]:
+    for what, unpacked, packed in [*sizes, ("The ZIP", sum(size[1] for size in sizes), zip_bytes)]:
         if unpacked > max(_HARMLESS_BYTES, packed * limits.expansion_ratio):
             ratio = unpacked // max(packed, 1)
-            example = f"{name} expands {ratio:,} times; the limit is {limits.expansion_ratio:g}."
+            example = f"{what} expands {ratio:,} times; the limit is {limits.expansion_ratio:g}."
             raise Unreadable(
                 "expansion_ratio", example, "Remove padding, or store it uncompressed: `zip -0`."
             )
