@@ -71,7 +71,7 @@ def read_table(path: Path | str, required: Columns, optional: Columns = ()) -> l
             likeness = 1000 * (len(needed) - len(missing)) + len(header)
             nearest = max(nearest, (likeness, missing, header), key=lambda candidate: candidate[0])
     found = f"The nearest row has: {', '.join(nearest[2])[:200]}." if nearest[2] else "It is empty."
-    raise MumuError(f"{path} has no header with the column {' and '.join(nearest[1])}. {found}")
+    raise MumuError(f"{path} has no header with the column {', '.join(nearest[1])}. {found}")
 
 
 def read_grids(path: Path) -> Iterator[Grid]:

@@ -178,6 +178,17 @@ def test_every_fault_is_counted_and_listed(run_import, tmp_path):
     assert found["other"].objects is None
 
 
+def test_ids_and_flags_that_were_written_as_decimals(run_import, tmp_path):
+    make_images(tmp_path / "images", ["a.jpg"])
+    document = {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 64.0, "height": 48.0}],
+        "annotations": [{"image_id": 1.0, "category_id": 2.0, "iscrowd": 1.0, "bbox": [1, 1, 9, 9]}],
+        "categories": [{"id": 2, "name": "dog"}],
+    }
+    (found,) = records(run_import("coco", "--instances", written(tmp_path / "i.json", document)))["a"].objects
+    assert (found.label, found.crowd) == ("dog", True)
+
+
 def test_captions_join_boxes_by_file_name_and_not_by_id(run_import, tmp_path):
     make_images(tmp_path / "images", ["a.jpg", "b.jpg"])
     captions = {

@@ -22,6 +22,7 @@ def test_both_flickr30k_samples(run_import, tmp_path, shared_data):
     "text",
     [
         '1.jpg#0\t2 dogs , "Rex" too',
+        '1.jpg#0\t2 dogs , "Rex" too\tchecked',
         'image_name| comment_number| comment\n1.jpg| 0| 2 dogs , "Rex" too',
         'image,caption\r\n1.jpg,"2 dogs , ""Rex"" too"\r\n',
         '\ufeff"1.JPG#0";"2 dogs , ""Rex"" too"',
@@ -56,6 +57,12 @@ def test_conceptual_captions_pairs_each_download_with_its_row(run_import, tmp_pa
     out = run_import("conceptual-captions", *options)
     assert {record.image: record.captions for record in records(out).values()} == expected
     assert problems(out) == {"missing image, left out": 20}
+
+
+def test_a_broken_row_never_shifts_numbered_images(run_import, tmp_path):
+    make_images(tmp_path / "images", ["0.jpg", "1.jpg", "2.jpg"])
+    path = written(tmp_path / "c.tsv", 'a\thttp://x/a\n"b\nb"\thttp://x/b\nc\thttp://x/c')
+    assert "line 2" in run_import("conceptual-captions", "--captions", path, "--first-row", 0, status=2)
 
 
 def test_the_challenges_own_files(run_import, tmp_path):

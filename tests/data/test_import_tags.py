@@ -66,6 +66,8 @@ def test_live_export_and_matrices_give_the_same_split(run_import, tmp_path, shar
     )
     for scores in (tmp_path, written(tmp_path / "swapped.csv", swapped)):
         assert records(run_import("live-challenge", "--scores", scores)) == found
+    deviations = written(tmp_path / "d.csv", "\n".join(",".join(row[:2]) for row in rows))
+    assert "its deviations" in run_import("live-challenge", "--scores", deviations, status=2)
 
 
 def test_places_mapping_has_every_class_and_never_contradicts_the_publisher(shared_data):
@@ -121,11 +123,11 @@ def test_a_mapping_can_be_exported_edited_and_used(run_import, data, tmp_path):
     assert "already exists" in data("mappings", "--out", tmp_path / "maps", status=2)
     mapping = tmp_path / "maps/live-challenge.csv"
     make_images(tmp_path / "images", ["1.bmp"])
-    options = "--scores", written(tmp_path / "s.csv", "name,MOS\n1.bmp,10"), "--mapping", mapping
-    written(mapping, mapping.read_text() + "mos,,20,blur,\n")
+    options = "--scores", written(tmp_path / "s.csv", "name,MOS\n1.bmp,35"), "--mapping", mapping
+    written(mapping, mapping.read_text() + "mos,,40,blur,\n")
     assert verdicts(records(run_import("live-challenge", *options))["1"]) == {
         "blur": True,
         "quality_good": False,
     }
-    written(mapping, mapping.read_text() + "mos,,20,noisy,\n")
+    written(mapping, mapping.read_text() + "mos,,40,noisy,\n")
     assert 'Did you mean "noise"' in run_import("live-challenge", *options, status=2)

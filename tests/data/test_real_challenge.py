@@ -1,4 +1,4 @@
-"""The COCO sample from import to a scored submission, with copies of its photos planted in a second source."""
+"""The COCO sample from import to a scored submission, with copies planted in a second source."""
 
 import json
 import re

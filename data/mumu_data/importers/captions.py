@@ -51,8 +51,14 @@ def read_flickr30k(report: Report, path: Path) -> Source:
             image = convert(item, _KarpathyImage, f"{path} is not dataset_flickr30k.json")
             captions.setdefault(image.filename, []).extend(sentence.raw for sentence in image.sentences)
     else:
+        names: dict[str, str] = {}
         for line in matching_lines(path, _FLICKR_LINE, "1000092795.jpg#0<tab>A caption .", report):
-            captions.setdefault(line[1].strip(), []).append(unquoted(line[3]))
+            name = names.setdefault(line[1].strip().casefold(), line[1].strip())
+            text = unquoted(line[3])
+            # A tab ends the caption, unless it stood within quotes.
+            captions.setdefault(name, []).append(
+                text if text != line[3].strip() else unquoted(text.partition("\t")[0])
+            )
     return Source(
         "flickr30k", _FLICKR_LICENCE, (Entry([name], captions=texts) for name, texts in captions.items())
     )
@@ -71,7 +77,7 @@ def _conceptual_entries(
     report: Report, path: Path, images: ImageFolder, first_row: int | None
 ) -> Iterator[Entry]:
     downloads = _Downloads(images, first_row)
-    rows = list(_conceptual_rows(path, report))
+    rows = list(_conceptual_rows(path, report, by_position=first_row is not None))
     if not rows:
         raise MumuError(f"No line of {path} has the form `caption<tab>URL`. Is it the right file?")
     url_names = Counter(_url_name(url) for url in {url for _, _, url in rows})
@@ -89,12 +95,17 @@ def _conceptual_entries(
     yield from (Entry([file], captions=texts) for file, texts in captions.items())
 
 
-def _conceptual_rows(path: Path, report: Report) -> Iterator[tuple[int, str, str]]:
-    """Rows count from 0 at the first caption. A damaged one keeps its number, so that none shifts."""
+def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterator[tuple[int, str, str]]:
+    """Rows count from 0 at the first caption. Where only position ties them to images, none may be in doubt."""
     row = 0
     for number, line in numbered_lines(path):
         if found := _CONCEPTUAL_LINE.fullmatch(line):
             yield row, unquoted(found[1]), found[2]
+        elif by_position and (row or ("\t" in line and "url" not in line.lower())):
+            raise MumuError(
+                f"{path}, line {number} is not `caption<tab>URL`, so the numbers of the later rows are in "
+                "doubt. Use the file that the images were downloaded with."
+            )
         else:
             report(UNREADABLE_ROW, f"{path.name}, line {number}", line[:120])
         row += bool(found or row)

@@ -40,8 +40,8 @@ class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id | None = None
     bbox: Any = None
-    iscrowd: bool | None = None
-    ignore: bool | None = None
+    iscrowd: float | bool | None = None
+    ignore: float | bool | None = None
     caption: str | None = None
 
 

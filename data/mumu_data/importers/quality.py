@@ -38,6 +38,7 @@ _SPAQ_SCENES = (
     "others",
 )
 _COLUMNS = {"koniq10k": ("mos",), "live-challenge": ("mos",), "spaq": _SPAQ_SCORES + _SPAQ_SCENES}
+_LARGEST_DEVIATION = 30
 _PRACTICE_IMAGE = re.compile(r"t\d\.bmp", re.IGNORECASE)
 
 
@@ -103,7 +104,13 @@ def spaq_scores(scores: Path, scenes: Path | None) -> Iterator[tuple[str, Scores
 
 def live_scores(path: Path, report: Report) -> Iterator[tuple[str, Scores]]:
     native = path.is_dir() or path.suffix.lower() == ".mat"
-    for image, mos in _live_matrices(path if path.is_dir() else path.parent) if native else _live_table(path):
+    scores = _live_matrices(path if path.is_dir() else path.parent) if native else _live_table(path)
+    if scores and max(mos for _, mos in scores) <= _LARGEST_DEVIATION:
+        raise MumuError(
+            f"No score in {path} is above {_LARGEST_DEVIATION}, but LIVE's MOS runs to 100. "
+            "Are these its deviations, or scores on another scale?"
+        )
+    for image, mos in scores:
         if _PRACTICE_IMAGE.fullmatch(image):
             report("practice image, left out", image, "shown to train the raters")
         else:

@@ -149,6 +149,8 @@ class _Import:
                 f"{self.problems[kind]:,} x {kind} ({text})" for kind, text in self.first_problems.items()
             ]
             raise MumuError(f"No image could be imported: {'; '.join(causes) or 'the labels name none'}.")
+        if not any(self.counts[kind] for kind in ("tagged images", "boxes", "captions")):
+            _log.warning("No image got a label. Is the mapping empty, or are all the boxes bad?")
         if self.problems[CLIPPED_BOX] > self.counts["boxes"] / 4:
             _log.warning(
                 "Many boxes reach past the edge. Are they x1, y1, x2, y2, and not x, y, width, height?"
