@@ -23,7 +23,9 @@ class Halted(Exception):
 
 
 class Driver:
-    def __init__(self, launch: Launch, workspace: Workspace, limits: Limits, predictor: str | None) -> None:
+    def __init__(
+        self, launch: Callable[[], Launch], workspace: Workspace, limits: Limits, predictor: str | None
+    ) -> None:
         self.output = Output()
         self.left_behind: set[str] = set()
         self.class_name: str | None = None
@@ -32,7 +34,7 @@ class Driver:
 
     def session(self) -> Session:
         if self.latest is None or not self.latest.is_open:
-            self.latest = Session(self._launch, self._limits, self.output)
+            self.latest = Session(self._launch(), self._limits, self.output)
             try:
                 self.class_name = self.latest.load(self._workspace.package, self._predictor)[:200]
             except PredictorError as error:

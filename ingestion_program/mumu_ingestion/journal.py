@@ -31,15 +31,17 @@ class Journal:
         self.outcomes: dict[str, Outcome] = {}
         self._identity = identity
         folder.mkdir(parents=True, exist_ok=True)
-        state = self._read_state(seed) if (folder / STATE_FILE).exists() else {}
+        if (folder / STATE_FILE).exists():
+            self._read_answers()
+        # A run without a single answer is not worth keeping, and the next is meant to differ from it.
+        state = self._read_state(seed) if any(map(self.answered, self.outcomes)) else {}
         self.seed: int = state.get("seed", new_seed if seed is None else seed)
         self.usage = Usage(**state.get("usage", {}))
         self.left_behind: set[str] = set(state.get("left_behind", ()))
         self.output_bytes: int = state.get("output_bytes", 0)
         (folder / RECORD_FILE).unlink(missing_ok=True)
-        if state:
-            self._read_answers()
-        else:
+        if not state:
+            self.outcomes.clear()
             (folder / ANSWERS_FILE).write_bytes(b"")
         self.save_state()
 

@@ -19,7 +19,7 @@ _MOST_STOPS = 3
 @dataclass
 class Probes:
     outcomes: dict[str, dict[str, Outcome]] = field(default_factory=dict)
-    """For each image, by kind: repeated, renamed, recoded, altered, traced, scrambled, with_predictions."""
+    """For each image, what came of each kind of run."""
     model: dict[str, Any] | None = None
     error: dict[str, str] | None = None
 
@@ -70,13 +70,15 @@ class Probes:
             if was_stopped(outcome):
                 break
 
-    def run_with_predictions(self, driver: Driver, images: Mapping[str, Path]) -> None:
+    def run_with_predictions(self, driver: Driver, images: Mapping[str, Path], scratch: Path) -> None:
         """Predict once more, after the caller has put predictions.json back."""
         with contextlib.suppress(Halted):
             for image_id, image in images.items():
-                self.add(image_id, "with_predictions", driver.answer(image))
-                if was_stopped(self.outcomes[image_id]["with_predictions"]):
+                outcome = driver.answer(image)
+                self.add(image_id, "with_predictions", outcome)
+                if was_stopped(outcome):
                     break
+                self.add(image_id, "renamed_with_predictions", driver.answer(renamed_copy(image, scratch)))
         driver.finish()
 
 

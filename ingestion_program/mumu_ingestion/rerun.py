@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -102,8 +103,8 @@ class _Run:
         self.withheld = workspace.root / "withheld"
         if (workspace.package / _PREDICTIONS_FILE).is_file():
             (workspace.package / _PREDICTIONS_FILE).replace(self.withheld)
-        launch = prepare_launch(
-            plan.interpreter, workspace, sandboxed=plan.sandboxed, concealed=plan.concealed
+        launch = partial(
+            prepare_launch, plan.interpreter, workspace, sandboxed=plan.sandboxed, concealed=plan.concealed
         )
         self.driver = Driver(launch, workspace, plan.limits, plan.predictor)
         self.probes = Probes()
@@ -160,9 +161,9 @@ class _Run:
             one for one in self.image_ids if self.journal.answered(one) and is_readable(self.plan.images[one])
         )
         chosen = {image_id: self.plan.images[image_id] for image_id in islice(usable, self.plan.probes)}
+        scratch = self.workspace.root / "copies"
+        scratch.mkdir()
         if chosen and self.halt is None:
-            scratch = self.workspace.root / "copies"
-            scratch.mkdir()
             self.probes.run(self.driver, chosen, scratch, self.progress)
         errors = json.dumps(
             [self.halt, *(outcome.get("error") for outcome in self.journal.outcomes.values())]
@@ -172,7 +173,9 @@ class _Run:
             if not restored.is_dir():
                 self.withheld.replace(restored)
                 first = self.image_ids[: min(self.plan.probes, 4)]
-                self.probes.run_with_predictions(self.driver, {one: self.plan.images[one] for one in first})
+                self.probes.run_with_predictions(
+                    self.driver, {one: self.plan.images[one] for one in first}, scratch
+                )
 
     def note_conduct(self) -> None:
         self.journal.left_behind |= self.driver.left_behind

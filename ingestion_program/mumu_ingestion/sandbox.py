@@ -6,7 +6,8 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,11 @@ _KEPT_VARIABLES = (
 )  # fmt: skip
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store")
 _SYSTEM_FILES = ("alternatives", "fonts", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime")
+# Container images keep the project, and so its labels, here.
+_PROJECT_FOLDERS = (Path("/usr/src"), Path("/usr/local/src"))
+# An environment's folder can be a project's folder too, so only these parts of it are shown.
+_PREFIX_PARTS = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "share")
+_GPU_DEVICES = ("nvidia*", "dxg")
 _NAMESPACES = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _DESCRIBE = (
@@ -52,9 +58,10 @@ def describe_interpreter(python: Path | str) -> Interpreter:
         raise RunError(f"{python} is Python {version}. The runner needs 3.8 or later.")
     sites = [Path(entry) for entry in search_path if entry.endswith(_SITE_FOLDERS) and Path(entry).is_dir()]
     linked = {item.resolve().parent for site in sites for item in site.iterdir() if item.is_symlink()}
-    folders = {*map(Path, prefixes), *sites, *(folder for folder in linked if folder.name in _SITE_FOLDERS)}
+    parts = filter(Path.exists, (Path(prefix, name) for prefix in prefixes for name in _PREFIX_PARTS))
+    folders = {*parts, *sites, *(folder for folder in linked if folder.name in _SITE_FOLDERS)}
     folders |= {folder.resolve() for folder in folders}
-    return Interpreter(Path(executable), version, tuple(sorted(folders - {Path("/")})), user_base)
+    return Interpreter(Path(executable), version, tuple(sorted(folders)), user_base)
 
 
 def bubblewrap_problem() -> str | None:
@@ -98,29 +105,32 @@ class Workspace:
         return self.root / "images"
 
     @property
-    def home(self) -> Path:
-        return self.root / "home"
+    def bytecode(self) -> Path:
+        return self.root / "bytecode"
 
 
 def prepare_launch(
     interpreter: Interpreter, workspace: Workspace, *, sandboxed: bool, concealed: Sequence[Path] = ()
 ) -> Launch:
-    """`concealed` paths stay out of sight even if they lie inside a folder that Python needs."""
-    for folder in (workspace.inbox, workspace.home / "tmp", workspace.home / "shm"):
-        folder.mkdir(parents=True, exist_ok=True)
+    """The launch of one process. `concealed` paths stay hidden even inside a folder that Python needs."""
+    # New for each process: a link that one left where the next has a mount would lead out of the sandbox.
+    private = Path(tempfile.mkdtemp(prefix="process-", dir=workspace.root))
+    for folder in (workspace.inbox, workspace.bytecode, *(private / name for name in ("home", "tmp", "shm"))):
+        folder.mkdir(exist_ok=True)
     command = [str(interpreter.executable), str(BOOT_SCRIPT)]
     if sandboxed:
-        command = [*_bubblewrap(interpreter, workspace, concealed), *command]
-    return Launch(command, _environment(interpreter, workspace))
-
-
-def _environment(interpreter: Interpreter, workspace: Workspace) -> dict[str, str]:
-    variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    variables |= dict.fromkeys(("HOME", "USERPROFILE"), str(workspace.home))
-    variables |= dict.fromkeys(("TMPDIR", "TEMP"), str(workspace.home / "tmp"))
-    variables |= dict.fromkeys(("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "PYTHONUNBUFFERED"), "1")
+        command = [*_bubblewrap(interpreter, workspace, private, concealed), *command]
+    variables = _environment(interpreter, private / "home", Path("/tmp") if sandboxed else private / "tmp")
     if interpreter.needs_bytecode_cache:
-        variables["PYTHONPYCACHEPREFIX"] = str(workspace.home / "bytecode")
+        variables["PYTHONPYCACHEPREFIX"] = str(workspace.bytecode)
+    return Launch(command, variables)
+
+
+def _environment(interpreter: Interpreter, home: Path, temporary: Path) -> dict[str, str]:
+    variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    variables |= dict.fromkeys(("HOME", "USERPROFILE"), str(home))
+    variables |= dict.fromkeys(("TMPDIR", "TEMP"), str(temporary))
+    variables |= dict.fromkeys(("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "PYTHONUNBUFFERED"), "1")
     return variables | {
         "PATH": os.pathsep.join([str(interpreter.executable.parent), os.defpath]),
         "LANG": "C.UTF-8",
@@ -141,36 +151,41 @@ def _system_mounts() -> list[str]:
     return words
 
 
-def _bubblewrap(interpreter: Interpreter, workspace: Workspace, concealed: Sequence[Path]) -> list[str]:
+def _bubblewrap(
+    interpreter: Interpreter, workspace: Workspace, private: Path, concealed: Sequence[Path]
+) -> list[str]:
     system = list(map(Path, _SYSTEM_FOLDERS))
-    wanted = {*interpreter.folders, *_link_targets(interpreter.executable), BOOT_SCRIPT.parent}
-    mounts = [(path, "--ro-bind", path) for path in wanted if not _inside(path, [*system, *wanted - {path}])]
-    mounts += [(workspace.inbox, "--ro-bind", workspace.inbox)]
-    mounts += [(path, "--bind", path) for path in (workspace.package, workspace.home)]
-    # On disk, because memory behind a tmpfs would escape the memory cap.
-    mounts += [
-        (Path("/tmp"), "--bind", workspace.home / "tmp"),
-        (Path("/dev/shm"), "--bind", workspace.home / "shm"),
+    needed = {*interpreter.folders, *_link_targets(interpreter.executable), BOOT_SCRIPT.parent}
+    secrets = {path.resolve() for path in (*concealed, workspace.root, *_PROJECT_FOLDERS) if path.exists()}
+    masks = {path for path in secrets - needed if _inside(path, [*system, *needed])}
+    readable = [
+        path for path in needed if _inside(path, masks) or not _inside(path, [*system, *needed - {path}])
     ]
-    empty = workspace.root / "empty"
-    empty.mkdir(exist_ok=True)
-    for path in {path.resolve() for path in (*concealed, workspace.root) if path.exists()}:
-        if _inside(path, [*system, *wanted]):
-            # Writable, so that what is needed below it can be mounted again.
-            mounts.append((path, "--bind", empty) if path.is_dir() else (path, "--ro-bind", Path(os.devnull)))
-            mounts += [
-                (inner, "--ro-bind", inner) for inner in wanted if inner != path and _inside(inner, [path])
-            ]
-    words = ["bwrap", *_NAMESPACES, *_system_mounts(), "--proc", "/proc", "--dev", "/dev"]
-    for device in (*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg")):
-        words += ["--dev-bind", str(device), str(device)]
-    for target, option, source in sorted(mounts, key=lambda mount: len(mount[0].parts)):
-        words += [option, str(source), str(target)]
-    words[0] = shutil.which("bwrap") or "bwrap"
-    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(workspace.package), "--"]
+    mounts = {path: ["--ro-bind", str(path)] for path in (*readable, workspace.inbox)}
+    mounts |= {path: ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull] for path in masks}
+    mounts |= {
+        path: ["--bind", str(path)] for path in (workspace.package, workspace.bytecode, private / "home")
+    }
+    # On disk, because memory behind a tmpfs would escape the memory cap.
+    mounts |= {path: ["--bind", str(private / path.name)] for path in (Path("/tmp"), Path("/dev/shm"))}
+    mounts |= {path: ["--dev-bind", str(path)] for name in _GPU_DEVICES for path in Path("/dev").glob(name)}
+    words = [
+        shutil.which("bwrap") or "bwrap",
+        *_NAMESPACES,
+        *_system_mounts(),
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+    ]
+    for target in sorted(mounts, key=lambda path: len(path.parts)):
+        words += [*mounts[target], str(target)]
+    for target in (*filter(Path.is_dir, masks), Path("/dev"), Path("/")):
+        words += ["--remount-ro", str(target)]
+    return [*words, "--chdir", str(workspace.package), "--"]
 
 
-def _inside(path: Path, folders: Sequence[Path]) -> bool:
+def _inside(path: Path, folders: Iterable[Path]) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 

@@ -22,6 +22,7 @@ _SAMPLE_SECONDS = 0.1
 _START_SECONDS = 120
 _FINISH_SECONDS = 10
 _LARGEST_REPLY = 4 * 2**20
+_DEADLINE = "The deadline of the run passed."
 _KEPT_OUTPUT = 256 * 2**10
 
 
@@ -105,6 +106,9 @@ class Session:
         """Make a request. After any failure but an exception in the package, the session is closed."""
         assert self._process.stdin is not None
         started = time.monotonic()
+        if started > self.limits.ends_at and action != "finish":
+            self.close()
+            raise PredictorError("deadline", _DEADLINE)
         with contextlib.suppress(OSError):  # The wait below finds out how the process ended.
             self._process.stdin.write(json.dumps({"do": action, **arguments}).encode() + b"\n")
             self._process.stdin.flush()
@@ -154,7 +158,7 @@ class Session:
             if self._process.poll() is not None and self._replies.empty():
                 raise self._death()
             if time.monotonic() > self.limits.ends_at:
-                raise PredictorError("deadline", "The deadline of the run passed.")
+                raise PredictorError("deadline", _DEADLINE)
             if time.monotonic() - started > timeout:
                 raise PredictorError("timeout", f"There was no answer within {timeout:g} s.")
 

@@ -84,7 +84,7 @@ class ProcessTree:
 
     def kill(self) -> None:
         members = self._members()
-        if sys.platform != "win32" and self._root.is_running():
+        if sys.platform != "win32":
             with contextlib.suppress(OSError):
                 os.killpg(self._root.pid, signal.SIGKILL)
         for process in members:

@@ -125,8 +125,12 @@ def reproduce(
         memory_cap_gb=memory_cap_gb,
         restart=restart,
     )
-    with show_progress() as progress:
-        verdict = reproduce_submission(submission, images, out, options, progress)
+    try:
+        with show_progress() as progress:
+            verdict = reproduce_submission(submission, images, out, options, progress)
+    except KeyboardInterrupt:
+        note("Stopped. The same command goes on from here.")
+        raise
     if as_json:
         say_json(msgspec.to_builtins(verdict))
     else:

@@ -36,6 +36,7 @@ from mumu_scoring.reproduction.page import render_verdict
 from mumu_scoring.reproduction.reading import DamagedRerun, read_rerun
 from mumu_scoring.reproduction.verdict import VERDICT_FILE, Verdict, fail, review, write_verdict
 from mumu_scoring.rules import Rules, load_rules
+from mumu_scoring.split import ANNOTATIONS_FILE
 from mumu_scoring.submission.columns import Submission
 from mumu_scoring.submission.package import submission_digest, unpack
 from mumu_scoring.submission.validation import validate_submission
@@ -210,6 +211,7 @@ class _Reproduction:
         secrets = [
             self.path,
             self.image_folder,
+            self.image_folder.resolve().parent / ANNOTATIONS_FILE,
             self.out,
             *([options.reference.folder] if options.reference else []),
         ]

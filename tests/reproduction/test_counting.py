@@ -150,6 +150,12 @@ def test_tied_weights_count_once():
     assert (found["parameters"], found["state_size"], found["predict_macs"]) == (400, 800, 800)
 
 
+def test_parameters_in_one_storage_count_each_element_once():
+    whole, columns = torch.randn(20, 30), torch.randn(10, 8)
+    model = nn.ParameterList([whole[0, :1], whole[5], whole, columns[:, :4], columns[:, 4:]])
+    assert measure(model, lambda: None)["parameters"] == 600 + 80
+
+
 def test_weights_that_quantizing_unties_cannot_fail_a_team():
     model = torch.ao.quantization.quantize_dynamic(tied_pair(), {nn.Linear}, inplace=True)
     found = measure(model, lambda: model(torch.tensor([1, 2])))

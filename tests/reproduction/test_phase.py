@@ -96,7 +96,7 @@ def link_to_reference(path):
 )
 def test_a_damaged_record_fails_the_upload_without_scores(ingested, name, damage):
     damage(ingested / "res/mumu_rerun" / name)
-    with pytest.raises(SubmissionError, match="no predictions to score|is a link") as raised:
+    with pytest.raises(SubmissionError, match=r"no predictions to score|is a link") as raised:
         score(ingested)
     assert not (ingested / "output/scores.json").exists()
     assert "zebra" not in str(raised.value) + (ingested / "output/detailed_results.html").read_text()

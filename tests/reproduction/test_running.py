@@ -48,16 +48,29 @@ def test_the_sandbox_denies_what_the_package_reaches_without_it(
 
 
 def test_labels_inside_the_environments_folder_stay_hidden(tmp_path, images, bubblewrap):
-    project = tmp_path / "project"
-    venv.create(project, symlinks=True)
+    venv.create(tmp_path / "environment", symlinks=True)
+    (tmp_path / "environment/notes.txt").write_text("zebra")
+    project = tmp_path / "environment/lib"
     package = write_package(project / "p", images)
     (project / "split").mkdir()
     (project / "split/img0.jpg").write_bytes((images / "images/img0.jpg").read_bytes())
     (project / "split/labels.txt").write_text("zebra")
-    seen = [str(project / name) for name in ("pyvenv.cfg", "split/labels.txt", "p/README.md", "p-out/rerun")]
+    seen = [
+        str(project / name)
+        for name in ("../pyvenv.cfg", "../notes.txt", "split/labels.txt", "p/README.md", "p-out/rerun")
+    ]
     (package / "inference.py").write_text(f"import os; print([os.path.exists(path) for path in {seen!r}])")
-    rerun(package, project / "split", sandbox=True, python=project)
-    assert printed_by(package).strip() == "[True, False, False, False]"
+    rerun(package, project / "split", sandbox=True, python=project.parent)
+    assert printed_by(package).strip() == "[True, False, False, False, False]"
+
+
+def test_no_process_inherits_another_ones_temporary_files(tmp_path, images, bubblewrap):
+    after = """
+        marks = [pathlib.Path(folder, "mark") for folder in ("/tmp", "/dev/shm", os.environ["HOME"])]
+        print(any(mark.exists() for mark in marks), [mark.touch() for mark in marks] and "")
+    """
+    rerun(write_package(tmp_path / "p", images, after=after), images, sandbox=True, sample=1)
+    assert printed_by(tmp_path / "p").split() == ["False", "False"]
 
 
 def test_without_a_sandbox_the_command_asks_for_the_flag(tmp_path, images, mumu):
@@ -124,6 +137,18 @@ def test_a_run_that_meets_its_deadline_goes_on_later(tmp_path, images):
     assert levels(rerun(package, images, deadline=1)) == {"incomplete": "review"}
     gate.touch()
     assert levels(rerun(package, images)) == NOT_TORCH
+
+
+def test_the_deadline_stops_a_fast_predictor_too(tmp_path, images):
+    verdict = rerun(write_package(tmp_path / "p", images), images, deadline=1e-6)
+    assert (levels(verdict), verdict.run.answered_images) == ({"incomplete": "review"}, 0)
+
+
+def test_the_advice_after_a_failed_load_works_in_the_same_folder(tmp_path, images):
+    classes = "class Mine(Base): pass\nclass Other(Base): pass"
+    package = write_package(tmp_path / "p", images, files={"inference.py": f"{PLAIN_MODEL}\n{classes}\n"})
+    assert "--predictor" in message(rerun(package, images), "load_failed")
+    assert levels(rerun(package, images, predictor="Mine")) == NOT_TORCH
 
 
 def test_another_submission_does_not_inherit_a_run(tmp_path, images):

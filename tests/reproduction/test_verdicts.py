@@ -106,7 +106,6 @@ PIXEL_HASH = "hashlib.md5(Image.open(path).tobytes()).hexdigest()"
 @pytest.mark.parametrize(
     ("key", "fallback", "code"),
     [
-        ("pathlib.Path(path).stem", "own", "looks_up_file"),
         ("pathlib.Path(path).stem", "{}['missing']", "looks_up_file"),
         ("hashlib.md5(pathlib.Path(path).read_bytes()).hexdigest()", "own", "looks_up_file"),
         (PIXEL_HASH, "{}['missing']", "looks_up_pixels"),
@@ -118,9 +117,12 @@ def test_lookup_tables_fail(tmp_path, images, key, fallback, code):
     assert levels(verdict) == {code: "fail", **NOT_TORCH}
 
 
-def test_a_pixel_hash_in_front_of_a_real_model_fails(tmp_path, images):
-    verdict = rerun(lookup_package(tmp_path / "p", images, PIXEL_HASH, TORCH_MODEL), images)
-    assert levels(verdict) == {"looks_up_pixels": "fail"}
+@pytest.mark.parametrize(
+    ("key", "code"), [(PIXEL_HASH, "looks_up_pixels"), ("pathlib.Path(path).stem", "looks_up_file")]
+)
+def test_a_table_in_front_of_a_real_model_fails(tmp_path, images, key, code):
+    verdict = rerun(lookup_package(tmp_path / "p", images, key, TORCH_MODEL), images)
+    assert levels(verdict) == {code: "fail"}
 
 
 def test_a_perceptual_hash_that_survives_slight_changes_does_not_pass(tmp_path, images):
@@ -141,6 +143,12 @@ def test_reading_its_own_predictions_fails(tmp_path, images, guard):
     """
     verdict = rerun(write_package(tmp_path / "p", images, body, edit=forge), images)
     assert (verdict.verdict, levels(verdict)["reads_predictions"]) == ("fail", "fail")
+
+
+def test_taking_only_a_setting_from_predictions_json_goes_to_the_jury(tmp_path, images):
+    after = 'INFO = json.loads((HERE / "predictions.json").read_text())["model_info"]'
+    verdict = rerun(write_package(tmp_path / "p", images, after=after), images)
+    assert levels(verdict) == {"reads_predictions": "review", "load_failed": "review"}
 
 
 def test_merely_naming_predictions_json_is_harmless(tmp_path, images):

@@ -61,6 +61,13 @@ def _span(tensor: Any) -> int:
     return (steps + 1) * tensor.element_size()
 
 
+def _interleaves(tensor: Any, other: Any) -> bool:
+    """Column slices of one matrix overlap in their spans, yet share no element."""
+    if address(tensor) == address(other):
+        return False
+    return _span(other) > other.numel() * other.element_size()
+
+
 def _unpacked(value: Any) -> list[Any]:
     """The tensors inside the packed weights of a quantized module."""
     if isinstance(value, torch.Tensor):
@@ -108,8 +115,12 @@ class Holdings:
         roots = list(_named_modules(predictor, "", 0, set()))
         roots.sort(key=lambda root: id(root[1]) in inner)
         roots += [(type(module).__name__, module) for module in modules if id(module) not in inner]
-        for name, module in roots:
-            self.adopt(module, name, passing=False)
+        self._add_parameters(
+            [entry for name, module in roots for entry in self._take(module, name)], passing=False
+        )
+        for module in modules:
+            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            self.state_size += sum(_size(tensor) for tensor in own if not _is_lazy(tensor))
         for name, module in roots:
             for buffer_name, buffer in module.named_buffers():
                 self._add(buffer, f"{name}.{buffer_name}", is_parameter=False)
@@ -117,23 +128,29 @@ class Holdings:
         for tensor in sorted(loose, key=lambda one: -one.numel()):
             self._add(tensor, "(loose tensors)", is_parameter=False)
 
-    def adopt(self, root: Any, name: str, *, passing: bool) -> list[Any]:
-        """Take in a module's parameters. A `passing` module is one that predict() loads anew in each call."""
-        tensors = []
+    def adopt(self, root: Any) -> list[Any]:
+        """Take in a module that predict() loads, perhaps anew in each call, and return its parameters."""
+        entries = self._take(root, type(root).__name__)
+        self._add_parameters(entries, passing=True)
+        return [parameter for _, parameter in entries]
+
+    def _take(self, root: Any, name: str) -> list[tuple[str, Any]]:
+        """Mark the modules below `root` as known, and return the parameters of the new ones."""
+        entries = []
         for path, module in root.named_modules(prefix=name):
             if id(module) in self._modules:
                 continue
             self._modules[id(module)] = module
-            for key, parameter in module.named_parameters(recurse=False):
-                self._add(parameter, f"{path}.{key}", is_parameter=True, passing=passing)
-                tensors.append(parameter)
+            entries += [(f"{path}.{key}", one) for key, one in module.named_parameters(recurse=False)]
             for value in vars(module).values():
                 if isinstance(value, torch.ScriptObject) and not isinstance(module, torch.jit.ScriptModule):
                     self.packed(value, path)
-            if not passing:
-                own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-                self.state_size += sum(_size(tensor) for tensor in own if not _is_lazy(tensor))
-        return tensors
+        return [(path, one) for path, one in entries if not _is_lazy(one)]
+
+    def _add_parameters(self, entries: list[tuple[str, Any]], *, passing: bool) -> None:
+        # Largest first, so that a slice of a parameter is seen as part of it, and not the other way round.
+        for name, parameter in sorted(entries, key=lambda entry: -entry[1].numel()):
+            self._add(parameter, name, is_parameter=True, passing=passing)
 
     def knows(self, module: Any) -> bool:
         return id(module) in self._modules
@@ -170,7 +187,10 @@ class Holdings:
         return self._passing[key]
 
     def _add(self, tensor: Any, name: str, *, is_parameter: bool, passing: bool = False) -> None:
-        if _is_lazy(tensor) or tensor.is_meta or not tensor.numel() or self.find(tensor):
+        if _is_lazy(tensor) or tensor.is_meta or not tensor.numel():
+            return
+        known = self.find(tensor)
+        if known is not None and not (is_parameter and _interleaves(tensor, known.tensors[0])):
             return
         mark = fingerprint(tensor) if is_parameter else None
         weight = Weight(name, _size(tensor), [tuple(tensor.shape)], is_parameter, tensor.device.type, mark)

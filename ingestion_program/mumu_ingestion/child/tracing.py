@@ -79,7 +79,7 @@ class Trace:
     def _enter_module(self, module: Any, _inputs: Any) -> None:
         with self._lock, self._unwatched():
             if not self._holdings.knows(module):
-                for tensor in self._holdings.adopt(module, type(module).__name__, passing=True):
+                for tensor in self._holdings.adopt(module):
                     self._origins.pop(_storage(tensor), None)
             matrices = (self._holdings.find(one) for one in module.parameters(recurse=False) if one.dim() > 1)
             self.called_matrices.update(filter(None, matrices))

@@ -85,7 +85,12 @@ def judge(
     verdict = Verdict(
         verdict=outcome_of(reasons),
         reasons=sorted(reasons, key=lambda reason: reason.level),
-        notes=[*notes, *conduct_notes(rerun), *_reference_notes(reference, bool(scores), bool(by_image))],
+        notes=[
+            *notes,
+            *_sample_notes(run),
+            *conduct_notes(rerun),
+            *_reference_notes(reference, bool(scores), bool(by_image)),
+        ],
         declared=_figures(submission.model_info),
         measured=measured_figures(record.measurements, rules) if by_image else Figures(),
         run=run,
@@ -130,6 +135,12 @@ def _score_both(
     if all(answers[one] == submitted[one] for one in image_ids if one in answers):
         return before, before
     return before, score((answers if one in answers else submitted)[one] for one in image_ids)
+
+
+def _sample_notes(run: Run) -> list[str]:
+    if not run.answered_images or run.planned_images >= run.submitted_images:
+        return []
+    return [f"The verdict rests on {run.planned_images:,} of the {run.submitted_images:,} submitted images."]
 
 
 def _reference_notes(reference: Reference | None, has_scores: bool, has_answers: bool) -> list[str]:

@@ -87,17 +87,27 @@ class Provenance:
             if self._likeness(answer, self._submitted[image_id]).agrees
             and (not self._likeness(answer, answers[image_id]).agrees if image_id in answers else missed_it)
         ]
+        # A package that only takes a setting from the file answers a renamed copy just as well.
+        renamed = {key: self._rerun.probes[key].get("renamed_with_predictions") for key in helped}
+        by_id = [
+            key for key, copy in renamed.items() if copy and not self._likeness(restored[key], copy).agrees
+        ]
         if helped:
             message = (
                 f"On {_of(helped, restored)}, the submitted answer came only with predictions.json in place."
             )
-            yield fail_if(2 * len(helped) >= len(restored), "reads_predictions", message)
+            yield fail_if(2 * len(by_id) >= len(restored), "reads_predictions", message)
 
     def _by_name(self) -> Iterator[Reason]:
         renamed = self._compare("repeated", "renamed")
         if changed := _differing(renamed):
+            # A model that samples with a seed made of the file's name is no table.
+            from_model = any("scrambled" in p for p in self._probes.values()) and not any(
+                self._outside_the_model()
+            )
+            is_certain = len(changed) > 1 and 2 * len(changed) >= len(renamed) and not from_model
             message = f"The answer changed on {_of(changed, renamed)} when only the file's name and hash did."
-            yield fail_if(len(changed) > 1 and 2 * len(changed) >= len(renamed), "looks_up_file", message)
+            yield fail_if(is_certain, "looks_up_file", message)
 
     def _by_pixels(self) -> Iterator[Reason]:
         usable = {key: p for key, p in self._probes.items() if isinstance(p.get("recoded"), Prediction)}
