@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from mumu.commands.options import skipped_metrics
 from mumu.console import say
 from mumu_scoring.errors import MumuError
 
@@ -26,7 +27,9 @@ def setup(
     rules: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A rules file that names another image-text model.")
     ] = None,
-    skip: Annotated[str, typer.Option(metavar="NAMES", help="Leave out spice, clipscore or both.")] = "",
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="spice,clipscore", help="Engines to leave out.")
+    ] = None,
 ) -> None:
     """Download and check what the caption metrics need, so that scoring works offline."""
     from mumu_scoring.captions import install_engines
@@ -34,7 +37,7 @@ def setup(
     from mumu_scoring.rules import load_rules
     from mumu_scoring.textfiles import did_you_mean
 
-    skipped = set(skip.lower().replace(",", " ").split())
+    skipped = set(skipped_metrics(skip))
     for name in sorted(skipped.difference(_OPTIONAL)):
         raise MumuError(
             f'--skip takes {" and ".join(_OPTIONAL)}, not "{name}".{did_you_mean(name, _OPTIONAL)}'

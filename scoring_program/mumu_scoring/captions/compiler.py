@@ -29,7 +29,7 @@ class NoCompilerError(OrganizerError):
 def compiled_driver(
     pattern: str, jars: Sequence[Path], watch: Watch, resources: Mapping[str, bytes] | None = None
 ) -> Path:
-    """The folder with the classes of the sources that `pattern` matches, and with the files in `resources`."""
+    """The folder with the classes of the sources that `pattern` matches, and the files in `resources`."""
     sources = sorted(_SOURCES.glob(pattern))
     resources = resources or {}
     name = hashlib.sha256(repr((_digest(sources), sorted(resources))).encode()).hexdigest()[:16]
@@ -51,9 +51,9 @@ def _compile(
         status, output = run_java(java_command(*BRIEF_RUN, *_JAVAC, *arguments), watch, _STAGE)
         if status and "jdk.compiler not found" in output:
             raise NoCompilerError(
-                "SPICE compiles a small driver once, and this Java has no compiler. Install a JDK (Debian and "
-                "Ubuntu: apt install default-jdk-headless), or run `mumu setup` on a machine that has one and "
-                f"copy its cache to {cache_folder()}."
+                "SPICE compiles a small driver once, and this Java has no compiler. Install a JDK "
+                "(Debian and Ubuntu: apt install default-jdk-headless), or run `mumu setup` on a machine "
+                f"that has one and copy its cache to {cache_folder()}."
             )
         if status or not _files(Path(scratch)):
             raise java_failure(_STAGE, status, output)

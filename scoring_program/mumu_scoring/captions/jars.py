@@ -87,7 +87,8 @@ def spice_jars() -> list[Path]:
         ]
         fault = f"{damaged[0]} is damaged" if damaged else f"it is not in {cache_folder()}"
         raise OrganizerError(
-            f"SPICE needs CoreNLP 3.6.0, and {fault}. Run `mumu setup`, or point MUMU_CACHE at a cache that has it."
+            f"SPICE needs CoreNLP 3.6.0, and {fault}. "
+            "Run `mumu setup`, or point MUMU_CACHE at a cache that has it."
         )
     libraries = [_stock_libraries() / name for name in _SPICE_LIBRARIES]
     # CoreNLP comes first: SPICE's manifest also names a copy beside it, which may be another.
@@ -157,7 +158,8 @@ def _download(jars: Path) -> None:
                 failures.append(f"\n  {name}: {error}")
     raise OrganizerError(
         f"SPICE needs CoreNLP 3.6.0, which could not be downloaded.{''.join(failures)}\n"
-        f"Put {' and '.join(jar.name for jar in CORENLP)} into a folder and run `mumu setup --corenlp FOLDER`."
+        f"Put {' and '.join(jar.name for jar in CORENLP)} into a folder "
+        "and run `mumu setup --corenlp FOLDER`."
     )
 
 

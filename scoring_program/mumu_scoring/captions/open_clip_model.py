@@ -96,7 +96,8 @@ def _load_built_in(rules: ClipRules) -> tuple[Any, Any]:
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(model))
         raise unavailable(
             rules,
-            f"`pretrained` is no tag of this model ({tags}) and no file, here or in {cache_folder() / 'models'}.",
+            f"`pretrained` is no tag of this model ({tags}) "
+            f"and no file, here or in {cache_folder() / 'models'}.",
         )
     if not _is_torchscript(path):
         return open_clip.create_model_from_pretrained(model, str(path))

@@ -28,7 +28,7 @@ def tokenize(captions: Sequence[str], watch: Watch) -> list[str]:
 
 
 def tokenize_without_driver(captions: Sequence[str], watch: Watch) -> list[str]:
-    """The same through the tokenizer's own command line, which is slower: it needs a file for each caption."""
+    """The same through the tokenizer's own command line, which is slower: each caption is a file."""
 
     def in_batches(lines: list[bytes]) -> list[bytes]:
         starts = range(0, len(lines), _FILES_AT_ONCE)

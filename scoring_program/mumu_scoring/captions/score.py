@@ -70,7 +70,7 @@ def score_captions(
     scores = CaptionScores()
     if index.images == 1:
         scores.warnings.append(
-            "Only one image has captions, so every n-gram has an inverse document frequency of 0 and CIDEr is 0."
+            "Only one image has captions, so no n-gram is rarer than another and CIDEr is 0."
         )
     for part in job.watch.run_together(stages).values():
         scores.per_image |= part.per_image
@@ -116,8 +116,8 @@ def _score_clip(job: _Job, rules: CaptionRules, index: store.Index, audited: boo
         raise OrganizerError(str(error)) from error
     if model.fingerprint != index.clip_fingerprint:
         raise OrganizerError(
-            f"The weights of {rules.clip.model} on this machine are not those that the reference was prepared with. "
-            "Install the same weights, or prepare the reference again."
+            f"The weights of {rules.clip.model} on this machine are not those that the reference "
+            "was prepared with. Install the same weights, or prepare the reference again."
         )
     values = clipscore.clip_scores(job.captions, images, model, rules.clip, job.watch, plain=audited)
     return CaptionScores({"clipscore": values}, {"clipscore": model.engine})

@@ -1,4 +1,4 @@
-"""SPICE (Anderson et al. 2016): the original's parser rules, scene graphs and matching, through our driver."""
+"""SPICE (Anderson et al. 2016): the original's rules, scene graphs and matching, through our driver."""
 
 import gzip
 import logging
@@ -28,8 +28,8 @@ Tuples = list[list[str]]
 
 _HEAP = "-XX:MaxRAMPercentage=60"
 
-# SPICE's pronoun rules load a table of the genders of names, and never read it. That takes half of
-# the start-up time, so an empty one (Java's serialized Collections.emptyMap) stands before it on the class path.
+# SPICE's pronoun rules load a table of the genders of names, and never read it. That takes half of the
+# start-up time, so an empty one (a serialized Collections.emptyMap) stands before it on the class path.
 _STAND_INS = "stand-ins"
 _EMPTY_MAP = b"\xac\xed\x00\x05sr\x00\x1ejava.util.Collections$EmptyMapY6\x14\x85Z\xdc\xe7\xd0\x02\x00\x00xp"
 _RESOURCES = {

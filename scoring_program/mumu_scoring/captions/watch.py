@@ -32,7 +32,8 @@ class Watch:
             raise _StoppedError
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise OrganizerError(
-                f"{stage} did not finish before the deadline. Allow more time, or give the machine more cores."
+                f"{stage} did not finish before the deadline. "
+                "Allow more time, or give the machine more cores."
             )
 
     def report(self, stage: str, done: int, total: int) -> None:

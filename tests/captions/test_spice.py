@@ -1,0 +1,109 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.spice_agreement import our_scores, read_ratings
+from mumu_scoring.captions import spice
+from mumu_scoring.captions.watch import Watch
+from tests.captions.support import KilledError, contents, kill_at, prepare, score
+
+pytestmark = pytest.mark.usefixtures("spice_engine")
+
+NO_CLIP = ("clipscore",)
+NINETY_WORDS = " and ".join(["a brown dog runs on the green grass"] * 10) + " today"
+ODD = [
+    "a dog ||| a cat",
+    "A dog 😀 on grass!!! ?!",
+    'a (red) [dog] {runs} <b>fast</b> & "barks" \\ at 50% of $5',
+    "João's grey dog isn't 1 1/2 ft. tall",
+    "two dogs which are chasing it",
+    "a lot of dogs and some of the cats",
+    "of of the to",
+    "dog .$. cat",
+    "...",
+]
+ODD_REFERENCES = ["A gray dog and two cats\u2028on red grass.", "😀"]
+
+
+def test_published_value_on_1000_coco_captions(coco_1000, tmp_path):
+    scores = score(prepare(tmp_path, coco_1000.references, NO_CLIP), coco_1000.candidates, NO_CLIP)
+    assert round(scores.per_image["spice"].mean(), 3) == 0.133
+    assert scores.warnings == []
+
+
+def test_flickr8k_candidates_get_the_originals_published_scores(shared_data):
+    ratings, references = read_ratings(shared_data / "coco_caption_eval/flickr8k_expert", images=6)
+    published = [rating.published for rating in ratings]
+    assert len(set(published)) > 6
+    np.testing.assert_allclose(our_scores(ratings, references, tokenized=False), published, atol=1e-12)
+
+
+@pytest.fixture(scope="module")
+def mixed(example, tmp_path_factory):
+    """CLIPScore's example with its good and its bad captions, and then the odd captions."""
+    references = example.references * 2 + [ODD_REFERENCES] * len(ODD)
+    folder = prepare(tmp_path_factory.mktemp("spice"), references, NO_CLIP)
+    candidates = example.good + example.bad + ODD
+    return folder, references, candidates, score(folder, candidates, NO_CLIP).per_image["spice"]
+
+
+def test_published_values_of_the_clipscore_example(mixed):
+    *_, scores = mixed
+    assert (scores[:2].mean(), scores[2:4].mean()) == pytest.approx((0.4, 0.15), abs=5e-5)
+
+
+def test_odd_captions_score_as_in_the_stock_pipeline(mixed):
+    folder, _, candidates, scores = mixed
+    audited = score(folder, candidates, NO_CLIP, engine="reference")
+    assert audited.per_image["spice"].tolist() == scores.tolist()
+    assert np.count_nonzero(scores[4:]) >= 5
+    assert "stock" in audited.engines["spice"]
+
+
+def test_the_newest_java_agrees_in_any_order_and_compiles_the_driver(mixed, tmp_path, monkeypatch):
+    default = Path(shutil.which("java")).resolve()
+    others = {path.resolve() for path in Path("/usr/lib/jvm").glob("*2[0-9]*/bin/java")} - {default}
+    if not others:
+        pytest.skip("no second Java of version 20 or newer is installed")
+    folder, _, candidates, scores = mixed
+    (tmp_path / "jars").symlink_to(spice.spice_jars()[0].parent)
+    monkeypatch.setenv("MUMU_CACHE", str(tmp_path))
+    monkeypatch.setenv("MUMU_JAVA", str(max(others)))
+    rows = range(1, len(candidates), 2)
+    again = score(folder, {row: candidates[row] for row in rows}, NO_CLIP)
+    assert again.per_image["spice"].tolist() == scores[rows].tolist()
+
+
+def test_a_killed_prepare_resumes_and_gives_the_same_bytes(mixed, tmp_path):
+    folder, references, *_ = mixed
+    with pytest.raises(KilledError):
+        prepare(tmp_path, references, NO_CLIP, progress=kill_at(3))
+    with next(tmp_path.glob("*/tuples")).open("ab") as journal:
+        journal.write(b'01234567 {"tuples":[["torn')
+    counts = []
+    prepare(tmp_path, references, NO_CLIP, progress=lambda stage, done, total: counts.append(done))
+    assert counts == [3, 4, 5, 6, 7, 8]
+    assert contents(tmp_path) == contents(folder)
+
+
+def test_the_longest_texts_neither_crash_nor_stall(tmp_path):
+    flood = "A dog " + "(" * 294
+    scores = score(prepare(tmp_path, [[NINETY_WORDS], ["A dog."]], NO_CLIP), ["A brown dog.", flood], NO_CLIP)
+    assert scores.per_image["spice"][0] == pytest.approx(4 / 11)
+    [warning] = scores.warnings
+    assert warning.startswith("SPICE read only the beginning of 1 of the captions")
+
+
+def test_a_small_heap_changes_no_tuple(tmp_path, monkeypatch):
+    text = " ".join(NINETY_WORDS.split()[:44])
+    roomy = spice.reference_tuples([[text]], tmp_path / "roomy", Watch())
+    monkeypatch.setenv("JDK_JAVA_OPTIONS", "-Xmx420m")
+    assert spice.reference_tuples([[text]], tmp_path / "small", Watch()) == roomy
+    assert ["dog", "brown"] in roomy[0]
+
+
+def test_thirty_words_with_ordinary_punctuation_are_never_cut():
+    tokens = " ".join(["-lrb- dog -rrb-"] * 30)
+    assert spice.within_limit([tokens], ["(dog) " * 30]) == ([tokens], [])
