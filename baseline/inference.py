@@ -17,7 +17,7 @@ from unified_runtime.predictor import Predictor  # noqa: E402
 
 
 class UnifiedPredictor(Predictor):
-    """`UnifiedPredictor(weight_path, config_path=None)`, with `predict`, `predict_batch` and `forward_224`."""
+    """Has `predict(image_path)`, `predict_batch(image_paths)` and `forward_224()`."""
 
 
 if __name__ == "__main__":

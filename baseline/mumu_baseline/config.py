@@ -86,7 +86,7 @@ class TrainConfig(Section, frozen=True):
     workers: Whole | None = None
 
     tasks: TaskShares = TaskShares()
-    sources: dict[str, Weight] = {}
+    sources: dict[str, Weight] = msgspec.field(default_factory=dict)
     loss_weights: LossWeights = LossWeights()
     degrade_share: Share = 0.3
     flip: bool = True

@@ -40,7 +40,7 @@ _REQUIREMENTS = (
 def export_package(
     run_folder: Path | str, out_folder: Path | str, *, changes: dict[str, Any] | None = None
 ) -> Path:
-    """Write a submission folder without predictions. `changes` are laid over the config's `predict` section."""
+    """Write a submission folder without predictions. `changes` apply to the config's `predict` section."""
     run = load_run(run_folder)
     write_package(run, changed(run.config.predict, changes or {}, "The predict options"), Path(out_folder))
     return Path(out_folder)
@@ -90,12 +90,12 @@ def _training_note(run: Run) -> str:
 def _figures(settings: Settings, profile: Profile | None) -> str:
     if profile is None:
         return "Not measured yet. `mumu profile` measures this folder."
-    size = settings.architecture.image_size
+    size, precision = settings.architecture.image_size, settings.predict.precision
     return f"""| Figure | Value |
 |---|---|
 | Parameters | {profile.parameters_m:.3f} M |
-| GFLOPs of one pass at 224 pixels (multiply-accumulates) | {profile.gflops_224:.3f} |
-| Peak memory for one image, on {profile.device}, in {settings.predict.precision} | {profile.peak_memory_gb:.3f} GB |
+| GFLOPs (multiply-accumulates) of `forward_224()` | {profile.gflops_224:.3f} |
+| Peak memory for one image, on {profile.device}, in {precision} | {profile.peak_memory_gb:.3f} GB |
 | GFLOPs of a whole `predict()`, at {size} pixels | {profile.predict_gflops:.1f} |
 | Seconds an image: median, 95th percentile | {profile.latency_median_s:.2f}, {profile.latency_p95_s:.2f} |"""
 

@@ -86,13 +86,13 @@ def convert_weights(old: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     present = [weights[key] for key in (_SHARED, *_TIED) if key in weights]
     if any(not torch.equal(present[0], other) for other in present[1:]):
         raise MumuError("The checkpoint's word embeddings and output layer differ, but Florence-2 ties them.")
-    return weights | ({key: present[0] for key in (_SHARED, *_TIED)} if present else {})
+    return weights | (dict.fromkeys((_SHARED, *_TIED), present[0]) if present else {})
 
 
 def check_weights(name: str, **problems: list[str]) -> None:
     """Fail on any kind of weight that does not fit: it would stay random, or be lost, in silence."""
     lines = [
-        f"\n  {len(keys)} {kind.replace('_', ' ')}: {', '.join(sorted(keys)[:5])}{', ...' if len(keys) > 5 else ''}"
+        f"\n  {len(keys)} {kind.replace('_', ' ')}, such as {', '.join(sorted(keys)[:5])}"
         for kind, keys in problems.items()
         if keys
     ]

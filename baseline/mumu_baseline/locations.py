@@ -18,7 +18,7 @@ def waves(positions: int, count: int) -> Tensor:
 
 
 def smooth_embeddings(bins: int, centre: Tensor, norm: float) -> Tensor:
-    """One row for each bin, on a smooth curve around `centre`. What is learned of a bin holds for its neighbours."""
+    """A row for each bin, on a smooth curve around `centre`: what a bin learns holds for its neighbours."""
     count = min(_WAVES, len(centre) // 2)
     curve = waves(bins, count) / torch.arange(1, count + 1).repeat(2).sqrt()
     noise = torch.randn(len(centre), 2 * count, generator=torch.Generator().manual_seed(0))

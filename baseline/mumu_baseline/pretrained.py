@@ -15,7 +15,7 @@ from mumu_baseline.config import TINY_CONFIG, ModelConfig
 from mumu_baseline.legacy import check_weights, is_legacy, load_legacy
 from mumu_baseline.locations import add_location_tokens
 from mumu_baseline.runtime.chat import TILED_MODEL_TYPES, ChatBackbone
-from mumu_baseline.runtime.settings import Architecture
+from mumu_baseline.runtime.settings import COUNTED_SIZE, Architecture
 from mumu_scoring.errors import MumuError
 from mumu_scoring.textfiles import read_json
 
@@ -27,8 +27,8 @@ class ModelUnavailableError(MumuError):
     def __init__(self, name: str, reason: str) -> None:
         self.cause = f"Cannot get the model {name}: {reason}"
         super().__init__(
-            f"{self.cause}\nDownload it elsewhere and pass its folder as --model, or take --config smolvlm-256m "
-            f"(other pretrained weights) or --config {TINY_CONFIG} (no download)."
+            f"{self.cause}\nDownload it elsewhere and pass its folder as --model. Or take "
+            f"--config smolvlm-256m (other pretrained weights) or --config {TINY_CONFIG} (no download)."
         )
 
 
@@ -130,6 +130,10 @@ def florence_architecture(network: Any, processor: Any, model: ModelConfig) -> A
     facts = _shared_facts(network, processor, model, processor.image_processor.size["height"], step)
     side = math.isqrt(network.config.text_config.max_position_embeddings - _ROOM_FOR_PROMPTS)
     largest = step * min(side, network.config.vision_config.max_position_embeddings)
+    if largest < COUNTED_SIZE:
+        raise MumuError(
+            f"The model has too few positions for the {COUNTED_SIZE} pixels that GFLOPs are counted on."
+        )
     if facts["image_size"] > largest:
         raise MumuError(
             f"model.image_size can be at most {largest} for this model, not {facts['image_size']}."

@@ -20,6 +20,7 @@ RUN_FILE = "run.json"
 BEST_FILE = "best.safetensors"
 CHECKPOINT_FILE = "checkpoint.pt"
 BASE_FOLDER = "base"
+BOARD_FOLDER = "tensorboard"
 OUTPUTS = Path("outputs")
 
 

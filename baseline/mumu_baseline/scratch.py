@@ -43,7 +43,7 @@ def florence_processor(backend: Tokenizer, added: list[str], config: Any, image_
     return Florence2Processor(image_processor=images, tokenizer=tokenizer, post_processor_config=tasks)
 
 
-def _learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
+def learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     """Byte-level, so that it can write words that it has never seen."""
     tokenizer = Tokenizer(models.BPE())
     # With the prefix space, a word is the same token in a prompt and at the start of a label.
@@ -68,9 +68,9 @@ def build_from_scratch(
     try:
         config = Florence2Config(vision_config=dict(scratch.vision), text_config=dict(scratch.text))
         processor = florence_processor(
-            _learn_tokenizer(texts, scratch.vocabulary), added, config, model.image_size or 0
+            learn_tokenizer(texts, scratch.vocabulary), added, config, model.image_size or 0
         )
-        config.text_config.vocab_size = len(processor.tokenizer)
+        config.text_config.vocab_size = max(len(processor.tokenizer), scratch.text.get("vocab_size", 0))
         config.image_token_id = processor.image_token_id
         network = Florence2ForConditionalGeneration(config)
     except Exception as error:  # transformers checks its configs with several kinds of error.

@@ -1,6 +1,7 @@
-"""From image files to predictions, for validation and for experiments."""
+"""From labelled images to predictions, for validation and for experiments."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +19,36 @@ def as_prediction(image_id: str, result: Mapping[str, Any]) -> Prediction:
     return msgspec.convert({"image_id": image_id, **result}, Prediction)
 
 
-def encode_file(
-    pipeline: Pipeline, path: Path, cache: FeatureCache | None, *, flip: bool = False
-) -> tuple[View, Frame]:
-    entry = cache.entry(path, "flip" if flip else None) if cache else None
-    if cached := read_features(entry):
-        return View(cached[0].to(pipeline.model.backbone.device)), cached[1]
-    image, frame = open_upright(path)
-    pixels = to_pixels(image, pipeline.settings.architecture)[None]
-    features = pipeline.encode(pixels.flip(-1) if flip else pixels)[0]
-    if entry is not None:
-        write_features(entry, features, frame)
-    return View(features), frame
+@dataclass
+class LabelledImage:
+    """Keeps its views, so that pipelines with the same weights share the model's answers."""
 
+    record: Record
+    path: Path
+    cache: FeatureCache | None
+    _views: dict[bool, tuple[View, Frame]] = field(default_factory=dict)
 
-def labelled_subject(pipeline: Pipeline, record: Record, path: Path, cache: FeatureCache | None) -> Subject:
-    """A subject that wants only the tasks which `record` has labels for."""
-    view, frame = encode_file(pipeline, path, cache)
-    frame = Frame(record.width, record.height, frame.orientation)
-    subject = Subject(
-        frame, view, wants_boxes=record.objects is not None, wants_caption=bool(record.captions)
-    )
-    add_mirror(pipeline, subject, path, cache)
-    return subject
+    def subject(self, pipeline: Pipeline) -> Subject:
+        """A subject that wants only what the labels can score."""
+        record = self.record
+        view, stored = self._view(pipeline, flip=False)
+        wants_boxes = record.objects is not None
+        mirror = self._view(pipeline, flip=True)[0] if pipeline.options.flip and wants_boxes else None
+        tagged = tuple(f"{space}:" for space, labels in (record.tags or {}).items() if labels is not None)
+        cued = any(
+            pipeline.takes_cue(name) for name in pipeline.settings.tag_names if name.startswith(tagged)
+        )
+        frame = Frame(record.width, record.height, stored.orientation)
+        return Subject(frame, view, mirror, wants_boxes, wants_caption=bool(record.captions) or cued)
 
-
-def add_mirror(pipeline: Pipeline, subject: Subject, path: Path, cache: FeatureCache | None) -> None:
-    if pipeline.options.flip and subject.wants_boxes and subject.mirror is None:
-        subject.mirror = encode_file(pipeline, path, cache, flip=True)[0]
+    def _view(self, pipeline: Pipeline, *, flip: bool) -> tuple[View, Frame]:
+        if flip not in self._views:
+            entry = self.cache.entry(self.path, "flip" if flip else None) if self.cache else None
+            if (found := read_features(entry)) is None:
+                image, frame = open_upright(self.path)
+                pixels = to_pixels(image, pipeline.settings.architecture)[None]
+                found = pipeline.encode(pixels.flip(-1) if flip else pixels)[0], frame
+                if entry is not None:
+                    write_features(entry, *found)
+            self._views[flip] = View(found[0].to(pipeline.model.backbone.device)), found[1]
+        return self._views[flip]

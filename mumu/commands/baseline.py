@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mumu.console import note, say, say_table, show_progress
+from mumu.commands.options import RulesFile, Skip, skipped_metrics
+from mumu.console import note, say, show_progress
 from mumu_scoring.errors import MumuError, require
 
 if TYPE_CHECKING:
@@ -20,7 +21,13 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the config, such as predict.beams=3."),
 ]
-RulesFile = Annotated[Path | None, typer.Option(help="An organizer's rules file.")]
+ConfigName = Annotated[
+    str | None,
+    typer.Option(
+        help="florence2-base (the default), florence2-tiny, smolvlm-256m, zero-shot or a YAML file."
+    ),
+]
+ModelName = Annotated[str | None, typer.Option(help="A model's name on the hub, or its folder.")]
 
 # With no arguments, a pretrained model only shows that everything works: drawn shapes teach it nothing.
 _TRIAL = {"train": {"steps": 10, "batch_size": 2, "accumulation": 1, "validation_images": 8}}
@@ -68,13 +75,8 @@ def _config_without_arguments(changes: dict[str, Any]) -> "Config":
 
 
 def train(
-    config: Annotated[
-        str | None,
-        typer.Option(
-            help="florence2-base (the default), florence2-tiny, smolvlm-256m, zero-shot or a YAML file."
-        ),
-    ] = None,
-    model: Annotated[str | None, typer.Option(help="A model's name on the hub, or its folder.")] = None,
+    config: ConfigName = None,
+    model: ModelName = None,
     data: Annotated[Path | None, typer.Option(help="The training split. The demo set by default.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run's folder. A new one in outputs/runs by default.")
@@ -186,6 +188,56 @@ def pack(
         say(f"Wrote {packed.path}, with predictions for {packed.images:,} images.")
 
 
+def ablate(
+    images: Annotated[Path | None, typer.Option(help="The images of a data set in COCO's format.")] = None,
+    instances: Annotated[Path | None, typer.Option(help="Its JSON file of boxes.")] = None,
+    captions: Annotated[Path | None, typer.Option(help="Its JSON file of captions.")] = None,
+    challenge: Annotated[Path | None, typer.Option(help="A challenge to use instead of COCO files.")] = None,
+    config: ConfigName = None,
+    model: ModelName = None,
+    out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("outputs/ablation"),
+    mechanisms: Annotated[str, typer.Option(help="all, none, or names such as flip,int8.")] = "all",
+    changes: Changes = None,
+    rules: RulesFile = None,
+    skip: Skip = None,
+) -> None:
+    """Train, pack and score on held-out images, and measure what each mechanism adds."""
+    import msgspec
+
+    from mumu_baseline.config import DEFAULT_CONFIG, load_config, parse_changes
+    from mumu_baseline.mechanisms import choose_mechanisms
+    from mumu_data import load_challenge
+    from mumu_scoring.atomic import write_json, write_text
+    from mumu_scoring.reference.stored import checked_skip
+    from mumu_scoring.rules import load_rules
+
+    if (images is None) == (challenge is None) or (challenge and (instances or captions)):
+        raise MumuError("Name the data: either --images with --instances and --captions, or --challenge.")
+    chosen = load_config(config or DEFAULT_CONFIG, model=model, changes=parse_changes(changes or ()))
+    wanted, chosen_rules = choose_mechanisms(chosen, mechanisms), load_rules(rules)
+    skipped = checked_skip(skipped_metrics(skip))
+    if _start().join_processes().num_processes > 1:
+        raise MumuError("`mumu ablate` runs in one process. Start it without a launcher.")
+    from mumu.experiment import CocoFolder, make_challenge
+    from mumu_baseline.ablation import Study
+    from mumu_baseline.ablation_report import as_markdown
+
+    with show_progress() as progress:
+        if images is not None:
+            data = make_challenge(CocoFolder(images, instances, captions), out, chosen_rules, progress)
+        elif challenge is not None:
+            data = load_challenge(challenge)
+        training, validation, test = map(data.split, ("train", "validation", "public_test"))
+        findings = Study(chosen, training, validation, test, chosen_rules, skipped, out, progress).conduct(
+            wanted
+        )
+    write_json(out / "results.json", msgspec.to_builtins(findings))
+    write_text(out / "results.md", as_markdown(findings))
+    say(as_markdown(findings))
+    say(f"Wrote {out / 'results.md'}, and the submission with its scores beside it.")
+
+
 def register(app: typer.Typer) -> None:
     app.command()(train)
     app.command()(pack)
+    app.command()(ablate)

@@ -71,7 +71,7 @@ class Backbone(nn.Module, ABC):
         return self.network.get_output_embeddings()(hidden)
 
     def encode_images(self, pixels: Tensor) -> Tensor:
-        """uint8 [images, 3, size, size] -> [images, image tokens, width]: the features that all tasks share."""
+        """uint8 [images, 3, size, size] -> [images, tokens, width]: the features that all tasks share."""
         mean, std = (
             torch.tensor(values, device=self.device).view(3, 1, 1)
             for values in (self.architecture.mean, self.architecture.std)

@@ -4,29 +4,36 @@ from collections.abc import Sequence
 
 import regex
 
+
+def _word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 _WORD_OR_MARK = regex.compile(r"\p{L}+(?:[-'’]\p{L}+)*|[^\p{L}\s]+")
-_SINGULAR_DETERMINERS = frozenset("a an one another each every this".split())  # noqa: SIM905
-_DETERMINERS = _SINGULAR_DETERMINERS.union(
-    """the that these those some any several many few both all other its his her their my your our no two three
-    four five six seven eight nine ten various multiple""".split()  # noqa: SIM905
-)
-_FUNCTION_WORDS = _DETERMINERS.union(
-    """about above across after against along alongside among around as at atop away before behind below beneath
-    beside between by down during for from in inside into near nearby next of off on onto out outside over past
-    through to together toward towards under underneath up upon with within without and but or nor so than then
-    while where when which who whose what if because am is are was were be been being has have had do does did
-    can could may might will would appears appear seems seem it he she they them him we you i there here not
-    very also just too only itself something someone full""".split()  # noqa: SIM905
-)
+_SINGULAR_DETERMINERS = _word_set("""
+    a an one another each every this
+""")
+_DETERMINERS = _SINGULAR_DETERMINERS | _word_set("""
+    the that these those some any several many few both all other its his her their my your our no two
+    three four five six seven eight nine ten various multiple
+""")
+_FUNCTION_WORDS = _DETERMINERS | _word_set("""
+    about above across after against along alongside among around as at atop away before behind below
+    beneath beside between by down during for from in inside into near nearby next of off on onto out
+    outside over past through to together toward towards under underneath up upon with within without and
+    but or nor so than then while where when which who whose what if because am is are was were be been
+    being has have had do does did can could may might will would appears appear seems seem it he she
+    they them him we you i there here not very also just too only itself something someone full
+""")
 # They speak of the picture or of a place in it, and have no box.
-_ABSTRACT_NOUNS = frozenset(
-    """image picture photo photograph view scene shot close-up closeup close background foreground front back top
-    bottom side left right middle center centre group couple pair bunch lot number variety kind type piece set
-    row area day time""".split()  # noqa: SIM905
-)
-_NOUNS_LIKE_VERBS = frozenset(
-    "building ceiling painting clothing railing dressing topping icing frosting awning earring pudding".split()  # noqa: SIM905
-)
+_ABSTRACT_NOUNS = _word_set("""
+    image picture photo photograph view scene shot close-up closeup close background foreground front
+    back top bottom side left right middle center centre group couple pair bunch lot number variety kind
+    type piece set row area day time
+""")
+_NOUNS_LIKE_VERBS = _word_set("""
+    building ceiling painting clothing railing dressing topping icing frosting awning earring pudding
+""")
 _IRREGULAR_PLURALS = {
     "men": "man",
     "women": "woman",
@@ -60,16 +67,19 @@ def singular(word: str) -> str:
     return word[:-2] if word.endswith(("ches", "shes", "sses", "xes", "atoes")) else word[:-1]
 
 
-def stem(word: str) -> str:
-    """One form for blur and blurry, or for noise and noisy. It need not be a word."""
+def _word_forms(word: str) -> set[str]:
+    """A noun, and the adjectives that can come of it: snowy, noisy, blurry."""
     word = singular(word)
-    word = word[:-1] if len(word) > 4 and word.endswith(("y", "e")) else word
-    return word[:-1] if len(word) > 3 and word[-1] == word[-2] else word
+    return {word, f"{word}y", f"{word.removesuffix('e')}y", f"{word}{word[-1]}y"}
 
 
 def mentions(text: str, label: str) -> bool:
-    said, wanted = ([stem(word) for word in words(part.replace("-", " "))] for part in (text, label))
-    return bool(wanted) and any(said[start : start + len(wanted)] == wanted for start in range(len(said)))
+    said = [singular(word) for word in words(text.replace("-", " "))]
+    wanted = [_word_forms(word) for word in words(label.replace("-", " "))]
+    return bool(wanted) and any(
+        all(said[start + place] in forms for place, forms in enumerate(wanted))
+        for start in range(len(said) - len(wanted) + 1)
+    )
 
 
 def without_determiners(phrase: Sequence[str]) -> list[str]:

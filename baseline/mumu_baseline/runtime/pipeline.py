@@ -111,19 +111,21 @@ class Pipeline:
 
     def _result(self, subject: Subject, tag_probabilities: Sequence[float]) -> dict[str, Any]:
         limits = self.settings.limits
-        found = self._found(subject)[: limits.detections]
+        found = self._found(subject)
         texts = subject.view.texts.get(self._caption, [])
-        detections = [
+        caption = choose_caption(texts, found, self.options.agreement_weight, limits)
+        tags = self.tags(tag_probabilities, self.said(subject))
+        return {"tags": tags, "detections": self.detections(found, subject.frame), "caption": caption}
+
+    def detections(self, found: Sequence[Found], frame: Frame) -> list[dict[str, Any]]:
+        return [
             {
                 "label": label,
                 "score": round(score, 6),
-                "bbox_xyxy": [round(value, 2) for value in subject.frame.to_pixels(box)],
+                "bbox_xyxy": [round(x, 2) for x in frame.to_pixels(box)],
             }
-            for label, score, box in found
+            for label, score, box in found[: self.settings.limits.detections]
         ]
-        caption = choose_caption(texts, found, self.options.agreement_weight, limits)
-        tags = self.tags(tag_probabilities, self.said(subject))
-        return {"tags": tags, "detections": detections, "caption": caption}
 
     def said(self, subject: Subject) -> str:
         """The texts in which tags look for their names."""
@@ -149,14 +151,16 @@ class Pipeline:
                     found.append(Found(label, score * factor if self.options.confidences else 1.0, box))
         return suppress_overlaps(found, self.options.nms_iou)
 
+    def takes_cue(self, tag_name: str) -> bool:
+        cues = self.options.tag_cues
+        return cues == "all" or (cues == "untrained" and tag_name not in self.settings.thresholds)
+
     def tags(self, probabilities: Sequence[float], said: str) -> dict[str, list[str]]:
         tags: dict[str, list[str]] = {namespace: [] for namespace in self.settings.tags}
-        cues = self.options.tag_cues
         for name, probability in zip(self.settings.tag_names, probabilities, strict=True):
             namespace, label = name.split(":", 1)
             threshold = self.settings.thresholds.get(name)
-            listens = cues == "all" or (cues == "untrained" and threshold is None)
-            cued = listens and mentions(said, label.replace("_", " "))
+            cued = self.takes_cue(name) and mentions(said, label.replace("_", " "))
             if threshold is not None:
                 threshold = threshold if self.options.tuned_thresholds else 0.5
                 applies = probability >= threshold * (_CUED_THRESHOLD_SHARE if cued else 1)

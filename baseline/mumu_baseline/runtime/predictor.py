@@ -10,9 +10,8 @@ import torch
 from .images import open_upright, to_pixels
 from .model import load_model
 from .pipeline import Pipeline
-from .settings import SETTINGS_FILE, read_settings
+from .settings import COUNTED_SIZE, SETTINGS_FILE, read_settings
 
-_COUNTED_SIZE = 224
 _COUNTED_PROMPT_TOKENS = 8
 
 
@@ -40,12 +39,12 @@ class Predictor:
 
     @torch.no_grad()
     def forward_224(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The pass that GFLOPs are counted on: a 224x224 image, an eight-token prompt, one step and the heads.
+        """The pass that GFLOPs are counted on: 224x224 pixels, an eight-token prompt, one step and the head.
 
         An encoder that cannot take 224 pixels gets the next larger size that it can.
         """
         backbone, step = self.model.backbone, self.settings.architecture.size_step
-        size = math.ceil(_COUNTED_SIZE / step) * step
+        size = math.ceil(COUNTED_SIZE / step) * step
         features = backbone.encode_images(torch.full((1, 3, size, size), 100, dtype=torch.uint8))
         prompt = (backbone.tokens.encode(backbone.prompts.detect) * 8)[:_COUNTED_PROMPT_TOKENS]
         return self.model.tag_head(features), backbone.start(

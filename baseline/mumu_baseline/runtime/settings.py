@@ -7,6 +7,8 @@ import msgspec
 
 SETTINGS_FORMAT = 1
 SETTINGS_FILE = "config.yaml"
+COUNTED_SIZE = 224
+"""The side of the image that GFLOPs are counted on."""
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]

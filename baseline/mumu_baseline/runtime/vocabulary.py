@@ -26,7 +26,7 @@ class Vocabulary:
         self._names = {_singular_phrase(text.split()): name for text, name in exact.items()} | exact
 
     def spoken(self, name: str) -> str:
-        """How prompts and answers write a category: `car` for `car_(automobile)`, unless that is ambiguous."""
+        """How the model writes a category: `car` for `car_(automobile)`, unless that is ambiguous."""
         name = normalize_label(single_line(name))
         short = without_qualifier(name)
         return short if self._names.get(short) == name else name

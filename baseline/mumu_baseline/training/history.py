@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from mumu_baseline.runs import Validated
+from mumu_baseline.runs import BOARD_FOLDER, Validated
 from mumu_baseline.training.objective import LOSS_NAMES
 from mumu_scoring.atomic import atomic_file, write_json
 
@@ -29,7 +29,7 @@ class Board:
     def __init__(self, folder: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(folder / "tensorboard", purge_step=first_step)
+        self._writer = SummaryWriter(folder / BOARD_FOLDER, purge_step=first_step)
 
     def log(self, group: str, values: dict[str, float], step: int) -> None:
         for name, value in values.items():

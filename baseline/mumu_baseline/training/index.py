@@ -37,7 +37,7 @@ class SplitIndex:
 
     @cached_property
     def _columns(self) -> np.ndarray:
-        """[rows + 1, 3]: where each row starts, a bit for each task that it has labels for, and its source."""
+        """[rows + 1, 3]: where each row starts, a bit for each task that it has, and its source."""
         return np.load(self.folder / "columns.npy", mmap_mode="r")
 
     def __getstate__(self) -> dict[str, object]:

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from mumu_baseline.assembly import assemble, save_best
 from mumu_baseline.config import Config
 from mumu_baseline.processes import join_processes, on_main
-from mumu_baseline.runs import BEST_FILE, CHECKPOINT_FILE, Run
+from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, BOARD_FOLDER, CHECKPOINT_FILE, RUN_FILE, Run
 from mumu_baseline.training.starting import Data, make_plan, open_data, open_run
 from mumu_baseline.training.trainer import Trainer
 from mumu_scoring.errors import MumuError
@@ -20,6 +20,8 @@ from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.rules import Rules, load_rules
 
 logger = logging.getLogger(__name__)
+
+_LOCK_FILE = ".lock"
 
 
 def train(
@@ -58,17 +60,23 @@ def train(
                 f"train.checkpoint_activations=true. Then: mumu train --resume --out {out} --set ..."
             ) from error
         except MumuError:
-            # A run that failed before it learned anything would only block the corrected command.
-            if processes.is_main_process and not any(
-                (out / name).exists() for name in (CHECKPOINT_FILE, BEST_FILE)
-            ):
-                shutil.rmtree(out, ignore_errors=True)
+            if processes.is_main_process:
+                _remove_if_unstarted(out)
             raise
+
+
+def _remove_if_unstarted(folder: Path) -> None:
+    """A run that failed before it kept any weights would only block the corrected command."""
+    if not any((folder / name).exists() for name in (CHECKPOINT_FILE, BEST_FILE)):
+        for name in (BASE_FOLDER, BOARD_FOLDER):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for name in (RUN_FILE, _LOCK_FILE):
+            (folder / name).unlink(missing_ok=True)
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
     try:
-        stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        stack.enter_context(FileLock(folder / _LOCK_FILE, timeout=0))
     except Timeout:
         raise MumuError(
             f"Another process is training {folder}. Wait for it, or name another --out."
@@ -84,7 +92,7 @@ def _fit(run: Run, data: Data | None, progress: Progress) -> Run:
         learning = sum(value.numel() for value in assembly.learned().values()) / 1e6
         total = sum(value.numel() for value in assembly.model.parameters()) / 1e6
         logger.info(
-            "Training %s for %d steps of %d images. %.1f M of %.1f M parameters learn. %d images are held out.",
+            "Training %s for %d steps of %d images. %.1f M of %.1f M parameters learn. Held out: %d images.",
             *(run.model_name, plan.steps, plan.images_per_step, learning, total, len(data.validation_rows)),
         )
         best = Trainer(run, assembly, data, progress).fit().best

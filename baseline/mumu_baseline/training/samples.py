@@ -158,7 +158,7 @@ class Samples:
         return boxes
 
     def _asked(self, record: Record, present: Sequence[str], rng: np.random.Generator) -> dict[str, str]:
-        """Phrases for a grounding prompt, each with its category: some in the image, some known to be absent."""
+        """Phrases for a grounding prompt, each with its category. Some are known to be absent."""
         room = self.settings.predict.phrases_per_prompt
         names = [name for name in rng.permutation(present).tolist() if rng.random() < _PRESENT_SHARE][:room]
         pictured = {item.label for item in record.objects or ()}.union(record.partial or ())

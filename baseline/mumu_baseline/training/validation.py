@@ -15,18 +15,18 @@ from mumu_baseline.processes import join_processes, on_main
 from mumu_baseline.runs import Validated
 from mumu_baseline.runtime.images import UnreadableImageError
 from mumu_baseline.runtime.pipeline import Pipeline, empty_result
-from mumu_baseline.subjects import as_prediction, labelled_subject
+from mumu_baseline.subjects import LabelledImage, as_prediction
 from mumu_baseline.training.index import tag_targets
 from mumu_baseline.training.thresholds import tune_thresholds
 from mumu_scoring.errors import OrganizerError
 from mumu_scoring.predictions import Prediction, Tags
 from mumu_scoring.progress import Progress
+from mumu_scoring.reference.stored import SKIPPABLE
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, write_split_files
 
 logger = logging.getLogger(__name__)
 
-SLOW_METRICS = ("spice", "clipscore")
 REPORTED = ("tagging", "detection", "cider")
 
 
@@ -47,8 +47,10 @@ class Validator:
 
     def run(self, pipeline: Pipeline, step: int, progress: Progress) -> tuple[Validated, dict[str, float]]:
         """Return the scores, and the thresholds that were tuned for them."""
+        untuned = dict.fromkeys(self.learned_tags, 0.5)
         if not self.records:
-            return Validated(step, 0.0, {}), dict.fromkeys(self.learned_tags, 0.5)
+            return Validated(step, 0.0, {}), untuned
+        pipeline = Pipeline(pipeline.model, msgspec.structs.replace(pipeline.settings, thresholds=untuned))
         processes = join_processes()
         own = self.records[processes.process_index :: processes.num_processes]
         outcomes, size = [], pipeline.options.batch_size
@@ -64,9 +66,8 @@ class Validator:
         outcomes, subjects = [], {}
         for record in records:
             try:
-                subjects[record.image_id] = labelled_subject(
-                    pipeline, record, self.split.image_path(record), self.cache
-                )
+                image = LabelledImage(record, self.split.image_path(record), self.cache)
+                subjects[record.image_id] = image.subject(pipeline)
             except UnreadableImageError as error:
                 logger.warning("%s It counts as a miss.", error)
                 nothing = as_prediction(record.image_id, empty_result(pipeline.settings))
@@ -110,7 +111,7 @@ class Validator:
             labels.mkdir()
             write_split_files(labels, self.split.categories, records, self.split.info)
             reference = mumu_scoring.prepare_reference(
-                labels, Path(temporary) / "reference", rules=self.rules, skip=SLOW_METRICS
+                labels, Path(temporary) / "reference", rules=self.rules, skip=SKIPPABLE
             )
-            scores = mumu_scoring.score_predictions(predictions, reference, skip=SLOW_METRICS).scores
+            scores = mumu_scoring.score_predictions(predictions, reference, skip=SKIPPABLE).scores
         return {key: scores[key] for key in REPORTED if key in scores}

@@ -1,0 +1,226 @@
+"""What can be checked of the real Florence-2: its generations, its old format and, where at hand, its weights."""
+
+import gzip
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from transformers import Florence2Config
+from transformers.utils import cached_file
+
+from benchmarks.prediction import stock_inputs, wrap
+from mumu_baseline import export_package, load_config, train
+from mumu_baseline.config import ModelConfig
+from mumu_baseline.legacy import ADDED_TOKENS
+from mumu_baseline.pretrained import ModelUnavailableError, load_base
+from mumu_baseline.runtime.boxes import parse_boxes
+from mumu_baseline.runtime.captions import legal_caption
+from mumu_baseline.runtime.images import Frame
+from mumu_baseline.runtime.pipeline import Pipeline
+from mumu_baseline.runtime.predictor import Predictor
+from mumu_baseline.runtime.settings import Limits, Settings
+from mumu_baseline.runtime.tokens import Tokens
+from mumu_baseline.scratch import florence_processor, learn_tokenizer
+from mumu_scoring.errors import MumuError
+from mumu_scoring.rules import load_rules
+from mumu_scoring.submission.checks import prediction_faults
+from tests.baseline.helpers import TEXTS, tiny_florence
+
+LIMITS = Limits(detections=300, label_characters=200, caption_tokens=30, caption_characters=300)
+
+
+@pytest.fixture(scope="module")
+def generations(shared_data):
+    with gzip.open(shared_data / "florence2_outputs/florence2_base_official.jsonl.gz", "rt") as file:
+        return [json.loads(line) for line in file]
+
+
+@pytest.fixture(scope="module")
+def processor():
+    """Florence-2's tokenizer is BART's with tokens added."""
+    bart = Tokenizer.from_file(cached_file("facebook/bart-large-cnn", "tokenizer.json"))
+    return florence_processor(bart, ADDED_TOKENS, Florence2Config(), 768)
+
+
+def faults(detections, caption):
+    tags = {"quality": [], "scene": [], "event": []}
+    value = {"image_id": "a", "tags": tags, "detections": detections, "caption": caption}
+    return prediction_faults(value, load_rules())
+
+
+def test_added_tokens_get_the_ids_of_the_converted_model(processor):
+    assert processor.image_token_id == Florence2Config().image_token_id
+    assert processor.num_image_tokens == 577
+
+
+def test_real_detections_are_parsed_as_the_official_processor_does_and_become_legal(generations, processor):
+    tokens, total = Tokens(processor.tokenizer, 51328, "</s>"), 0
+    base = tiny_florence()
+    pipeline = Pipeline(
+        wrap(base), Settings(base_model="", architecture=base.architecture, limits=LIMITS, tags={})
+    )
+    for row in (row for row in generations if row["prompt"] == "<OD>"):
+        written = processor.tokenizer.encode(row["raw_output"], add_special_tokens=False)
+        found = parse_boxes(written, [1.0] * len(written), tokens)
+        assert [item.label for item in found] == row["prediction"]["labels"]
+        total += len(found)
+        if not found:
+            continue
+        # The file does not give the image's size, but any one box does.
+        official = np.array(row["prediction"]["bboxes"])
+        frame = Frame(*np.rint(official[0].reshape(2, 2).max(axis=0) / found[0].box[2:]))
+        assert np.allclose([frame.to_pixels(item.box) for item in found], official, atol=0.01)
+        detections = pipeline.detections(pipeline.merged(found), Frame(int(frame.width), int(frame.height)))
+        assert detections and faults(detections, "A dog.") == []
+    assert total == 22108
+
+
+def test_real_captions_become_legal_and_keep_their_beginning(generations, processor):
+    tokens, shortened, whole_sentences = Tokens(processor.tokenizer, 51328, "</s>"), 0, 0
+    for row in (row for row in generations if row["prompt"] != "<OD>"):
+        written = processor.tokenizer.encode(row["raw_output"], add_special_tokens=False)
+        text = tokens.decode([token for token in written if tokens.is_text[token]])
+        assert text == row["prediction"].strip()
+        caption = legal_caption(text, LIMITS)
+        assert faults([], caption) == []
+        assert " ".join(text.split()).startswith(caption[:-1])
+        shortened += len(caption) < len(text) - 5
+        whole_sentences += len(caption) < len(text) - 5 and text.startswith(caption)
+    assert shortened > 1900
+    assert whole_sentences > 0.9 * shortened
+
+
+# Each part of a block has another name in Microsoft's format.
+OLD_PARTS = {
+    "conv1": "conv1.fn.dw",
+    "conv2": "conv2.fn.dw",
+    "norm2": "ffn.norm",
+    "ffn.fc1": "ffn.fn.net.fc1",
+    "ffn.fc2": "ffn.fn.net.fc2",
+    **{
+        f"{kind}_attn.{layer}": f"{kind}_attn.fn.{layer}"
+        for kind in ("window", "channel")
+        for layer in ("qkv", "proj")
+    },
+}
+OLD_PROJECTOR = {
+    "image_projection.weight": "image_projection",
+    "image_position_embed.row_embeddings.weight": "image_pos_embed.row_embeddings.weight",
+    "image_position_embed.column_embeddings.weight": "image_pos_embed.column_embeddings.weight",
+}
+
+
+def old_name(key):
+    if block := re.fullmatch(
+        r"model\.(vision_tower\.blocks\.\d+\.\d+\.(spatial|channel)_block)\.(.*)\.(\w+)", key
+    ):
+        norm = {"spatial": "window_attn.norm", "channel": "channel_attn.norm"}[block[2]]
+        return f"{block[1]}.{(OLD_PARTS | {'norm1': norm})[block[3]]}.{block[4]}"
+    if key.startswith("model.multi_modal_projector."):
+        return OLD_PROJECTOR.get(key.split(".", 2)[2], key.split(".", 2)[2])
+    if key.startswith("model.vision_tower."):
+        return key.removeprefix("model.").replace(".conv.", ".proj.")
+    return "language_model." + key.replace("model.language_model.", "model.")
+
+
+@pytest.fixture
+def old_model(tmp_path):
+    """Writes a folder in Microsoft's format, whose own code fails if anyone runs it."""
+    tokenizer = learn_tokenizer(TEXTS, 300)
+    size = tokenizer.get_vocab_size() + len(ADDED_TOKENS)
+    base = tiny_florence(f"model.scratch.text.vocab_size={size}")
+    config = base.network.config.to_dict()
+    vision = config["vision_config"] | {
+        "model_type": "davit",
+        "dim_embed": config["vision_config"]["embed_dim"],
+    }
+    del vision["embed_dim"]
+    config |= {"vision_config": vision, "auto_map": {"AutoConfig": "configuration_florence2.Florence2Config"}}
+    config["text_config"] |= {"model_type": "florence2_language", "num_beams": 3, "no_repeat_ngram_size": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "configuration_florence2.py").write_text("raise SystemExit('remote code ran')")
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"height": 64, "width": 64}}')
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    weights = {old_name(key): value.clone() for key, value in base.network.state_dict().items()}
+    weights["image_projection"] = weights["image_projection"].T.contiguous()
+    weights["language_model.final_logits_bias"] = torch.zeros(1, size)
+    return tmp_path, base, weights
+
+
+def load(folder):
+    return load_base(str(folder), None, ModelConfig(name=str(folder)))
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "model.safetensors"])
+def test_the_old_format_loads_as_the_same_model(old_model, file):
+    folder, original, weights = old_model
+    if file.endswith(".bin"):
+        torch.save(weights, folder / file)
+    else:
+        save_file(
+            {k: v for k, v in weights.items() if "embed_tokens" not in k and "lm_head" not in k},
+            folder / file,
+        )
+    converted = load(folder)
+    inputs = stock_inputs(original, Image.effect_noise((64, 64), 60).convert("RGB"), "A dog")
+    expected = original.network(**inputs).logits
+    inputs["input_ids"][inputs["input_ids"] == original.processor.image_token_id] = (
+        converted.processor.image_token_id
+    )
+    assert torch.allclose(converted.network(**inputs).logits[..., :-1], expected, atol=1e-5)
+    assert wrap(converted).backbone.tokens.bins == 1000
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("image_proj_norm.bias", None, "1 missing, such as model.multi_modal_projector.image_proj_norm.bias"),
+        ("vision_tower.head.weight", torch.ones(1), "1 left over, such as model.vision_tower.head.weight"),
+        (
+            "language_model.final_logits_bias",
+            torch.ones(1),
+            "1 left over, such as language_model.final_logits_bias",
+        ),
+        ("image_proj_norm.bias", torch.ones(1), "1 of another shape"),
+        ("language_model.lm_head.weight", torch.ones(1), "ties them"),
+    ],
+)
+def test_a_weight_that_does_not_fit_is_an_error(old_model, key, value, message):
+    folder, _, weights = old_model
+    torch.save(
+        {k: v for k, v in (weights | {key: value}).items() if v is not None}, folder / "pytorch_model.bin"
+    )
+    with pytest.raises(MumuError, match=message):
+        load(folder)
+
+
+def test_a_missing_weight_in_the_new_format_is_an_error(tmp_path):
+    base = tiny_florence()
+    weights = {key: value for key, value in base.network.state_dict().items() if "image_proj_norm" not in key}
+    base.network.save_pretrained(tmp_path, state_dict=weights)
+    base.processor.save_pretrained(tmp_path)
+    with pytest.raises(MumuError, match="2 missing"):
+        load(tmp_path)
+
+
+def test_real_weights_work_without_training(shared_data, tmp_path):
+    """Runs where the default model can be downloaded, or where MUMU_FLORENCE2 names it or its folder."""
+    given = os.environ.get("MUMU_FLORENCE2")
+    try:
+        run = train(load_config("zero-shot", model=given), None, tmp_path / "run")
+    except ModelUnavailableError as error:
+        if given:
+            raise
+        pytest.skip(error.cause)
+    predictor = Predictor(export_package(run.folder, tmp_path / "package") / "model")
+    result = predictor.predict(shared_data / "coco_sample/images/000000000802.jpg")
+    assert "kitchen" in result["caption"].lower()
+    assert "kitchen" in result["tags"]["scene"]
+    assert "refrigerator" in {detection["label"] for detection in result["detections"]}
+    assert faults(result["detections"], result["caption"]) == []

@@ -1,0 +1,161 @@
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors import safe_open
+
+from mumu_baseline import export_package, pack
+from mumu_baseline.predicting import predict_images, read_finished
+from mumu_baseline.runtime.predictor import Predictor
+from mumu_scoring import read_submission
+from mumu_scoring.errors import MumuError
+from mumu_scoring.images import find_images
+from mumu_scoring.progress import no_progress
+from mumu_scoring.rules import load_rules
+from mumu_scoring.submission.checks import prediction_faults
+
+WITHOUT_MUMU = """
+import json, sys
+for name in ("mumu", "mumu_baseline", "mumu_scoring", "mumu_ingestion", "mumu_data", "peft"):
+    sys.modules[name] = None
+from inference import UnifiedPredictor
+predictor = UnifiedPredictor("model")
+print(json.dumps([predictor.predict(path) for path in sys.argv[1:]]))
+"""
+
+
+@pytest.fixture(scope="module")
+def package(packed, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unpacked")
+    with zipfile.ZipFile(packed.path) as archive:
+        archive.extractall(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def images(demo):
+    return find_images(demo.split("validation").folder)
+
+
+@pytest.fixture
+def unmeasured(packed, monkeypatch):
+    """Measuring starts a process that imports torch again. `packed` has done it for the same model."""
+    monkeypatch.setattr("mumu_baseline.packing.profile_package", lambda *_: packed.profile)
+
+
+def assert_same(first, second):
+    assert (first["tags"], first["caption"]) == (second["tags"], second["caption"])
+    for one, other in zip(first["detections"], second["detections"], strict=True):
+        assert (one["label"], one["bbox_xyxy"]) == (other["label"], other["bbox_xyxy"])
+        assert one["score"] == pytest.approx(other["score"], abs=1e-4)
+
+
+def test_the_zip_declares_what_was_measured(packed, package, images):
+    submission = read_submission(packed.path, image_ids=list(images))
+    with safe_open(package / "model/model.safetensors", "np") as weights:
+        assert {weights.get_slice(key).get_dtype() for key in weights.keys()} == {"F16"}  # noqa: SIM118
+    held = sum(value.numel() for value in Predictor(package / "model").model.parameters())
+    assert submission.model_info.parameters_m == pytest.approx(held / 1e6, rel=0.01)
+    readme = (package / "README.md").read_text()
+    assert f"{packed.profile.gflops_224:.3f}" in readme and "generated" in readme
+    assert all(
+        "==" in line and "+" not in line for line in (package / "requirements.txt").read_text().split()
+    )
+    assert not list(packed.path.parent.glob(".*"))
+    for path in package.rglob("*.*"):
+        assert str(packed.path.parents[1]).encode() not in path.read_bytes(), path
+
+
+def test_inference_py_repeats_the_predictions_one_by_one_offline_and_without_mumu(package, images, tmp_path):
+    renamed = [shutil.copy(path, tmp_path / f"{number}.jpg") for number, path in enumerate(images.values())]
+    environment = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty"), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", WITHOUT_MUMU, *map(str, renamed)]
+    done = subprocess.run(command, cwd=package, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    submitted = json.loads((package / "predictions.json").read_text())["predictions"]
+    assert any(prediction["detections"] for prediction in submitted)
+    for rerun, prediction in zip(json.loads(done.stdout), submitted, strict=True):
+        assert_same(rerun, prediction)
+
+
+def test_the_image_encoder_runs_once_and_forward_224_runs_all_that_predict_does(package, images):
+    predictor, calls = Predictor(package / "model/model.safetensors"), []
+    for name, module in predictor.model.named_modules():
+        module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
+    predictor.predict(next(iter(images.values())))
+    assert calls.count("backbone.network.model.vision_tower") == 1
+    assert calls.count("backbone.network.model.language_model.encoder") == 2
+    in_predict = set(calls)
+    calls.clear()
+    predictor.forward_224()
+    assert set(calls) == in_predict
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"flip": True, "beams": 3, "agreement_weight": 1, "categories": [{"name": "Yellow_Circle"}]},
+        {"precision": "int8", "constrained": False, "map_labels": False, "tag_cues": "all"},
+        {"precision": "bfloat16", "describe_for_cues": True, "detect": False, "confidences": False},
+    ],
+)
+def test_odd_images_get_legal_predictions_under_any_options(quick_run, tmp_path, changes):
+    predictor = Predictor(export_package(quick_run.folder, tmp_path / "package", changes=changes) / "model")
+    sizes = {"dot.png": (1, 1), "line.png": (3000, 1)} | (
+        {"huge.jpg": (8660, 5774)} if "flip" in changes else {}
+    )
+    for name, size in sizes.items():
+        Image.new("L", size, 90).save(tmp_path / name)
+    results = predictor.predict_batch([tmp_path / name for name in sizes])
+    for size, result in zip(sizes.values(), results, strict=True):
+        assert prediction_faults({"image_id": "a", **result}, load_rules()) == []
+        assert all(np.less_equal(found["bbox_xyxy"], size * 2).all() for found in result["detections"])
+
+
+def test_prediction_resumes_after_a_kill_and_redoes_changed_images(package, images, tmp_path):
+    copies = {name: tmp_path / shutil.copy(path, tmp_path) for name, path in images.items()}
+    journal, steps = tmp_path / "journal", []
+    predict_images(package / "model", copies, journal, no_progress)
+    whole = read_finished(journal, copies)
+    (part,) = journal.iterdir()
+    lines = part.read_bytes().splitlines(keepends=True)
+    part.write_bytes(b"".join(lines[:6]) + lines[6][:40])
+    Image.new("RGB", (9, 9)).save(copies[next(iter(copies))])
+    assert len(read_finished(journal, copies)) == 5
+    predict_images(package / "model", copies, journal, lambda *args: steps.append(args))
+    assert sorted(len(path.read_bytes().splitlines()) for path in journal.iterdir()) == [5, 7]
+    resumed = read_finished(journal, copies)
+    assert [resumed[name].caption for name in copies][1:] == [whole[name].caption for name in copies][1:]
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_an_unreadable_image_is_named_and_gets_a_fallback_only_on_request(quick_run, images, tmp_path):
+    folder, out = tmp_path / "images", tmp_path / "submission"
+    folder.mkdir()
+    shutil.copy(next(iter(images.values())), folder / "good.jpg")
+    (folder / "bad.jpg").write_text("no image")
+    with pytest.raises(MumuError, match=r"(?s)1 of 2 images.*bad\.jpg.*--allow-unreadable"):
+        pack(quick_run.folder, folder, out, as_zip=False)
+    assert not out.exists()
+    pack(quick_run.folder, folder, out, as_zip=False, allow_unreadable=True)
+    bad, good = read_submission(out).predictions()
+    assert (bad.image_id, bad.detections, good.image_id) == ("bad", [], "good")
+
+
+def test_two_files_with_one_stem_and_foreign_outputs_are_refused(quick_run, demo, tmp_path):
+    for name in ("a.jpg", "a.png"):
+        Image.new("RGB", (9, 9)).save(tmp_path / name)
+    with pytest.raises(MumuError, match='both have the id "a"'):
+        pack(quick_run.folder, tmp_path, tmp_path / "out.zip")
+    for out, as_zip, message in (
+        (tmp_path / "a.jpg", True, "no submission"),
+        (tmp_path, True, "is a folder"),
+        (tmp_path, False, "not empty"),
+    ):
+        with pytest.raises(MumuError, match=message):
+            pack(quick_run.folder, demo.split("validation").folder, out, as_zip=as_zip)
