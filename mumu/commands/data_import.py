@@ -172,7 +172,7 @@ def conceptual_captions(
     name: Name = None,
     licence: Licence = None,
 ) -> None:
-    """Conceptual Captions, with images that you have downloaded."""
+    """Conceptual Captions, once downloaded."""
     from mumu_data.importers.captions import read_conceptual_captions
 
     def read(job: _Job) -> "Source":
@@ -181,22 +181,25 @@ def conceptual_captions(
     _import(read, images, out, name or "conceptual-captions", licence)
 
 
-def koniq10k(
-    images: Images,
-    scores: Annotated[Path, typer.Option(help="koniq10k_scores_and_distributions.csv")],
-    mapping: MappingFile = None,
-    rules: RulesFile = None,
-    out: Out = None,
-    name: Name = None,
-    licence: Licence = None,
-) -> None:
-    """KonIQ-10k."""
-    from mumu_data.importers.quality import koniq_scores, scored_source
+def _opinion_scores(format_name: str) -> Callable[..., None]:
+    def command(
+        images: Images,
+        scores: Annotated[Path, typer.Option(help="The opinion scores.")],
+        mapping: MappingFile = None,
+        rules: RulesFile = None,
+        out: Out = None,
+        name: Name = None,
+        licence: Licence = None,
+    ) -> None:
+        from mumu_data.importers.quality import koniq_scores, live_scores, scored_source
 
-    def read(job: _Job) -> "Source":
-        return scored_source("koniq10k", koniq_scores(scores), job.rules, mapping)
+        def read(job: _Job) -> "Source":
+            rows = koniq_scores(scores) if format_name == "koniq10k" else live_scores(scores, job.report)
+            return scored_source(format_name, rows, job.rules, mapping)
 
-    _import(read, images, out, name or "koniq10k", licence, rules)
+        _import(read, images, out, name or format_name, licence, rules)
+
+    return command
 
 
 def spaq(
@@ -216,24 +219,6 @@ def spaq(
         return scored_source("spaq", spaq_scores(scores, scenes), job.rules, mapping)
 
     _import(read, images, out, name or "spaq", licence, rules)
-
-
-def live_challenge(
-    images: Images,
-    scores: Annotated[Path, typer.Option(help="The release's Data folder, or a CSV export.")],
-    mapping: MappingFile = None,
-    rules: RulesFile = None,
-    out: Out = None,
-    name: Name = None,
-    licence: Licence = None,
-) -> None:
-    """LIVE In the Wild Challenge."""
-    from mumu_data.importers.quality import live_scores, scored_source
-
-    def read(job: _Job) -> "Source":
-        return scored_source("live-challenge", live_scores(scores, job.report), job.rules, mapping)
-
-    _import(read, images, out, name or "live-challenge", licence, rules)
 
 
 def places365(
@@ -303,10 +288,13 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True, help="Turn a source data set into a split. Nothing is downloaded."
     )
-    app.command()(coco)
+    captions = coco_captions, conceptual_captions, flickr30k
+    for command in (coco, *captions, visual_genome, spaq, places365, nus_wide, mumu):
+        app.command()(command)
     app.command("lvis", help="LVIS v0.5 and v1.")(_coco_kin("lvis"))
     app.command("objects365", help="Objects365.")(_coco_kin("objects365"))
-    others = visual_genome, coco_captions, flickr30k, conceptual_captions, koniq10k, spaq, live_challenge
-    for command in (*others, places365, nus_wide, mumu):
-        app.command()(command)
+    app.command("koniq10k", help="KonIQ-10k, from its CSV of votes.")(_opinion_scores("koniq10k"))
+    app.command("live-challenge", help="LIVE, from its Data folder or a CSV.")(
+        _opinion_scores("live-challenge")
+    )
     return app

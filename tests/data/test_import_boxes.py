@@ -126,6 +126,8 @@ def test_boxes_drawn_upright_land_on_the_stored_pixels(run_import, tmp_path, ori
         "a"
     ]
     assert (record.width, record.height, boxes_of(record)) == (80, 40, [("dog", 10, 5, 30, 15)])
+    instances = coco_file(tmp_path, {"a.png": stored.size}, [("a.png", 0, box)])
+    assert records(run_import("coco", "--instances", instances, "--boxes-on", "upright"))["a"] == record
 
 
 def test_every_fault_is_counted_and_listed(run_import, tmp_path):

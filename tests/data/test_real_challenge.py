@@ -9,8 +9,8 @@ from PIL import Image
 
 from mumu_data import load_challenge
 from mumu_scoring.split import Record, load_split, write_split_files
-from mumu_scoring.text_rules import shorten_caption
-from tests.data.helpers import records, table, written
+from mumu_scoring.text_rules import normalize_label, shorten_caption
+from tests.data.helpers import picture, records, table, written
 from tests.organizer.helpers import QUICK
 from tests.scoring.samples import document, package_files, prediction, write_zip
 
@@ -123,3 +123,62 @@ def test_the_labels_themselves_score_100_through_the_bundle(challenge, mumu, jav
     scores = json.loads((tmp_path / "shown/scores.json").read_text())
     assert [scores[key] for key in ("tagging", "map_base", "map_novel")] == [100, 100, 100]
     assert scores["cider"] > 150 and scores["final"] > 0
+
+
+def test_coco_and_lvis_labels_of_the_same_photos_are_merged(data, shared_data, tmp_path):
+    """Real LVIS labels on stand-in pictures, beside a COCO-format source that boxes a car in each."""
+    lvis = json.loads((shared_data / "lvis_eval/lvis_val_100.json").read_text())
+    (tmp_path / "images").mkdir()
+    for image in lvis["images"]:
+        small = image["width"] // 2, image["height"] // 2
+        picture(image["id"], small).save(tmp_path / "images" / image["file_name"])
+    coco = {
+        "images": [{"id": image["id"], "file_name": image["file_name"]} for image in lvis["images"]],
+        "annotations": [
+            {"image_id": i["id"], "category_id": 1, "bbox": [2, 2, 9, 9]} for i in lvis["images"]
+        ],
+        "categories": [{"id": 1, "name": "car"}],
+    }
+    for name, labels in (("lvis", lvis), ("coco", coco)):
+        instances = written(tmp_path / f"{name}.json", labels)
+        data(
+            "import",
+            name,
+            "--images",
+            tmp_path / "images",
+            "--instances",
+            instances,
+            "--out",
+            tmp_path / name,
+        )
+    data(
+        "split",
+        tmp_path / "lvis",
+        tmp_path / "coco",
+        "--key",
+        written(tmp_path / "key", "k" * 32),
+        "--out",
+        tmp_path / "challenge",
+    )
+    challenge = load_challenge(tmp_path / "challenge")
+    assert sum(challenge.info.images.values()) == 100
+    train = challenge.split("train")
+    assert "car" in train.category_positions and "car (automobile)" not in train.category_positions
+    names = {category["id"]: normalize_label(category["name"]) for category in lvis["categories"]}
+    negatives = {i["file_name"][:-4]: {names[n] for n in i["neg_category_ids"]} for i in lvis["images"]}
+    origins = {row["image_id"]: row["source_id"] for row in table(challenge.folder / "organizer/origins.csv")}
+    for record in train.records():
+        assert record.source == "coco+lvis" and "car" in {found.label for found in record.objects}
+        assert (
+            set(record.absent or ()) == negatives[origins[record.image_id]] & train.category_positions.keys()
+        )
+    public = " ".join(
+        path.read_text()
+        for name in ("train", "validation")
+        for path in (challenge.folder / name).glob("*.json*")
+    )
+    hidden = [c for name in TESTS for c in challenge.split(name).categories if c.novel]
+    assert len(hidden) > 20
+    assert [
+        name for c in hidden for name in (c.name, *c.synonyms) if re.search(rf"\b{re.escape(name)}\b", public)
+    ] == []

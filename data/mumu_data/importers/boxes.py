@@ -25,6 +25,8 @@ def fit_boxes(entry: Entry, image: Fingerprint, source: Source, report: Report) 
     turned = image.orientation > 1 and _drawn_upright(entry, stored, upright, source, report)
     grid = upright if turned else stored
     declared = entry.size or grid
+    if turned and not same_shape(declared, grid) and same_shape(declared, stored):
+        declared = declared[::-1]  # Some tools show the photo upright, yet record its stored size.
     sizes = f"declared {declared[0]}x{declared[1]}, but the file has {grid[0]}x{grid[1]}"
     if declared != grid and entry.objects is not None and not same_shape(declared, grid):
         report("wrong size, boxes left out", name, sizes)

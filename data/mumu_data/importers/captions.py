@@ -54,10 +54,10 @@ def read_flickr30k(report: Report, path: Path) -> Source:
         names: dict[str, str] = {}
         for line in matching_lines(path, _FLICKR_LINE, "1000092795.jpg#0<tab>A caption .", report):
             name = names.setdefault(line[1].strip().casefold(), line[1].strip())
-            text = unquoted(line[3])
+            cell = unquoted(line[3])
             # A tab ends the caption, unless it stood within quotes.
             captions.setdefault(name, []).append(
-                text if text != line[3].strip() else unquoted(text.partition("\t")[0])
+                cell if cell != line[3].strip() else unquoted(cell.partition("\t")[0])
             )
     return Source(
         "flickr30k", _FLICKR_LICENCE, (Entry([name], captions=texts) for name, texts in captions.items())
@@ -96,7 +96,7 @@ def _conceptual_entries(
 
 
 def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterator[tuple[int, str, str]]:
-    """Rows count from 0 at the first caption. Where only position ties them to images, none may be in doubt."""
+    """Rows count from 0 at the first caption. Where position ties them to images, none may be in doubt."""
     row = 0
     for number, line in numbered_lines(path):
         if found := _CONCEPTUAL_LINE.fullmatch(line):
