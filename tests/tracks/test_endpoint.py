@@ -88,7 +88,11 @@ def test_troubles_and_a_stop_lose_no_answer_and_repeat_none(serve, data, waits, 
     server = serve(respond)
     options = ["--model", "m", "--api-url", server.url, "--data", data, "--out", "run", "--workers", "6"]
     command = [sys.executable, "-m", "mumu", "qa", "run", "mmlu-pro", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell starts its background jobs with Ctrl-C ignored, and a child would inherit that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, inherited)
+    with process:
         try:
             wait_until(lambda: len(held) == 6 or process.poll() is not None)
             with pytest.raises(MumuError, match="Another process"):

@@ -51,7 +51,7 @@ def score_all(
                 raise MumuError(f"The name of {found.source} does not tell its setting. Add --setting.")
             wanted = Variant(setting=setting if benchmark.defaults.setting else None)
             loaded = load_data(benchmark, data, wanted, revision)
-            found, key = _replace_context(found, data=loaded.info), loaded.questions
+            found, key = _replace_context(_with_stated(found, wanted), data=loaded.info), loaded.questions
         results.append(grade(found, key, guess_seed=guess_seed, judge=grader))
     return results
 

@@ -1,0 +1,34 @@
+import json
+from pathlib import Path
+
+import mumu_baseline
+from mumu_data import make_demo
+from tests.baseline.helpers import quick_config
+
+
+def test_a_run_of_the_baseline_is_asked_before_and_after_fine_tuning(qa, monkeypatch):
+    demo = make_demo(Path("demo"), train_images=80, eval_images=10)
+    mumu_baseline.train(quick_config("train.steps=2"), demo.split("train").folder, Path("mine"))
+    loaded, load = [], mumu_baseline.load_answerer
+    monkeypatch.setattr(
+        mumu_baseline,
+        "load_answerer",
+        lambda run, adapted: loaded.append(adapted) or load(run, adapted=adapted),
+    )
+    names = []
+    for flags in (["--before"], [], []):
+        printed = qa("run", "mmmu-pro", "--samples", "--run", "mine", "--max-tokens", 3, "--json", *flags)
+        result = json.loads(printed.out)
+        assert (result["total"], result["errors"], result["context"]["model"]["backend"]) == (
+            4,
+            0,
+            "baseline",
+        )
+        names.append(result["context"]["model"]["name"])
+    assert (names, loaded) == (["mine-before", "mine-after", "mine-after"], [False, True])
+
+    with Path("mine/best.safetensors").open("ab") as weights:
+        weights.write(b"trained again")
+    assert (
+        "weights was" in qa("run", "mmmu-pro", "--samples", "--run", "mine", "--max-tokens", 3, status=2).err
+    )
