@@ -107,3 +107,10 @@ def test_a_small_heap_changes_no_tuple(tmp_path, monkeypatch):
 def test_thirty_words_with_ordinary_punctuation_are_never_cut():
     tokens = " ".join(["-lrb- dog -rrb-"] * 30)
     assert spice.within_limit([tokens], ["(dog) " * 30]) == ([tokens], [])
+
+
+def test_a_caption_that_the_parser_fails_on_scores_zero_with_a_warning(fake_java):
+    fake_java("""read line; echo '= {"tuples": null, "scores": [0.0, 0.0]}'""")
+    scores, warnings = spice.spice_scores(["odd", "odd"], [[["dog"]], [["cat"]]], Watch())
+    assert scores.tolist() == [0, 0]
+    assert warnings == ["SPICE's parser fails on 2 of the captions, so their SPICE is 0."]

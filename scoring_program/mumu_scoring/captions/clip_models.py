@@ -59,10 +59,12 @@ def load_model(rules: ClipRules) -> ImageTextModel:
         raise OrganizerError(f"CLIPScore cannot be computed. {error}") from error
     try:
         if rules.library == "open_clip":
-            from mumu_scoring.captions.open_clip_model import load
-        else:
-            from mumu_scoring.captions.transformers_model import load
-        return load(rules)
+            from mumu_scoring.captions import open_clip_model
+
+            return open_clip_model.load(rules)
+        from mumu_scoring.captions import transformers_model
+
+        return transformers_model.load(rules)
     except MumuError:
         raise
     except Exception as error:  # The libraries raise errors of every kind for a model that cannot be had.

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -44,7 +44,7 @@ def image_embeddings(
     def embed(start: int) -> Any:
         return model.embed_images([_open(image.path) for image in images[start : start + _IMAGE_BATCH]])
 
-    def embed_from(done: int) -> Iterator[bytes]:
+    def embed_from(done: int) -> Generator[bytes, None, None]:
         with closing(_unit_vectors(partial(embed, start) for start in starts[done:])) as batches:
             for start, vectors in zip(starts[done:], batches, strict=True):
                 yield base64.b64encode(vectors.astype("<f4").tobytes())

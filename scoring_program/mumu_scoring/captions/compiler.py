@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import secrets
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -47,7 +48,7 @@ def _compile(
     sources: Sequence[Path], jars: Sequence[Path], resources: Mapping[str, bytes], classes: Path, watch: Watch
 ) -> None:
     with tempfile.TemporaryDirectory(dir=classes.parent) as scratch:
-        arguments = *_JAVAC_OPTIONS, "-cp", class_path(jars), "-d", scratch, *sources
+        arguments = *_JAVAC_OPTIONS, "-cp", class_path(jars), "-d", scratch, *map(str, sources)
         status, output = run_java(java_command(*BRIEF_RUN, *_JAVAC, *arguments), watch, _STAGE)
         if status and "jdk.compiler not found" in output:
             raise NoCompilerError(
@@ -68,7 +69,7 @@ def _compile(
 
 def _publish(classes: Path, destination: Path) -> None:
     """Copy whole or not at all. The cache may be read-only, and another process may get there first."""
-    scratch = destination.with_name(f".{destination.name}.{_private_folder().name}.{classes.name}")
+    scratch = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
     try:
         shutil.copytree(classes, scratch)
         for path in (scratch, *scratch.rglob("*")):

@@ -20,6 +20,7 @@ from mumu_scoring.project_files import cache_folder
 logger = logging.getLogger(__name__)
 
 _DOWNLOAD_TIMEOUT_S = 3600
+_DOWNLOAD_PREFIX = ".download-"
 _STANFORD_SITE = "https://nlp.stanford.edu/software"
 
 
@@ -115,11 +116,16 @@ def install_corenlp(folder: Path | None = None) -> None:
     try:
         jars.mkdir(parents=True, exist_ok=True)
         with FileLock(jars / ".lock"):
+            for abandoned in jars.glob(f"{_DOWNLOAD_PREFIX}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
             for jar, path in sources.items():
                 _keep(jar, path)
             if not all(jar.is_at(jar.cached) for jar in CORENLP):
                 _download(jars)
     except OSError as error:
+        if all(map(_find, CORENLP)):
+            logger.warning("Cannot write to %s, so CoreNLP is used where it lies.", jars)
+            return
         raise OrganizerError(
             f"Cannot put CoreNLP into {jars}: {error.strerror}. Point MUMU_CACHE at a folder with 1 GB free."
         ) from error
@@ -142,7 +148,7 @@ def _download(jars: Path) -> None:
     failures = []
     routes: dict[str, Callable[[Path], None]] = {"Maven": _through_maven, "Stanford's site": _from_stanford}
     for name, fetch in routes.items():
-        with tempfile.TemporaryDirectory(dir=jars, prefix=".download-") as scratch:
+        with tempfile.TemporaryDirectory(dir=jars, prefix=_DOWNLOAD_PREFIX) as scratch:
             try:
                 fetch(Path(scratch))
                 for jar in CORENLP:

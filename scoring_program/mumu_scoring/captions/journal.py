@@ -1,11 +1,12 @@
 """Work in progress on disk, so that a killed `prepare` resumes."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from pathlib import Path
 
 
-def resume(path: Path, make_from: Callable[[int], Iterable[bytes]]) -> list[bytes]:
+def resume(path: Path, make_from: Callable[[int], Generator[bytes, None, None]]) -> list[bytes]:
     """Return the records that the journal at `path` holds, and the rest as `make_from(count)` yields them.
 
     A record has no line break. One that a kill or a power cut left unfinished is made again.
@@ -22,10 +23,11 @@ def resume(path: Path, make_from: Callable[[int], Iterable[bytes]]) -> list[byte
             good_bytes += len(line)
         journal.seek(good_bytes)
         journal.truncate()
-        for record in make_from(len(records)):
-            journal.write(_line(record))
-            journal.flush()
-            records.append(record)
+        with closing(make_from(len(records))) as rest:
+            for record in rest:
+                journal.write(_line(record))
+                journal.flush()
+                records.append(record)
     return records
 
 

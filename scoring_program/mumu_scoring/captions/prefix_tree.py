@@ -37,7 +37,8 @@ def _tree(sequences: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[int
     """Each sequence's nodes, padded with its last; and each node's first sequence, depth and token."""
     longest = max(map(len, sequences))
     nodes: dict[tuple[int, int], int] = {}
-    paths, owners, depths, tokens = [], [], [], []
+    paths, owners, depths = [], [], []
+    tokens: list[int] = []
     for owner, sequence in enumerate(sequences):
         path, node = [], -1
         for depth, token in enumerate(sequence):

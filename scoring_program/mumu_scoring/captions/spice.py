@@ -2,7 +2,8 @@
 
 import gzip
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
@@ -83,12 +84,13 @@ def reference_tuples(references: Sequence[Sequence[str]], journal_path: Path, wa
             "SPICE reads only the first %d tokens of %d long reference captions.", MOST_TOKENS, long
         )
 
-    def parse_from(done: int) -> Iterator[bytes]:
+    def parse_from(done: int) -> Generator[bytes, None, None]:
         requests = [msgspec.json.encode([first_tokens(text), []]) for text in texts[done:]]
         watch.report(stage, done, len(texts))
-        for count, answer in enumerate(ask_java(driver_command(watch), requests, watch, stage), done + 1):
-            yield answer
-            watch.report(stage, count, len(texts))
+        with closing(ask_java(driver_command(watch), requests, watch, stage)) as parsed:
+            for count, answer in enumerate(parsed, done + 1):
+                yield answer
+                watch.report(stage, count, len(texts))
 
     answers = journal.resume(journal_path, parse_from)
     tuples = {text: _decode(answer).tuples for text, answer in zip(texts, answers, strict=True)}
@@ -110,13 +112,13 @@ def spice_scores(
     requests = [
         msgspec.json.encode([text, [references[place] for place in own]]) for text, own in places.items()
     ]
-    answers = map(_decode, ask_java(driver_command(watch), requests, watch, stage))
     scores = np.zeros(len(texts))
     failed = 0
-    for count, (own, answer) in enumerate(zip(places.values(), answers, strict=True), 1):
-        scores[own] = answer.scores
-        failed += len(own) if answer.tuples is None else 0
-        watch.report(stage, count, len(places))
+    with closing(ask_java(driver_command(watch), requests, watch, stage)) as answers:
+        for count, (own, answer) in enumerate(zip(places.values(), map(_decode, answers), strict=True), 1):
+            scores[own] = answer.scores
+            failed += len(own) if answer.tuples is None else 0
+            watch.report(stage, count, len(places))
     warning = f"SPICE's parser fails on {failed:,} of the captions, so their SPICE is 0."
     return scores, [warning] if failed else []
 

@@ -1,6 +1,7 @@
 """Image-text models of transformers: CLIP, SigLIP and others that embed images and texts apart."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -67,18 +68,28 @@ def load(rules: ClipRules) -> TransformersModel:
 
 def _load(source: str, rules: ClipRules, *, local_files_only: bool) -> tuple[Any, Any]:
     options = {"local_files_only": local_files_only, "trust_remote_code": False}
-    had_bars = transformers.logging.is_progress_bar_enabled()
-    if local_files_only:
-        transformers.logging.disable_progress_bar()
-    try:
+    with _quiet(keep_bars=not local_files_only):
         network, report = transformers.AutoModel.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, **options
         )
-    finally:
-        if had_bars:
-            transformers.logging.enable_progress_bar()
     if not (hasattr(network, "get_text_features") and hasattr(network, "get_image_features")):
         raise unavailable(rules, "It does not embed images and texts apart, as CLIP and SigLIP do.")
     if missing := sorted(report["missing_keys"]):
         raise unavailable(rules, f"Its files lack {len(missing)} weights, such as {missing[0]}.")
-    return network, transformers.AutoProcessor.from_pretrained(source, **options)
+    with _quiet(keep_bars=not local_files_only):
+        return network, transformers.AutoProcessor.from_pretrained(source, **options)
+
+
+@contextmanager
+def _quiet(*, keep_bars: bool) -> Iterator[None]:
+    """Loading warns of settings that embeddings do not use, and draws a bar even for a local file."""
+    verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    if not keep_bars:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()

@@ -27,8 +27,7 @@ class Watch:
     _reporting: threading.Lock = field(default_factory=threading.Lock)
 
     def check(self, stage: str) -> None:
-        # Only the main thread sees Ctrl-C, and Python waits for the others before it exits.
-        if self._stopped.is_set() or not threading.main_thread().is_alive():
+        if self._stopped.is_set():
             raise _StoppedError
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise OrganizerError(
