@@ -79,6 +79,14 @@ def test_attention_counts_on_cpu(mode, key_heads):
     assert measure(None, mode()(attend))["predict_macs"] == 2 * 4 * 10 * 20 * 8
 
 
+def test_fused_attention_counts_where_it_cannot_be_turned_off(monkeypatch):
+    monkeypatch.setattr(torch.backends.mha, "set_fastpath_enabled", lambda _: None)
+    layer, tokens = transformer_layer().eval(), outside(1, 10, 32)
+    assert measure(layer, torch.no_grad()(lambda: layer(tokens)))["predict_macs"] == LAYER_MACS
+    found = measure(layer, torch.no_grad()(lambda: layer.self_attn(tokens, tokens, tokens)))
+    assert found["predict_macs"] == LAYER_MACS - 10 * 2 * 32 * 64
+
+
 def two_layers():
     return nn.Sequential(nn.Linear(200, 64), nn.ReLU(), nn.Linear(64, 10)).eval()
 
@@ -221,6 +229,16 @@ def test_forward_224_must_use_224_pixels_unless_predict_uses_fewer(used, counted
     )
     assert found["one_pass"]["pixel_share"] == share
     assert found["estimated_macs_224"] == (min(used, 224) // 4) ** 2 * 8 * 48
+
+
+def test_fewer_text_embeddings_in_forward_224_are_not_fewer_pixels():
+    model = nn.ModuleList([stem(), nn.Linear(32, 8)])
+
+    def run(phrases):
+        return model[0](outside(1, 3, 224, 224)) @ model[1](outside(phrases, 32)).T
+
+    found = measure(model, lambda: run(9000), lambda: run(8))
+    assert (found["one_pass"]["pixel_share"], found["predict_pixels"]) == (1, 224 * 224)
 
 
 @pytest.mark.parametrize("quantize", [False, True])

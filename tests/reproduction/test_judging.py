@@ -102,6 +102,8 @@ def compare(likenesses, before=None, after=None, is_sample=False):
 def test_agreement_decides_only_where_scores_cannot():
     assert compare([ALIKE] * 9 + [UNLIKE]) == {}
     assert compare([ALIKE] * 89 + [UNLIKE] * 11) == {"predictions_differ": "fail"}
+    assert compare([ALIKE] * 89 + [UNLIKE] * 11, is_sample=True) == {"predictions_differ": "review"}
+    assert compare([ALIKE] * 80 + [UNLIKE] * 20, is_sample=True) == {"predictions_differ": "fail"}
     assert compare([ALIKE._replace(confidence_shift=0.5)]) == {"confidences_differ": "review"}
     scores = {"tagging": 30, "detection": 30, "captioning": 30}
     assert compare([UNLIKE], scores) == {}

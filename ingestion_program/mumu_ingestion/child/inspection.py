@@ -50,7 +50,7 @@ class Inspector:
             "certain_parameters": _certain_parameters(weights),
             "state_size": self._holdings.state_size + _total(w for w in counted if not w.is_parameter),
             "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
-            "predict_pixels": max(calls.first_layers.values(), default=0),
+            "predict_pixels": _pixels_seen(calls),
             "estimated_macs_224": _estimate_one_pass(calls),
             "uncounted": _uncounted([calls, *([one_pass] if one_pass else [])], counted),
             "one_pass": _compare(one_pass, calls, used) if one_pass else None,
@@ -113,10 +113,23 @@ def _encoders(calls: Trace, used: list[Weight]) -> dict[Weight, int]:
     return dict(ranked[:1] + [(first, size) for first, size in ranked[1:] if size >= least])
 
 
+def _stem(calls: Trace) -> Weight | None:
+    """The first layer that leads to the most parameters. Others may take text embeddings or statistics."""
+
+    def reach(first: Weight) -> int:
+        return _total(weight for weight, firsts in calls.reached_by.items() if first in firsts)
+
+    return max(calls.first_layers, key=reach, default=None)
+
+
+def _pixels_seen(calls: Trace) -> int:
+    stem = _stem(calls)
+    return 0 if stem is None else calls.first_layers[stem]
+
+
 def _estimate_one_pass(calls: Trace) -> int:
     """A low estimate from predict() alone: each layer's cheapest call, scaled down to 224 x 224 pixels."""
-    pixels = max(calls.first_layers.values(), default=0)
-    return round(sum(calls.cheapest_call.values()) * min(1, _PIXELS_224 / max(pixels, 1)))
+    return round(sum(calls.cheapest_call.values()) * min(1, _PIXELS_224 / max(_pixels_seen(calls), 1)))
 
 
 def _compare(one_pass: Trace, calls: Trace, used: list[Weight]) -> dict[str, Any]:
@@ -125,16 +138,14 @@ def _compare(one_pass: Trace, calls: Trace, used: list[Weight]) -> dict[str, Any
     covered_macs = sum(
         macs for weight, macs in calls.cheapest_call.items() if weight in one_pass.cheapest_call
     )
-    resolutions = [
-        one_pass.input_pixels[first] / max(1, min(_PIXELS_224, calls.input_pixels[first]))
-        for first in calls.first_layers
-        if first in one_pass.input_pixels
-    ]
+    stem, pixel_share = _stem(calls), 1.0
+    if stem is not None and stem in one_pass.input_pixels:
+        pixel_share = min(1, one_pass.input_pixels[stem] / max(1, min(_PIXELS_224, calls.input_pixels[stem])))
     return {
         "macs": one_pass.macs,
         "parameter_share": _total(covered) / max(_total(used), 1),
         "compute_share": covered_macs / max(sum(calls.cheapest_call.values()), 1),
-        "pixel_share": min([1.0, *resolutions]),
+        "pixel_share": pixel_share,
     }
 
 

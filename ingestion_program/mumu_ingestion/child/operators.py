@@ -22,6 +22,8 @@ _PRODUCTS = {
 _CONVOLUTIONS = frozenset(
     {"convolution", "_convolution", "cudnn_convolution", "mkldnn_convolution", "_slow_conv2d_forward"}
 )
+# Self-attention with its linear layers, and the positions of their matrices.
+_FUSED_ATTENTION = {"_native_multi_head_attention": (5, 7), "_transformer_encoder_layer_fwd": (3, 5, 14, 16)}
 _LOOKUPS = re.compile(r"_?embedding")
 _RECURRENT = re.compile(r"mkldnn_rnn_layer|_cudnn_rnn$|miopen_rnn$|quantized_(lstm|gru)$")
 _COSTLY = re.compile(
@@ -86,6 +88,10 @@ def _aten(name: str, args: Any, result: Any, size_of: Any) -> Cost | None:
     if name.startswith("_scaled_dot_product") and "backward" not in name:
         query, key, value = args[:3]
         return Cost(math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+    if name in _FUSED_ATTENTION:
+        tokens, matrices = args[0], tuple(args[position] for position in _FUSED_ATTENTION[name])
+        layers = math.prod(tokens.shape[:-1]) * sum(matrix.numel() for matrix in matrices)
+        return Cost(layers + 2 * tokens.numel() * tokens.shape[-2], tokens, matrices)
     if _LOOKUPS.match(name):
         return Cost(0, None, (args[0],))
     if _RECURRENT.match(name):

@@ -39,6 +39,7 @@ class Worker:
     """Each public method is a request."""
 
     def __init__(self) -> None:
+        self.package = ""
         self._predictor: Any = None
         self._inspector: Any = None
 
@@ -46,6 +47,7 @@ class Worker:
         """Shows that Python has started, before any of the package's code runs."""
 
     def load(self, package: str, predictor: str | None) -> str:
+        self.package = package
         self._predictor = load_predictor(Path(package), predictor)
         return type(self._predictor).__name__
 
@@ -124,7 +126,7 @@ def _tie_processes_together() -> None:
             prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _describe(error: BaseException) -> dict[str, str]:
+def _describe(error: BaseException, package: str) -> dict[str, str]:
     own_folder = str(Path(__file__).parent)
     frames = [
         frame
@@ -132,7 +134,10 @@ def _describe(error: BaseException) -> dict[str, str]:
         if not frame.filename.startswith((own_folder, "<frozen"))
     ]
     message = "".join(traceback.format_exception_only(type(error), error)).strip()
-    return {"message": message[:2000], "where": "".join(traceback.format_list(frames[-4:]))[-2000:]}
+    where = "".join(traceback.format_list(frames[-4:]))
+    if package:  # The copy's path means nothing to the reader.
+        message, where = (text.replace(package + os.sep, "") for text in (message, where))
+    return {"message": message[:2000], "where": where[-2000:]}
 
 
 def serve() -> None:
@@ -144,7 +149,7 @@ def serve() -> None:
         try:
             outcome = '"value":' + json.dumps(getattr(worker, request.pop("do"))(**request), default=plain)
         except BaseException as error:  # sys.exit() in a predictor is a crash like any other.
-            outcome = '"error":' + json.dumps(_describe(error))
+            outcome = '"error":' + json.dumps(_describe(error, worker.package))
         peaks = f'"cuda_bytes":{cuda_peak.read()},"own_bytes":{_own_peak_bytes()}'
         replies.write(b"\n" + REPLY_MARK + f"{{{outcome},{peaks}}}\n".encode())
         replies.flush()

@@ -1,5 +1,6 @@
 """Judging the rerun's predictions against the submitted ones."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import mean
@@ -51,11 +52,12 @@ class Comparison:
             yield from self._by_scores(agreement)
         elif not self._is_enough(agreement.whole):
             yield fail_if(
-                not self._may_be_chance(),
+                not self._may_be_chance() and not self._may_be_unlucky_sample(agreement.whole),
                 "predictions_differ",
                 f"The rerun gives the submitted prediction on {agreement.whole:,} of "
                 f"{agreement.compared:,} images (tags {agreement.tags:,}, boxes {agreement.boxes:,}, "
-                f"captions {agreement.captions:,}). {self.rules.agreeing_images:.0%} must agree.",
+                f"captions {agreement.captions:,}). {self.rules.agreeing_images:.0%} must agree. "
+                "Another device or precision can change answers too. A reference shows if scores change.",
             )
         steady = sum(one.confidence_shift <= _CONFIDENCE_SHIFT for one in self.likenesses)
         if "detection" not in self.scores and not self._is_enough(steady):
@@ -73,6 +75,12 @@ class Comparison:
         similarity = mean(one.similarity for one in self.likenesses)
         return self.self_similarity is not None and similarity >= self.self_similarity - _CHANCE_MARGIN
 
+    def _may_be_unlucky_sample(self, agreeing: int) -> bool:
+        """Whether a sample this poor could come from a submission on which enough images agree."""
+        size, share = len(self.likenesses), self.rules.agreeing_images
+        # Three standard deviations of the binomial count.
+        return self.is_sample and agreeing >= size * share - 3 * math.sqrt(size * share * (1 - share))
+
     def _by_scores(self, agreement: Agreement) -> Iterator[Reason]:
         moved = {name: change for name, change in self.scores.items() if not change.is_allowed}
         if moved:
@@ -82,15 +90,16 @@ class Comparison:
                 for name, change in moved.items()
             )
             # On a small sample, one image that rounds differently on this machine moves a score by points.
-            is_noise = self.is_sample and self._is_enough(agreement.whole)
+            is_noise = self._may_be_unlucky_sample(agreement.whole)
             advice = " Most images agree, so rerun a larger sample." if is_noise else ""
             is_certain = not is_noise and not self._may_be_chance() and any(name in _PARTS for name in moved)
             yield fail_if(is_certain, "scores_differ", message + advice)
         for name, part in _PARTS.items():
             if name not in self.scores and not self._is_enough(getattr(agreement, part)):
+                cider_holds = name == "captioning" and "cider" in self.scores and "cider" not in moved
+                is_noise = self._may_be_unlucky_sample(getattr(agreement, part))
                 yield fail_if(
-                    not self._may_be_chance()
-                    and (name != "captioning" or "cider" not in self.scores or "cider" in moved),
+                    not (cider_holds or is_noise or self._may_be_chance()),
                     "predictions_differ",
                     f"The reference gives no score for {name} here, and the {part} agree on only "
                     f"{getattr(agreement, part):,} of {agreement.compared:,} images.",
