@@ -8,8 +8,10 @@ ARG EXTRAS=clip,baseline
 ARG SETUP_OPTIONS=""
 
 # The source is mounted, not copied, so that nothing of the checkout stays in a layer.
+# Java's packages expect the manual's folder, which the slim image lacks.
 RUN --mount=type=bind,target=/source \
-    PIP_NO_CACHE_DIR=1 sh /source/worker/setup.sh /opt/mumu /source $SETUP_OPTIONS \
+    mkdir -p /usr/share/man/man1 \
+    && PIP_NO_CACHE_DIR=1 sh /source/worker/setup.sh /opt/mumu /source $SETUP_OPTIONS \
     && rm -rf /var/lib/apt/lists/* /root/.m2
 
 ENV PATH=/opt/mumu/venv/bin:$PATH \

@@ -30,18 +30,11 @@ case $source in
     *://*) requirement="mumu${extras:+[$extras]} @ $source" ;;
     *) requirement="$source${extras:+[$extras]}" ;;
 esac
-if command -v uv >/dev/null; then
-    "${PYTHON:-python3}" -m venv --without-pip "$prefix/venv"
-    uv pip install --quiet --python "$python" "$requirement"
-    remove() { uv pip uninstall --quiet --python "$python" mumu; }
-else
-    "${PYTHON:-python3}" -m venv "$prefix/venv"
-    "$python" -m pip install --quiet "$requirement"
-    remove() { "$python" -m pip uninstall --quiet --yes mumu; }
-fi
+"${PYTHON:-python3}" -m venv "$prefix/venv"
+"$python" -m pip install --quiet "$requirement"
 
 MUMU_CACHE=$prefix/cache HF_HOME=$prefix/huggingface "$prefix/venv/bin/mumu" setup "$@"
-remove
+"$python" -m pip uninstall --quiet --yes mumu
 
 # The worker takes root's right to read others' files away.
 mkdir -p "$prefix/cache" "$prefix/huggingface"

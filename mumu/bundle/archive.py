@@ -52,7 +52,7 @@ def size_of(content: Content) -> int:
 
 def sha256(content: Content) -> str:
     with open_content(content) as source:
-        return hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def write_zip(

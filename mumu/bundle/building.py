@@ -136,7 +136,7 @@ def _bundles_training(train: Download, settings: Settings) -> bool:
 
 
 def _competition(rules: Rules, settings: Settings) -> dict[str, Any]:
-    competition = competition_template() | settings.platform_keys()
+    competition = {**competition_template(), **settings.platform_keys()}
     enabled = settings.phases.enabled()
     tasks = competition["tasks"] = competition["tasks"][: len(enabled)]
     phases = competition["phases"] = competition["phases"][: len(enabled)]

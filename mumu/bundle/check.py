@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 import shlex
 import zipfile
 from collections import Counter
@@ -47,6 +48,7 @@ def check_bundle(path: Path | str) -> BundleCheck:
             *_setting_faults(manifest),
             *_task_faults(manifest, bundle),
             *_phase_faults(manifest, bundle),
+            *_secrecy_faults(manifest, bundle),
             *_date_faults(manifest),
             *_leaderboard_faults(manifest),
         ]
@@ -170,15 +172,28 @@ def _task_faults(manifest: Manifest, bundle: zipfile.ZipFile) -> Iterator[str]:
 def _phase_faults(manifest: Manifest, bundle: zipfile.ZipFile) -> Iterator[str]:
     if manifest.phases[0].auto_migrate_to_this_phase:
         yield "The first phase cannot have auto_migrate_to_this_phase."
-    references = [entry_name(task.reference_data) + "/" for task in manifest.tasks if task.reference_data]
     for phase in manifest.phases:
         owner = f'Phase "{phase.name}"'
         for index in sorted(set(phase.tasks) - {task.index for task in manifest.tasks}):
             yield f"{owner} names task {index}, which does not exist."
         yield from _data_faults(bundle, owner, public_data=phase.public_data, starting_kit=phase.starting_kit)
-        for download in filter(None, (phase.public_data, phase.starting_kit)):
-            if any(reference.startswith(entry_name(download) + "/") for reference in references):
-                yield f"{owner} offers {download} for download, and that holds reference data."
+
+
+def _secrecy_faults(manifest: Manifest, bundle: zipfile.ZipFile) -> Iterator[str]:
+    """Codabench accepts these, and then shows participants the labels."""
+    offered = (path for phase in manifest.phases for path in (phase.public_data, phase.starting_kit) if path)
+    downloads = tuple(f"{entry_name(path)}/" for path in offered)
+    for task in manifest.tasks:
+        if task.reference_data is None:
+            continue
+        folder = f"{entry_name(task.reference_data)}/"
+        if folder.startswith(downloads):
+            yield f"Task {task.index}: a phase's download holds reference data, {folder}."
+        if task.ingestion_program and task.ingestion_only_during_scoring:
+            yield f"Task {task.index}: ingestion_only_during_scoring lets an upload's code read the labels."
+        is_open = re.search(rb'"hidden":\s*false', _read(bundle, f"{folder}reference.json") or b"")
+        if is_open and any(task.index in phase.tasks for phase in manifest.phases[1:]):
+            yield f"Task {task.index}: {folder} is in a test phase, but was not prepared with --hidden."
 
 
 def _moment(value: object) -> datetime.datetime | None:

@@ -68,7 +68,7 @@ def _sources(settings: Settings) -> Files:
         raise MumuError(f"The settings name {settings.pages} as the pages, but that is not a folder.")
     own = files_in(Path(settings.pages))
     if unknown := min(own.keys() - sources.keys(), default=None):
-        raise MumuError(f"{own[unknown]} replaces no page. The names are: {', '.join(sorted(sources))}.")
+        raise MumuError(f"{settings.pages}: {unknown} is none of the pages: {', '.join(sorted(sources))}.")
     return sources | own
 
 

@@ -27,15 +27,17 @@ def prepare_references(
 
 def _prepare(download: Download, rules: Rules, out: Path, progress: Progress) -> Path:
     from mumu_scoring.reference.preparing import prepare_reference
-    from mumu_scoring.reference.stored import SKIPPABLE
 
     def named(stage: str, done: int, total: int) -> None:
         progress(f"{download.name}: {stage}", done, total)
 
-    weights = rules.captioning.weights
-    unweighted = [metric for metric in SKIPPABLE if not rules.weights.captioning * getattr(weights, metric)]
     reference = prepare_reference(
-        download.split.folder, out, rules=rules, hidden=download.secret, skip=unweighted, progress=named
+        download.split.folder,
+        out,
+        rules=rules,
+        hidden=download.secret,
+        skip=rules.unweighted_metrics,
+        progress=named,
     )
     if not reference.gives_final:
         raise MumuError(

@@ -4,6 +4,7 @@ import datetime
 import email.utils
 import ipaddress
 import logging
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import sleep, time
@@ -95,8 +96,12 @@ class Platform:
         self._retries = retries
         headers = {"Accept": "application/json"} | (_authorization(token) if token else {})
         # Only fixed paths go through the client that holds the token, and it follows no redirect.
-        self._api = httpx.Client(base_url=self.address, headers=headers, timeout=_TIMEOUT)
-        self._storage = httpx.Client(follow_redirects=True, timeout=_TIMEOUT)
+        # A proxy from the environment could read it, unless the connection is encrypted.
+        encrypted = self.address.scheme == "https"
+        self._api = httpx.Client(
+            base_url=self.address, headers=headers, timeout=_TIMEOUT, trust_env=encrypted
+        )
+        self._storage = httpx.Client(follow_redirects=True, timeout=_TIMEOUT, trust_env=encrypted)
 
     def __enter__(self) -> Self:
         return self
@@ -129,20 +134,24 @@ class Platform:
             query = httpx.QueryParams(page.next.partition("?")[2]).set("phase", phase)
         raise MumuError("Codabench's pages of submissions run in a circle, so the list may be incomplete.")
 
-    def download(self, upload: int, path: Path) -> None:
-        answer = self._ask("GET", f"/api/submissions/{upload}/get_details/")
-        link = convert(answer, _Details, f"The details of submission {upload}").data_file
+    def download(self, upload: Upload, path: Path) -> None:
+        answer = self._ask("GET", f"/api/submissions/{upload.id}/get_details/")
+        link = convert(answer, _Details, f"The details of submission {upload.id}").data_file
 
         def attempt() -> None:
             with self._storage.stream("GET", self.address.join(link)) as response:
                 _raise_if_passing(response)
                 if response.status_code != 200:
                     raise MumuError(f"Codabench's storage answered {response.status_code}.")
-                with atomic_file(path) as scratch, scratch.open("wb") as file:
-                    file.writelines(response.iter_bytes())
+                with atomic_file(path) as scratch:
+                    with scratch.open("wb") as file:
+                        file.writelines(response.iter_bytes())
+                    # The worker unpacked it, so a broken copy is ours, and must not cost the team its place.
+                    if upload.status == "Finished" and not zipfile.is_zipfile(scratch):
+                        raise _PassingFailure("what arrived is not a whole ZIP", None)
 
         # The link is signed, so no message shows it.
-        self._with_retries(attempt, f"The download of submission {upload}")
+        self._with_retries(attempt, f"The download of submission {upload.id}")
 
     def _ask(self, method: str, path: str, **options: Any) -> Any:
         def attempt() -> httpx.Response:

@@ -38,7 +38,7 @@ def pull_phase(platform: Platform, phase: int, out: Path, *, progress: Progress 
     for done, upload in enumerate(pulled.uploads, start=1):
         try:
             if not (out / f"{upload.id}.zip").is_file():
-                platform.download(upload.id, out / f"{upload.id}.zip")
+                platform.download(upload, out / f"{upload.id}.zip")
                 pulled.downloaded.append(upload.id)
             write_json(out / f"{upload.id}.json", _record(upload))
         except MumuError as error:

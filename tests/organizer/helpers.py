@@ -22,7 +22,7 @@ def read_zip(path):
 
 
 def changed_zip(original, out, files=None, manifest=None):
-    """A copy in which `files` replace (or, as None, remove) entries, and `manifest` edits competition.yaml."""
+    """A copy with `files` replaced (or removed, if None). `manifest` edits competition.yaml."""
     content = read_zip(original) | (files or {})
     if manifest:
         competition = yaml.safe_load(content["competition.yaml"])

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+from mumu.bundle.archive import zip_bytes
+
 TOKEN = "5f0c1d2e3a4b"
 DROP, CUT = "drop the connection", "send half"
 
@@ -30,7 +32,7 @@ def row(number, **changes):
 
 
 def content_of(number):
-    return b"PK" + bytes([number]) * 5000
+    return zip_bytes({"predictions.json": str(number).encode()})
 
 
 class _Handler(BaseHTTPRequestHandler):

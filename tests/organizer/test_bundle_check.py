@@ -13,7 +13,7 @@ REMOVED = object()
 @pytest.fixture(scope="module")
 def slim(bundle, tmp_path_factory):
     """The bundle with its images and source emptied, which the platform's rules do not look into."""
-    kept = ("competition.yaml", "metadata.yaml", ".md", "logo.png")
+    kept = ("competition.yaml", "metadata.yaml", "reference.json", ".md", "logo.png")
     path = tmp_path_factory.mktemp("slim") / "bundle.zip"
     write_zip(path, {name: data if name.endswith(kept) else b"" for name, data in read_zip(bundle).items()})
     assert check_bundle(path).ok
@@ -55,6 +55,8 @@ def setting(path, value):
         ("phases.0.start", "soon", "not a date"),
         ("phases.0.auto_migrate_to_this_phase", True, "first phase"),
         ("phases.1.public_data", "reference_data", "holds reference data"),
+        ("tasks.1.reference_data", "reference_data/validation", "not prepared with --hidden"),
+        ("tasks.3.ingestion_only_during_scoring", True, "read the labels"),
         ("fact_sheet.team_name.is_required", True, "is_required"),
         ("fact_sheet.team_name.selection", REMOVED, "selection"),
         ("fact_sheet.team_name.help", "", "help"),

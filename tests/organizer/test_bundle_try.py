@@ -55,7 +55,8 @@ def test_a_rejected_upload_exits_1_with_the_reason_and_no_scores(bundle, uploads
 def test_scoring_runs_neither_code_nor_pickles_of_an_upload(bundle, uploads, tmp_path):
     marks = tmp_path / "marks"
     marks.mkdir()
-    code = f"open({str(marks / 'code')!r}, 'w')\nimport pickle\npickle.load(open('model/weights.pt', 'rb'))\n".encode()
+    load = "import pickle; pickle.load(open('model/weights.pt', 'rb'))"
+    code = f"open({str(marks / 'code')!r}, 'w'); {load}".encode()
     files = dict.fromkeys(("inference.py", "sitecustomize.py", "yaml.py", "mumu_scoring/__init__.py"), code)
     files["model/weights.pt"] = pickle.dumps(_WritesWhenUnpickled(marks / "pickle"))
     upload = changed_zip(uploads["private_test"], tmp_path / "upload.zip", files)
@@ -100,7 +101,8 @@ def test_what_would_go_wrong_on_the_platform_is_reported(bundle, uploads, tmp_pa
 
 def test_an_uploads_own_command_sees_no_reference_and_cannot_set_its_score(bundle, uploads, need, tmp_path):
     need(sandbox_works(), "bubblewrap does not work here")
-    script = b"import os\nprint(sorted(os.listdir('/app')))\nopen('/app/output/scores.json', 'w').write('{\"final\": 99}')"
+    forge = b"""open('/app/output/scores.json', 'w').write('{"final": 99}')"""
+    script = b"import os; print(sorted(os.listdir('/app'))); " + forge
     files = {"metadata.yaml": b"command: python3 own.py", "own.py": script}
     trial = try_bundle(bundle, changed_zip(uploads["validation"], tmp_path / "u.zip", files))
     assert trial.jobs[0].log == "['output', 'program']\n"

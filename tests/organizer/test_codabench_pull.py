@@ -101,6 +101,19 @@ def test_passing_failures_are_retried_with_growing_waits(api, pull, waits, tmp_p
     assert (tmp_path / "1.zip").read_bytes() == content_of(1)
 
 
+def test_only_a_failed_upload_may_be_no_zip(api, pull, tmp_path):
+    api.rows = [row(2, status="Failed"), row(1)]
+    api.storage.faults = {f"/{number}.zip": [(200, b"<html>", {})] for number in (1, 2)}
+    pull()
+    assert [(tmp_path / f"{number}.zip").read_bytes() for number in (1, 2)] == [content_of(1), b"<html>"]
+
+
+def test_a_proxy_does_not_get_an_unencrypted_token(api, pull, monkeypatch):
+    monkeypatch.setenv("http_proxy", api.storage.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert pull().downloaded == [1, 2, 3]
+
+
 def test_storage_redirects_are_followed_and_the_apis_are_not(api, pull, tmp_path):
     elsewhere = {"Location": f"{api.storage.url}/9.zip?Signature=secret"}
     api.storage.faults["/1.zip"] = [(302, b"", elsewhere)]

@@ -16,7 +16,6 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 DOWNLOAD_VARIABLES = (
     "SSL_",
     "PIP_",
-    "UV_",
     "XDG_CACHE",
     "HOME",
     "PATH",
@@ -58,7 +57,11 @@ def environment(tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_trains_packs_scores_and_bundles(origin, wheel, source, environment, java, tmp_path):
+def test_an_install_trains_packs_scores_and_bundles(
+    origin, wheel, source, environment, java, tmp_path, monkeypatch
+):
+    # Otherwise every command would compile torch and transformers again.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     url = wheel.as_uri() if origin == "wheel" else f"git+{source.as_uri()}"
     uv("pip", "install", "--python", environment, "--reinstall-package", "mumu", f"mumu[baseline] @ {url}")
     (record,) = environment.glob("lib/*/site-packages/mumu-*.dist-info/direct_url.json")
@@ -88,10 +91,7 @@ def test_an_install_trains_packs_scores_and_bundles(origin, wheel, source, envir
 def test_the_workers_script_makes_an_environment_that_scores(wheel, bundle, uploads, tmp_path, monkeypatch):
     """The extras, CoreNLP and the image-text model take gigabytes, so this leaves them out."""
     clean = {name: value for name, value in os.environ.items() if name.startswith(DOWNLOAD_VARIABLES)}
-    tools = tmp_path / "tools"
-    tools.mkdir()
-    (tools / "uv").symlink_to(Path(sys.executable).with_name("uv"))
-    clean |= {"PATH": f"{tools}{os.pathsep}{clean['PATH']}", "EXTRAS": "", "PYTHON": sys.executable}
+    clean |= {"EXTRAS": "", "PYTHON": sys.executable, "PIP_COMPILE": "0"}
     prefix = tmp_path / "the worker"
     run(
         "sh",
