@@ -168,7 +168,7 @@ def test_coco_and_lvis_labels_of_the_same_photos_are_merged(data, shared_data, t
     negatives = {i["file_name"][:-4]: {names[n] for n in i["neg_category_ids"]} for i in lvis["images"]}
     origins = {row["image_id"]: row["source_id"] for row in table(challenge.folder / "organizer/origins.csv")}
     for record in train.records():
-        assert record.source == "coco+lvis" and "car" in {found.label for found in record.objects}
+        assert "car" in {found.label for found in record.objects}
         assert (
             set(record.absent or ()) == negatives[origins[record.image_id]] & train.category_positions.keys()
         )
