@@ -7,14 +7,16 @@ the openai client, which stores and grades nothing.
 import argparse
 import asyncio
 import json
+import multiprocessing
 import re
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.measure import measure_process, print_table
+from benchmarks.measure import Measurement, measure_process, print_table
 
 _BODY = json.dumps({"choices": [{"message": {"role": "assistant", "content": "A"}, "finish_reason": "stop"}]})
 _RESPONSE = (
@@ -69,6 +71,12 @@ def write_questions(path: Path, count: int) -> None:
             lines.write(json.dumps(row) + "\n")
 
 
+def measure_apart(command: list[object]) -> Measurement:
+    """Sampling memory in this process would hold up the server's replies."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure_process, command).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--questions", type=int, default=12032)
@@ -97,7 +105,7 @@ def main() -> None:
         }
         for name, command in commands.items():
             server.spans.clear()
-            used = measure_process([sys.executable, *map(str, command)])
+            used = measure_apart([sys.executable, *command])
             if len(server.spans) != options.questions:
                 sys.exit(f"{name} sent {len(server.spans)} requests for {options.questions} questions.")
             asking_s = server.spans[-1][1] - server.spans[0][0]
