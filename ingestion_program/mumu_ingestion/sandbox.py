@@ -78,8 +78,9 @@ def bubblewrap_problem() -> str | None:
 def describe_isolation(sandboxed: bool) -> dict[str, str]:
     """The isolation in force, as a name and in words."""
     if sandboxed:
-        words = "Bubblewrap: no network, a bare environment, and no files but the package, the image, Python "
-        return {"kind": "bubblewrap", "description": words + "and the system's libraries."}
+        files = "no files but the package, the image, Python and the system's libraries"
+        words = f"Bubblewrap, with no network, a bare environment, and {files}."
+        return {"kind": "bubblewrap", "description": words}
     try:
         offline = all(name.startswith("lo") for _, name in socket.if_nameindex())
     except OSError:

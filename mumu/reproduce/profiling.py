@@ -48,8 +48,8 @@ def profile_target(
 ) -> Profiled:
     """Measure a baseline run, a submission folder or a ZIP. The code runs with the caller's own rights."""
     with tempfile.TemporaryDirectory(prefix="mumu-profile-") as scratch:
-        images = _choose_images(image_folder, sample, Path(scratch))
         package = _as_package(target, Path(scratch) / "package", rules)
+        images = _choose_images(image_folder, sample, Path(scratch))
         interpreter = locate_python(python) if python else None
         try:
             found = measure_package(
