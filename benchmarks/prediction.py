@@ -166,9 +166,7 @@ def main() -> None:
         answers, wall, cpu = _timed(lambda backbone=backbone: shared_pass(backbone, images, lengths))
         same = f"{sum(a == b for a, b in zip(answers, expected, strict=True))} of {len(expected)}"
         rows.append(("baseline", precision, wall, cpu, usual_wall / wall, usual_cpu / cpu, same))
-    print(
-        f"{arguments.model}: {len(images)} images of {size} pixels, {lengths.sum()} tokens, on {backbone.device}"
-    )
+    print(f"{arguments.model} on {backbone.device}: {len(images)} images, {size} px, {lengths.sum()} tokens")
     print_table(("Path", "Precision", "Wall s", "CPU s", "Wall ratio", "CPU ratio", "Same answers"), rows)
     print(f"Peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
 

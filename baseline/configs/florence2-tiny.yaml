@@ -1,20 +1,20 @@
 # Florence-2's classes at a small size, trained from scratch. It needs no download and suits the demo set.
 model:
   image_size: 64
-  location_bins: 64
+  location_bins: 32
   tag_width: 128
   scratch:
     vocabulary: 600
     vision:
-      embed_dim: [32, 96]
-      depths: [1, 1]
-      num_heads: [2, 3]
-      num_groups: [2, 3]
-      patch_size: [7, 3]
-      patch_stride: [4, 2]
-      patch_padding: [3, 1]
-      patch_prenorm: [false, true]
-      window_size: 8
+      embed_dim: [16, 48, 256]
+      depths: [1, 1, 1]
+      num_heads: [1, 2, 4]
+      num_groups: [1, 2, 4]
+      patch_size: [7, 3, 3]
+      patch_stride: [4, 2, 2]
+      patch_padding: [3, 1, 1]
+      patch_prenorm: [false, true, true]
+      window_size: 4
       mlp_ratio: 2.0
       projection_dim: 128
       drop_path_rate: 0.0
@@ -27,20 +27,20 @@ model:
       decoder_attention_heads: 4
       encoder_ffn_dim: 256
       decoder_ffn_dim: 512
-      max_position_embeddings: 1024
+      max_position_embeddings: 256
       dropout: 0.0
       init_std: 0.05
 train:
-  steps: 600
+  steps: 900
   batch_size: 16
   learning_rate: 1.5e-3
   head_learning_rate: 2.0e-3
   lora: {rank: 0}
   freeze_image_encoder: false
   tasks: {tags: 0.1, detect: 0.5, caption: 0.4}
-  location_spread: 0.02
+  location_spread: 0.03
   validation_images: 120
-  validate_every: 300
+  validate_every: 450
   checkpoint_every: 100
 predict:
   batch_size: 32

@@ -120,7 +120,7 @@ def _add_lora(network: Any, train: TrainConfig) -> Any:
 
 
 def checkpoint_activations(network: Any) -> None:
-    network.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    network.activation_checkpointing_enable()
     if network.config.model_type == "florence2":
         # transformers leaves out Florence-2's image encoder, which holds most of the activations.
         for stage in network.model.vision_tower.blocks:

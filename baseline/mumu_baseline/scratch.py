@@ -88,7 +88,9 @@ def _start_with_geometry(network: Any, location_rows: list[int], side: int) -> N
     words = network.get_input_embeddings().weight
     norm = float(words.norm(dim=1).mean())
     words[location_rows] = smooth_embeddings(len(location_rows), words[location_rows[0]].clone(), 2 * norm)
-    places = network.model.multi_modal_projector.image_position_embed
-    for table in (places.row_embeddings.weight, places.column_embeddings.weight):
-        curve = waves(side, 4)[: len(table)]
-        table[: len(curve)] = curve @ torch.randn(curve.shape[1], table.shape[1]) * 0.25
+    # The image encoder's own positions drown as its features grow. These are added after they are normalized.
+    places = network.model.language_model.encoder.embed_positions
+    line = waves(side, 2)
+    grid = torch.cat([line.repeat_interleave(side, dim=0), line.repeat(side, 1)], dim=1)
+    cells = places.weight[places.offset + 1 :][: len(grid)]
+    cells.copy_((grid - grid.mean(dim=0))[: len(cells)] @ torch.randn(grid.shape[1], cells.shape[1]) * 0.5)

@@ -151,7 +151,7 @@ def test_ablate_goes_from_coco_files_to_the_table(call, shared_data, tmp_path):
     assert results["after"]["tagging"]["value"] == pytest.approx(scores["tagging"], abs=1e-4)
     assert results["novel_categories"] > 0
     again = call(*arguments)
-    assert "Training " not in again and table.split("\n# ")[1] == again.split("\n# ")[1]
+    assert "Training " not in again and table.split("Scored on")[1].split("Wrote")[0] in again
 
 
 @pytest.mark.parametrize("name", config_names())

@@ -1,4 +1,4 @@
-"""What can be checked of the real Florence-2: its generations, its old format and, where at hand, its weights."""
+"""The real Florence-2: its generations, its old format and, where at hand, its weights."""
 
 import gzip
 import json

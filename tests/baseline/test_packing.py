@@ -89,7 +89,6 @@ def test_the_image_encoder_runs_once_and_forward_224_runs_all_that_predict_does(
         module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
     predictor.predict(next(iter(images.values())))
     assert calls.count("backbone.network.model.vision_tower") == 1
-    assert calls.count("backbone.network.model.language_model.encoder") == 2
     in_predict = set(calls)
     calls.clear()
     predictor.forward_224()

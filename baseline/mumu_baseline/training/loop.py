@@ -51,7 +51,7 @@ def train(
         logger.info("%s already holds this run, finished.", out)
         return run
     with ExitStack() as stack:
-        on_main(lambda: _lock(out, stack))
+        on_main(lambda: _claim(run, stack))
         try:
             return _fit(run, opened, progress)
         except torch.OutOfMemoryError as error:
@@ -74,7 +74,8 @@ def _remove_if_unstarted(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def _lock(folder: Path, stack: ExitStack) -> None:
+def _claim(run: Run, stack: ExitStack) -> None:
+    folder = run.folder
     try:
         stack.enter_context(FileLock(folder / _LOCK_FILE, timeout=0))
     except Timeout:
@@ -83,6 +84,7 @@ def _lock(folder: Path, stack: ExitStack) -> None:
         ) from None
     for leftover in folder.glob(".*.partial"):
         leftover.unlink()
+    run.save()  # A resumed run may have a new batch size.
 
 
 def _fit(run: Run, data: Data | None, progress: Progress) -> Run:
