@@ -9,3 +9,4 @@ train:
   lora: {rank: 16, alpha: 32, dropout: 0.05}
 predict:
   batch_size: 16
+  sequences_per_batch: 32

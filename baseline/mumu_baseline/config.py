@@ -182,6 +182,10 @@ def _parse_value(text: str) -> Any:
 
 def read_terms(path: Path) -> tuple[Term, ...]:
     """Read categories from a categories.json, a JSON list of names, or a text file with one name a line."""
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".yaml", ".yml"):
+        raise MumuError(
+            f"Categories cannot come from {path.suffix} files. Save {path} as .txt, one name a line."
+        )
     if path.suffix.lower() != ".json":
         terms = [Term(name=single_line(line.lstrip("\ufeff"))) for line in read_text(path).split("\n")]
     elif isinstance(names := read_json(path), list) and all(isinstance(name, str) for name in names):
@@ -190,4 +194,7 @@ def read_terms(path: Path) -> tuple[Term, ...]:
         terms = [Term(name=category.name, synonyms=category.synonyms) for category in read_categories(path)]
     if not any(term.name for term in terms):
         raise MumuError(f"{path} names no category. Write one name a line.")
-    return tuple(dict.fromkeys(term for term in terms if term.name))
+    named = tuple(dict.fromkeys(term for term in terms if term.name))
+    if len(named) == 1 and "," in named[0].name:
+        raise MumuError(f"{path} holds one name with commas in it. Write one name a line.")
+    return named

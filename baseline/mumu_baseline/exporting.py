@@ -104,8 +104,9 @@ def write_readme(folder: Path, run: Run, profile: Profile | None) -> None:
     settings = read_settings(folder / MODEL_FOLDER / SETTINGS_FILE)
     text = f"""# MUMU submission
 
-One model, based on {run.model_name}, tags an image, detects objects and writes a caption. Its image encoder
-runs once. A tagging head and the language model read the same features. {_training_note(run)}
+One model, based on {run.model_name}, tags an image, detects objects and writes a caption.
+A tagging head and the language model read the features of one image encoder.
+{_training_note(run)}
 
 ## Run it
 

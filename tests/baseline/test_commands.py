@@ -191,6 +191,7 @@ def test_category_lists(tmp_path, demo):
     (tmp_path / "a.json").write_text('["dog", "cat", "dog"]')
     assert [term.name for term in read_terms(tmp_path / "a.json")] == ["dog", "cat"]
     assert len(read_terms(demo.split("validation").folder / "categories.json")) == 8
-    (tmp_path / "empty.txt").write_text("\n")
-    with pytest.raises(MumuError, match="names no category"):
-        read_terms(tmp_path / "empty.txt")
+    for name, text in (("empty.txt", "\n"), ("row.txt", "dog, cat"), ("table.csv", "id,name\n1,dog")):
+        (tmp_path / name).write_text(text)
+        with pytest.raises(MumuError, match="one name a line"):
+            read_terms(tmp_path / name)

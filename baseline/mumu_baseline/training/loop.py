@@ -59,6 +59,9 @@ def train(
                 "The GPU ran out of memory. Halve train.batch_size and double train.accumulation, or set "
                 f"train.checkpoint_activations=true. Then: mumu train --resume --out {out} --set ..."
             ) from error
+        except KeyboardInterrupt:
+            logger.info("Stopped. Go on from the last checkpoint with: mumu train --resume --out %s", out)
+            raise
         except MumuError:
             if processes.is_main_process:
                 _remove_if_unstarted(out)

@@ -65,7 +65,8 @@ class Objective(nn.Module):
         features = self._features(samples)
         targets = torch.from_numpy(np.stack([sample.tags for sample in samples])).to(backbone.device)
         losses = tag_losses(self.model.tag_head(features), targets, self.weights, self.sizes)
-        by_task = {name: [] for name in LOSS_NAMES} | {"tags": [losses.sum()]}
+        by_task: dict[str, list[Tensor]] = {name: [] for name in LOSS_NAMES}
+        by_task["tags"].append(losses.sum())
         lessons = [(image, lesson) for image, sample in enumerate(samples) for lesson in sample.lessons]
         if lessons:
             examples = [Example(image, lesson.prompt, lesson.answer) for image, lesson in lessons]

@@ -206,7 +206,7 @@ class Trainer:
                 logger.warning("%s Training goes on without it.", problem)
             self._unreadable.append(problem)
         share = len(self._unreadable) / self._draws
-        if share > _MOST_UNREADABLE and (self._draws >= _DRAWS_BEFORE_JUDGING or share == 1):
+        if share > _MOST_UNREADABLE and self._draws >= (4 if share == 1 else _DRAWS_BEFORE_JUDGING):
             raise MumuError(
                 f"{len(self._unreadable)} of {self._draws} training images could not be read. "
                 f"Are they where the split says? {self._unreadable[0]}"
