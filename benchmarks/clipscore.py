@@ -1,6 +1,6 @@
 """CLIPScore against plain open_clip calls, with ViT-B/32.
 
-python -m benchmarks.clipscore [--images 400] [--pretrained openai]
+python -m benchmarks.clipscore [--images 256] [--pretrained openai]
 
 The weights are seeded random ones unless --pretrained names others: they take the same time. The images
 are generated JPEGs of 640 x 480, and the captions are distinct ones from COCO val2014.
@@ -129,7 +129,7 @@ def report(runs: dict[str, Measurement]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=400)
+    parser.add_argument("--images", type=int, default=256)
     parser.add_argument("--pretrained", help="an open_clip tag or a weights file")
     parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

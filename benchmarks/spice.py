@@ -1,6 +1,6 @@
 """SPICE against the stock jar with a cold cache, on COCO val2014 captions.
 
-python -m benchmarks.spice [--images 300] [--candidate-words 22 30] [--no-stock]
+python -m benchmarks.spice [--images 200] [--candidate-words 22 30] [--no-stock]
 """
 
 import argparse
@@ -78,15 +78,14 @@ def run_stock(items: list[tuple[str, list[str]]], folder: Path) -> tuple[Measure
     cache.mkdir()
     java, *arguments = spice.driver_command(Watch(), stock=True)
     opens = [f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in OPENED]
-    quiet = "-Dorg.slf4j.simpleLogger.defaultLogLevel=off"
-    command = [java, "-Xmx8G", quiet, *opens, *arguments, result, source, "-cache", cache, *STOCK_FLAGS]
+    command = [java, "-Xmx8G", *opens, *arguments, result, source, "-cache", cache, *STOCK_FLAGS]
     measured = measure_process(command)
     return measured, [item["scores"]["All"]["f"] for item in json.loads(result.read_text())]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=300)
+    parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--references", type=int, default=5, help="for each image")
     parser.add_argument("--candidate-words", type=int, nargs=2, default=(1, 30), metavar=("LEAST", "MOST"))
     parser.add_argument("--no-stock", action="store_true", help="time MUMU alone")

@@ -33,8 +33,16 @@ _HEAP = "-XX:MaxRAMPercentage=60"
 # start-up time, so an empty one (a serialized Collections.emptyMap) stands before it on the class path.
 _STAND_INS = "stand-ins"
 _EMPTY_MAP = b"\xac\xed\x00\x05sr\x00\x1ejava.util.Collections$EmptyMapY6\x14\x85Z\xdc\xe7\xd0\x02\x00\x00xp"
+# In a brief run, optimizing CoreNLP's code costs the JVM more time than it saves. Only the chart repays it.
+_BRIEF_RUN_TEXTS = 2000
+_DIRECTIVES_FILE = "brief-run.json"
+_DIRECTIVES = [
+    {"match": ["edu/anu/spice/Chart.*", "java/util/Arrays.fill"], "c2": {"Exclude": False}},
+    {"match": "*.*", "c2": {"Exclude": True}},
+]
 _RESOURCES = {
-    f"{_STAND_INS}/edu/stanford/nlp/models/dcoref/gender.map.ser.gz": gzip.compress(_EMPTY_MAP, mtime=0)
+    f"{_STAND_INS}/edu/stanford/nlp/models/dcoref/gender.map.ser.gz": gzip.compress(_EMPTY_MAP, mtime=0),
+    _DIRECTIVES_FILE: msgspec.json.encode(_DIRECTIVES),
 }
 
 
@@ -48,13 +56,19 @@ def install(watch: Watch) -> None:
     driver_command(watch)
 
 
-def driver_command(watch: Watch, *, stock: bool = False) -> list[str]:
+def driver_command(watch: Watch, *, stock: bool = False, texts: int = 0) -> list[str]:
     jars = spice_jars()
     classes = compiled_driver("spice/*.java", jars, watch, _RESOURCES)
     if stock:
         return java_command(_HEAP, "-cp", class_path([classes, *jars]), "edu.anu.spice.StockSpice")
+    options = [_HEAP, "-XX:+UseSerialGC", "-Xms400m", "-Xmn96m"]
+    if texts < _BRIEF_RUN_TEXTS:
+        options += [
+            "-XX:+UnlockDiagnosticVMOptions",
+            f"-XX:CompilerDirectivesFile={classes / _DIRECTIVES_FILE}",
+        ]
     path = class_path([classes, classes / _STAND_INS, *jars])
-    return java_command(_HEAP, "-XX:+UseSerialGC", "-Xms400m", "-Xmn96m", "-cp", path, "edu.anu.spice.Spice")
+    return java_command(*options, "-cp", path, "edu.anu.spice.Spice")
 
 
 def first_tokens(text: str, count: int = MOST_TOKENS) -> str:
@@ -87,7 +101,7 @@ def reference_tuples(references: Sequence[Sequence[str]], journal_path: Path, wa
     def parse_from(done: int) -> Generator[bytes, None, None]:
         requests = [msgspec.json.encode([first_tokens(text), []]) for text in texts[done:]]
         watch.report(stage, done, len(texts))
-        with closing(ask_java(driver_command(watch), requests, watch, stage)) as parsed:
+        with closing(_ask(requests, watch, stage)) as parsed:
             for count, answer in enumerate(parsed, done + 1):
                 yield answer
                 watch.report(stage, count, len(texts))
@@ -114,13 +128,17 @@ def spice_scores(
     ]
     scores = np.zeros(len(texts))
     failed = 0
-    with closing(ask_java(driver_command(watch), requests, watch, stage)) as answers:
+    with closing(_ask(requests, watch, stage)) as answers:
         for count, (own, answer) in enumerate(zip(places.values(), map(_decode, answers), strict=True), 1):
             scores[own] = answer.scores
             failed += len(own) if answer.tuples is None else 0
             watch.report(stage, count, len(places))
     warning = f"SPICE's parser fails on {failed:,} of the captions, so their SPICE is 0."
     return scores, [warning] if failed else []
+
+
+def _ask(requests: Sequence[bytes], watch: Watch, stage: str) -> Generator[bytes, None, None]:
+    return ask_java(driver_command(watch, texts=len(requests)), requests, watch, stage)
 
 
 _decode = msgspec.json.Decoder(_Answer).decode
