@@ -49,7 +49,8 @@ def test_the_two_programs_catch_a_forger_who_brings_a_record(job, images, honest
     shutil.copytree(images / "images", job / "input_data/images", ignore=shutil.ignore_patterns("img[6-9]*"))
     ingest = project_file("ingestion_program/ingest.py"), job / "input_data", upload, job / "res"
     for command in (ingest, (project_file("scoring_program/score.py"), job, job / "output")):
-        subprocess.run([sys.executable, *command], check=True)
+        done = subprocess.run([sys.executable, *command], check=True, capture_output=True, text=True)
+    assert "Advisory verdict: fail" in done.stderr
     scores = json.loads((job / "output/scores.json").read_text())
     assert (scores["reproduced"], scores["tagging"], scores["detection"]) == (0, 0, 0)
     assert levels(read_verdict(job / "output")) == {"scores_differ": "fail", "not_measured": "review"}

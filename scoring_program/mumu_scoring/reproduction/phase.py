@@ -4,6 +4,7 @@ The upload's code can write that record, so the verdict is advisory. The referen
 are scored: a score on images of the upload's choice would tell their labels.
 """
 
+import logging
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,9 @@ from mumu_scoring.reproduction.verdict import Verdict, review, write_verdict
 from mumu_scoring.scoring import Result, score_predictions
 from mumu_scoring.submission.validation import validate_submission
 from mumu_scoring.textfiles import check_format_version, convert, read_json
+
+log = logging.getLogger(__name__)
+log.setLevel(logging.INFO)  # The job's log is the first thing that a finalist sees.
 
 RERUN_FOLDER = "mumu_rerun"
 _SETTINGS_FILE, _SETTINGS_FORMAT = "reproduction.json", 1
@@ -60,6 +64,8 @@ def score_reproduction_phase(res: Path, reference: Reference, output: Path) -> N
     }
     write_json(output / DETAILS_FILE, details)
     write_json(output / SCORES_FILE, scores)
+    reasons = (f"\n- {reason.code}: {reason.message}" for reason in judgement.verdict.reasons)
+    log.info("Advisory verdict: %s%s", judgement.verdict.verdict, "".join(reasons))
 
 
 def _phase_images(reference: Reference) -> list[str]:
