@@ -13,6 +13,7 @@ upload:  # [D] 30,000 images with 300 boxes each make about 1 GB of JSON, or 2.5
   unpacked_gb: 16
   expansion_ratio: 200
   entries: 20000
+  record_mb: 8
   nesting: 32
   label_characters: 200
 

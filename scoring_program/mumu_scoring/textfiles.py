@@ -144,15 +144,22 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def _explain(error: Exception, target: type) -> str:
     message = str(error).replace("`$.", "`").replace(" - at ", " at ")
     if unknown := re.search(r"unknown field `(.*?)`", message):
-        nearest = difflib.get_close_matches(unknown[1].lower(), _field_names(target), n=1)
+        nearest = difflib.get_close_matches(unknown[1].lower(), [name for name, _ in _fields(target)], n=1)
         message = message.replace("Object contains unknown field", "unknown key")
         message += f" (did you mean `{nearest[0]}`?)" if nearest else ""
+    if "Invalid enum value" in message and (key := re.search(r"(\w+)`$", message)):
+        choices = [
+            choice for name, schema in _fields(target) if name == key[1] for choice in schema.get("enum", ())
+        ]
+        message += f" (choose from {', '.join(map(str, choices))})" if choices else ""
     return message
 
 
-def _field_names(target: type) -> list[str]:
+def _fields(target: type) -> list[tuple[str, dict[str, Any]]]:
     definitions = msgspec.json.schema(target).get("$defs", {})
-    return [name for definition in definitions.values() for name in definition.get("properties", {})]
+    return [
+        field for definition in definitions.values() for field in definition.get("properties", {}).items()
+    ]
 
 
 def check_format_version(found: object, newest: int, what: object) -> None:

@@ -32,6 +32,7 @@ def test_rules_as_people_save_them(tmp_path, encoding):
         ("tags: {scenes: [park]}", "namespaces"),
         ("limits: {}\nlimits: {}", "line 2.*repeated"),
         ("limits:\n\tparameters_m: 1", "line 2"),
+        ("captioning: {clip: {library: clip}}", "choose from open_clip, transformers"),
         ("- a", "keys and values"),
     ],
 )
