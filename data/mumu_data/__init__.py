@@ -1,4 +1,7 @@
-"""From source data sets to a challenge: importers, splitting and the demo set."""
+"""From source data sets to a challenge: importers, splitting and the demo set.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
 
 from mumu_data.challenge import Challenge, load_challenge
 from mumu_data.demo import ensure_demo, make_demo

@@ -1,4 +1,7 @@
-"""Build a Codabench bundle, check it against the platform's rules, and try it as the worker would."""
+"""Build a Codabench bundle, check it against the platform's rules, and try it as the worker would.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
 
 from mumu.bundle.building import build_bundle, write_downloads
 from mumu.bundle.check import BundleCheck, check_bundle

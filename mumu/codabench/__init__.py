@@ -1,4 +1,7 @@
-"""Download a phase's submissions and fact sheets from Codabench."""
+"""Download a phase's submissions and fact sheets from Codabench.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
 
 from mumu.codabench.client import Platform
 from mumu.codabench.pulling import PulledPhase, pull_phase

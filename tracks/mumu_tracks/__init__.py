@@ -1,4 +1,7 @@
-"""The auxiliary QA tracks: MMMU-Pro, CMMU and MMLU-Pro. They never enter the MUMU score."""
+"""The auxiliary QA tracks: MMMU-Pro, CMMU and MMLU-Pro. They never enter the MUMU score.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
 
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.data import SAMPLES

@@ -1,4 +1,4 @@
-"""The caption metrics: CIDEr-D, SPICE and CLIPScore."""
+"""The caption metrics: CIDEr-D, SPICE and CLIPScore. Not part of the public API."""
 
 from mumu_scoring.captions.engines import install_engines, unavailable_engines
 from mumu_scoring.captions.prepare import prepare_captions

@@ -1,4 +1,7 @@
-"""Judging a rerun of a submission's inference.py. Running it is the job of `mumu_ingestion`."""
+"""Judging a rerun of a submission's inference.py. Running it is the job of `mumu_ingestion`.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
 
 from mumu_scoring.reproduction.verdict import Figures, Reason, Verdict, read_verdict
 
