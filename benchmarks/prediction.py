@@ -20,6 +20,7 @@ from PIL import Image
 from benchmarks.measure import print_table
 from mumu_baseline.config import ModelConfig, Scratch
 from mumu_baseline.pretrained import Base, florence_architecture, load_base, one_tile
+from mumu_baseline.runtime import onednn
 from mumu_baseline.runtime.backbone import Backbone
 from mumu_baseline.runtime.decoding import write_all
 from mumu_baseline.runtime.images import to_pixels
@@ -140,16 +141,13 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
-    def load(precision: Any) -> tuple[Base, Backbone]:
-        named = ModelConfig(name=arguments.model)
-        base = (
-            random_florence()
-            if arguments.model == "florence2-random"
-            else load_base(arguments.model, None, named)
-        )
-        return base, wrap(base).for_inference(precision, best_device(precision)).backbone
+    def load() -> Base:
+        if arguments.model == "florence2-random":
+            return random_florence()
+        return load_base(arguments.model, None, ModelConfig(name=arguments.model))
 
-    base, backbone = load("float32")
+    base = load()
+    backbone = wrap(base).eval().to(best_device()).backbone
     rng, size = np.random.default_rng(0), base.architecture.image_size
     images = [
         Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).resize((size, size))
@@ -159,13 +157,17 @@ def main() -> None:
     lengths = np.rint(spread / np.median(spread, axis=0) * _MEDIAN_TOKENS).astype(int)
     expected, usual_wall, usual_cpu = _timed(lambda: usual_loop(base, backbone, images, lengths))
     rows = [("usual loop", "float32", usual_wall, usual_cpu, 1.0, 1.0, "")]
-    for precision in ("float32", *arguments.also):
-        if precision != "float32":
+    paths = [("baseline", precision) for precision in ("float32", *arguments.also)]
+    # Shows how much of the gain is owed to this kind of CPU.
+    stock_layers = [("baseline without oneDNN", "float32")] * onednn.is_quicker()
+    for path, precision in stock_layers + paths:
+        if path == "baseline":
             del base, backbone
-            base, backbone = load(precision)
+            base = load()
+            backbone = wrap(base).for_inference(precision, best_device(precision)).backbone
         answers, wall, cpu = _timed(lambda backbone=backbone: shared_pass(backbone, images, lengths))
         same = f"{sum(a == b for a, b in zip(answers, expected, strict=True))} of {len(expected)}"
-        rows.append(("baseline", precision, wall, cpu, usual_wall / wall, usual_cpu / cpu, same))
+        rows.append((path, precision, wall, cpu, usual_wall / wall, usual_cpu / cpu, same))
     print(f"{arguments.model} on {backbone.device}: {len(images)} images, {size} px, {lengths.sum()} tokens")
     print_table(("Path", "Precision", "Wall s", "CPU s", "Wall ratio", "CPU ratio", "Same answers"), rows)
     print(f"Peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")

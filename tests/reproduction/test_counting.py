@@ -116,6 +116,21 @@ def test_other_forms_of_a_model_count_the_same(convert):
     assert len(found["encoders"]) == 1
 
 
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_onednn_linear_layer_counts(adds):
+    model, linear = nn.Linear(32, 7), torch.ops.mkldnn._linear_pointwise
+
+    @torch.no_grad()
+    def predict():
+        if adds:
+            return linear(outside(10, 32), outside(10, 7), model.weight, model.bias, "add")
+        return linear(outside(10, 32), model.weight, model.bias, "none", [], "")
+
+    found = measure(model, predict)
+    assert (found["predict_macs"], found["parameters"]) == (10 * 32 * 7, 33 * 7)
+
+
 def test_a_statically_quantized_convolution_counts():
     model = torch.ao.nn.quantized.Conv2d(3, 8, 3)
     found = measure(

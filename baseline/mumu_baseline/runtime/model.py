@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from . import onednn
 from .backbone import Backbone
 from .chat import ChatBackbone
 from .florence import FlorenceBackbone
@@ -42,6 +43,8 @@ class UnifiedModel(nn.Module):
                 buffer.data = buffer.data.to(_dtype(precision))
         if precision == "int8":
             quantize(self.backbone.network)
+        if device.type == "cpu":
+            onednn.use_if_quicker(self.backbone.network)
         return self.requires_grad_(False).eval().to(device)
 
 

@@ -20,6 +20,7 @@ from mumu_baseline.config import TrainConfig
 from mumu_baseline.features import FeatureCache
 from mumu_baseline.processes import PATIENCE
 from mumu_baseline.runs import CHECKPOINT_FILE, Run, digest_of
+from mumu_baseline.runtime import onednn
 from mumu_baseline.runtime.pipeline import Pipeline
 from mumu_baseline.training.history import Board, History, save_history
 from mumu_baseline.training.mixing import Schedule
@@ -97,6 +98,8 @@ class Trainer:
             checkpoint_activations(network)
         if precision != "float32":
             halve_frozen_layers(network, getattr(torch, precision))
+        elif self.accelerator.device.type == "cpu":
+            onednn.use_if_quicker(network)
         self.cache = FeatureCache.of(run, assembly.settings.architecture, precision)
         records = [
             _trained_labels(data.validation.record(row), train) for row in data.validation_rows.tolist()

@@ -68,6 +68,10 @@ def cost_of(namespace: str, name: str, args: Any, output: Any, size_of: Any) -> 
     result = results[0]
     if namespace == "quantized":
         return _quantized(name, args, result, size_of)
+    if (namespace, name) == ("mkldnn", "_linear_pointwise"):
+        # One overload takes a tensor to add before the weight. Only the bias, a vector, can follow it.
+        weight = [operand for operand in operands(args) if operand.dim() == 2][-1]
+        return Cost(result.numel() * args[0].shape[-1], args[0], (weight,))
     if (namespace, name) == ("torchvision", "deform_conv2d") or (
         namespace == "aten" and name in _CONVOLUTIONS
     ):
