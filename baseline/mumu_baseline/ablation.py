@@ -19,7 +19,7 @@ from mumu_baseline.runtime.settings import Options, Term
 from mumu_baseline.training.loop import train
 from mumu_scoring import Prediction, Reference, Result, Rules
 from mumu_scoring.atomic import atomic_file
-from mumu_scoring.bootstrap import interval, resample_scores
+from mumu_scoring.bootstrap import gap_interval, interval, resample_scores
 from mumu_scoring.outputs import write_result
 from mumu_scoring.progress import Progress
 from mumu_scoring.reference.stored import SKIPPABLE
@@ -61,8 +61,13 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     effects: list[Effect]
 
 
-def _estimate(value: float, samples: np.ndarray) -> Estimate:
-    return Estimate(value, *interval(value, samples))
+def _estimate(score: float, samples: np.ndarray) -> Estimate:
+    low, high = interval(score, samples)
+    return Estimate(score, max(low, 0.0), high)
+
+
+def _gain(gap: float, differences: np.ndarray) -> Estimate:
+    return Estimate(gap, *gap_interval(gap, differences))
 
 
 @dataclass(frozen=True)
@@ -163,7 +168,7 @@ class Study:
             logger.info("Model %d of %d for the table of mechanisms.", number, len(by_weights))
             found = self._predictions(self._run(configs[0]), [config.predict for config in configs])
             answers |= zip(map(digest_of, configs), found, strict=True)
-        scorer = _Scorer(reference, self.skip)
+        scorer = _Scorer(reference, self.test, self.skip)
         return [
             Effect(
                 each.name,
@@ -176,8 +181,9 @@ class Study:
 
 
 class _Scorer:
-    def __init__(self, reference: Reference, skip: tuple[str, ...]) -> None:
+    def __init__(self, reference: Reference, test: Split, skip: tuple[str, ...]) -> None:
         self._reference, self._skip = reference, skip
+        self._captioned = {record.image_id for record in test.records() if record.captions}
         self._results: dict[str, Result] = {}
 
     def _score(self, predictions: list[Prediction], skip: tuple[str, ...]) -> Result:
@@ -191,7 +197,8 @@ class _Scorer:
 
         def differ(field: str) -> bool:
             first, second = ({p.image_id: getattr(p, field) for p in side} for side in (with_it, without))
-            return first != second
+            scored = self._captioned if field == "caption" else first
+            return any(first[image_id] != second[image_id] for image_id in scored)
 
         names = [
             *["tagging"] * differ("tags"),
@@ -203,7 +210,7 @@ class _Scorer:
         ]
         first, second = resample_scores(results, self._reference)
         return {
-            name: _estimate(results[0].scores[name] - results[1].scores[name], first[name] - second[name])
+            name: _gain(results[0].scores[name] - results[1].scores[name], first[name] - second[name])
             for name in names
             if name in first
         }

@@ -16,7 +16,7 @@ from mumu.ranking.score_cache import ScoreCache
 from mumu.ranking.uploads import find_uploads
 from mumu.ranking.verification import measured_figures, read_verdicts
 from mumu_scoring import ModelInfo, MumuError, Reference, Rules, SubmissionError
-from mumu_scoring.bootstrap import interval, resample_evidence
+from mumu_scoring.bootstrap import gap_interval, interval, resample_evidence
 from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.scoring import DECIMALS
 
@@ -125,9 +125,11 @@ def _standing(
 
 def _compare_neighbours(higher: Standing, lower: Standing, differences: np.ndarray) -> None:
     points = round(higher.scores["final"] - lower.scores["final"], DECIMALS)
-    low, high = _rounded_interval(points, differences)
+    low, high = (round(end, DECIMALS) for end in gap_interval(points, differences))
     known = differences[~np.isnan(differences)]
-    ahead = (known - known.mean() + points).round(DECIMALS) > 0 if len(known) else np.zeros(1)
+    ahead = np.zeros(1)
+    if len(known):
+        ahead = np.minimum(known, known - known.mean() + points).round(DECIMALS) > 0
     higher.lead = Lead(
         lower.team, points, (low, high), round(float(ahead.mean()), DECIMALS), within_noise=low <= 0
     )

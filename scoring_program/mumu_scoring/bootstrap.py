@@ -61,3 +61,14 @@ def interval(score: float, samples: np.ndarray) -> tuple[float, float]:
         return score, score
     low, high = np.percentile(known - known.mean() + score, [2.5, 97.5])
     return float(low), float(high)
+
+
+def gap_interval(gap: float, differences: np.ndarray) -> tuple[float, float]:
+    """For paired differences: spans the moved interval and the one that is not moved.
+
+    A gap that rests on one image is 0 in a third of the draws. Moving them would make it look certain.
+    """
+    low, high = interval(gap, differences)
+    known = differences[~np.isnan(differences)]
+    plain_low, plain_high = np.percentile(known, [2.5, 97.5]) if len(known) else (low, high)
+    return min(low, float(plain_low)), max(high, float(plain_high))

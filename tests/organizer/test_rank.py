@@ -115,6 +115,19 @@ def test_a_lead_is_told_from_noise_by_pairing(upload, rank):
     assert rank() == ranking != rank(seed=1)
 
 
+def test_a_lead_that_rests_on_one_rare_object_is_noise(tmp_path, reference):
+    names = {image: "quokka" if image == "00" else "dog" for image in IMAGES}
+    records = [record(i, tags={"scene": ["park"]}, objects=[box(names[i], 0, 0, 9, 9)]) for i in IMAGES]
+    rare = make_reference(tmp_path, [{"name": "dog"}, {"name": "quokka"}], records, rules=reference.rules)
+    files = []
+    for team, labels in (("lucky", names), ("plain", dict.fromkeys(IMAGES, "dog"))):
+        rows = [prediction(i, [box(labels[i], 0, 0, 9, 9, score=int(i) / 60)]) for i in IMAGES]
+        files.append(write_json(tmp_path / f"{team}.json", document(rows)))
+    lead = rank_submissions(files, rare, Options(tmp_path / "cache")).ranking[0].lead
+    assert lead.points > 10 and lead.within_noise and lead.interval[0] == 0
+    assert lead.share_ahead == pytest.approx(1 - (59 / 60) ** 60, abs=0.04)
+
+
 def test_registration_decides_teams_and_flags_fact_sheets(tmp_path, upload, rank):
     (tmp_path / "teams.csv").write_text(TEAMS, encoding="utf-8-sig")
     upload("1", range(20), "ann", ("ärzte ", "Ann", "Uni  Köln"))
