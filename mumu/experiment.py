@@ -25,7 +25,7 @@ _TEST_SHARE, _VALIDATION_SHARE = 0.2, 0.08
 _MOST_HELD_OUT = 5000
 _LEAST_PHOTOS = 10
 _NOVEL_SHARE = 0.2
-_DEGRADED_SHARE = 0.6
+_DEGRADED_SHARE = 1.0
 # Nothing is secret here, and a known key gives everyone the same test photos.
 _PUBLIC_KEY = "the public key of the baseline's experiment\n"
 
