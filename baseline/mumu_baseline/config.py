@@ -90,7 +90,7 @@ class TrainConfig(Section, frozen=True):
     loss_weights: LossWeights = LossWeights()
     degrade_share: Share = 0.3
     flip: bool = True
-    rare_tag_power: Share = 0.0
+    rare_tag_power: Share = 0.5
     max_boxes: Count = 40
     location_spread: Share = 0.0
 
