@@ -62,7 +62,9 @@ def own_logits(base, backbone, image, prompt, answer):
     return base.network(**inputs).logits[0, -len(answer) :]
 
 
-def test_a_shrinking_batch_writes_what_generate_writes(base, model, images):
+@pytest.mark.parametrize("long_row", [1, 1000])
+def test_a_shrinking_batch_writes_what_generate_writes(base, model, images, monkeypatch, long_row):
+    monkeypatch.setattr("mumu_baseline.runtime.florence._LONG_ROW", long_row)
     lengths = np.array([[3, 12, 5], [9, 2, 7], [1, 6, 11]])
     expected = usual_loop(base, model.backbone, images, lengths)
     assert len({tuple(answer[:2]) for answer in expected}) > 3

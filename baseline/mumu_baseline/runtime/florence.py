@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
 
 from .backbone import Backbone, Decoder, Example, Prompts
+
+# With this many image tokens, a CPU reads rows faster one by one: near its cache, and without padding.
+_LONG_ROW = 256
 
 
 class FlorenceBackbone(Backbone):
@@ -43,7 +47,11 @@ class FlorenceBackbone(Backbone):
         return encoder(inputs_embeds=inputs, attention_mask=mask).last_hidden_state, mask
 
     def start(self, contexts: Sequence[Tensor], prompts: Sequence[list[int]]) -> Decoder:
-        return _FlorenceDecoder(self, *self.read(torch.stack(list(contexts)), prompts))
+        if self.device.type != "cpu" or len(contexts[0]) < _LONG_ROW:
+            return _FlorenceDecoder(self, *self.read(torch.stack(list(contexts)), prompts))
+        rows = [self.read(context[None], [prompt]) for context, prompt in zip(contexts, prompts, strict=True)]
+        states, mask = (pad_sequence([row[part][0] for row in rows], batch_first=True) for part in (0, 1))
+        return _FlorenceDecoder(self, states, mask)
 
     def answer_logits(self, features: Tensor, examples: Sequence[Example]) -> Tensor:
         images = [example.image for example in examples]
