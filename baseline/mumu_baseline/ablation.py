@@ -62,8 +62,7 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _estimate(score: float, samples: np.ndarray) -> Estimate:
-    low, high = interval(score, samples)
-    return Estimate(score, max(low, 0.0), high)
+    return Estimate(score, *interval(score, samples))
 
 
 def _gain(gap: float, differences: np.ndarray) -> Estimate:

@@ -16,7 +16,7 @@ from mumu.ranking.score_cache import ScoreCache
 from mumu.ranking.uploads import find_uploads
 from mumu.ranking.verification import measured_figures, read_verdicts
 from mumu_scoring import ModelInfo, MumuError, Reference, Rules, SubmissionError
-from mumu_scoring.bootstrap import gap_interval, interval, resample_evidence
+from mumu_scoring.bootstrap import gap_interval, interval, resample_evidence, share_ahead
 from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.scoring import DECIMALS
 
@@ -87,8 +87,7 @@ def _admit(paths: Sequence[Path], reference: Reference, options: Options, progre
     return admission
 
 
-def _rounded_interval(score: float, samples: np.ndarray) -> tuple[float, float]:
-    low, high = interval(score, samples)
+def _rounded(low: float, high: float) -> tuple[float, float]:
     return round(low, DECIMALS), round(high, DECIMALS)
 
 
@@ -106,7 +105,7 @@ def _standing(
     if twins := {other.team for other in admission.entries if other.digest == entry.digest} - {entry.team}:
         flags.append(f'The same file was uploaded by "{min(twins)}".')
     intervals = {
-        name: _rounded_interval(scores[name], samples[name]) for name in scores if name not in _FIXED
+        name: _rounded(*interval(scores[name], samples[name])) for name in scores if name not in _FIXED
     }
     return Standing(
         rank=rank,
@@ -114,7 +113,7 @@ def _standing(
         submission=entry.upload.name,
         sha256=entry.digest,
         scores=scores,
-        intervals={name: (max(low, 0.0), high) for name, (low, high) in intervals.items()},
+        intervals=intervals,
         declared=msgspec.structs.asdict(entry.scored.declared),
         measured=list(measured_figures(entry.verdict)),
         verdict=entry.verdict.verdict if entry.verdict else None,
@@ -125,14 +124,9 @@ def _standing(
 
 def _compare_neighbours(higher: Standing, lower: Standing, differences: np.ndarray) -> None:
     points = round(higher.scores["final"] - lower.scores["final"], DECIMALS)
-    low, high = (round(end, DECIMALS) for end in gap_interval(points, differences))
-    known = differences[~np.isnan(differences)]
-    ahead = np.zeros(1)
-    if len(known):
-        ahead = np.minimum(known, known - known.mean() + points).round(DECIMALS) > 0
-    higher.lead = Lead(
-        lower.team, points, (low, high), round(float(ahead.mean()), DECIMALS), within_noise=low <= 0
-    )
+    low, high = _rounded(*gap_interval(points, differences))
+    ahead = round(share_ahead(points, differences), DECIMALS)
+    higher.lead = Lead(lower.team, points, (low, high), ahead, within_noise=low <= 0)
     if all(higher.scores.get(name) == lower.scores.get(name) for name, _ in ORDER[:_PUBLISHED_TIE_BREAKS]):
         for own, other in ((higher, lower), (lower, higher)):
             own.flags.append(f'It ties with "{other.team}" on the final score and all three tie-breaks.')

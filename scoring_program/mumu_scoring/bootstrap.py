@@ -10,9 +10,10 @@ from mumu_scoring.errors import MumuError
 from mumu_scoring.evidence import Evidence
 from mumu_scoring.predictions import ModelInfo
 from mumu_scoring.reference.stored import Reference
-from mumu_scoring.scoring import Result, sample_scores
+from mumu_scoring.scoring import DECIMALS, Result, sample_scores
 
 _SAMPLES_AT_ONCE = 250
+_ENDS = (2.5, 97.5)
 
 
 def resample_scores(
@@ -50,17 +51,21 @@ def resample_evidence(
         return list(pool.map(resample, models))
 
 
+def _plain_and_moved(value: float, samples: np.ndarray) -> np.ndarray:
+    """Two rows: the samples that are known, and the same with `value` as their mean."""
+    known = samples[~np.isnan(samples)]
+    return np.stack([known, known - known.mean() + value]) if len(known) else np.empty((2, 0))
+
+
 def interval(score: float, samples: np.ndarray) -> tuple[float, float]:
     """The middle 95% of the samples, moved so that their mean is `score`.
 
     A draw holds fewer distinct objects than the split, which raises the AP of rare categories. Moving the
-    interval takes that bias out.
+    interval takes that bias out. No score is below 0, so the interval stops there.
     """
-    known = samples[~np.isnan(samples)]
-    if not len(known):
-        return score, score
-    low, high = np.percentile(known - known.mean() + score, [2.5, 97.5])
-    return float(low), float(high)
+    _, moved = _plain_and_moved(score, samples)
+    low, high = np.percentile(moved, _ENDS) if moved.size else (score, score)
+    return max(float(low), 0.0), float(high)
 
 
 def gap_interval(gap: float, differences: np.ndarray) -> tuple[float, float]:
@@ -68,7 +73,14 @@ def gap_interval(gap: float, differences: np.ndarray) -> tuple[float, float]:
 
     A gap that rests on one image is 0 in a third of the draws. Moving them would make it look certain.
     """
-    low, high = interval(gap, differences)
-    known = differences[~np.isnan(differences)]
-    plain_low, plain_high = np.percentile(known, [2.5, 97.5]) if len(known) else (low, high)
-    return min(low, float(plain_low)), max(high, float(plain_high))
+    both = _plain_and_moved(gap, differences)
+    if not both.size:
+        return gap, gap
+    lows, highs = np.percentile(both, _ENDS, axis=1)
+    return float(lows.min()), float(highs.max())
+
+
+def share_ahead(gap: float, differences: np.ndarray) -> float:
+    """The share of the draws in which the gap is above 0, whether they are moved or not."""
+    ahead = _plain_and_moved(gap, differences).min(axis=0).round(DECIMALS) > 0
+    return float(ahead.mean()) if ahead.size else 0.0
