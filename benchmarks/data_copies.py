@@ -15,7 +15,7 @@ from benchmarks.measure import print_table
 from mumu_data.fingerprints import FINGERPRINT, Fingerprint, take_fingerprint
 from mumu_data.splitting.duplicates import FINE_RADIUS
 from mumu_data.splitting.near_hashes import RADIUS
-from mumu_scoring.images import find_images
+from mumu_scoring.common.images import find_images
 
 COPIES = ((1.0, 75), (1.0, 20), (1.6, 85), (0.78, 75), (0.5, 60), (0.25, 75))
 """The scale and the JPEG quality of each kind of copy."""

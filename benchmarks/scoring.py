@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.measure import measure_process, print_table
 from benchmarks.workload import Workload
 from mumu_scoring import prepare_reference
-from mumu_scoring.atomic import write_json
+from mumu_scoring.common.atomic import write_json
 from mumu_scoring.submission.schema import json_schema
 
 

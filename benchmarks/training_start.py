@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import measure_process, print_table
-from mumu_scoring.progress import no_progress
+from mumu_scoring.common.progress import no_progress
 from mumu_scoring.rules import load_rules
 from mumu_scoring.split import ANNOTATIONS_FILE, Category, LabelledObject, Record, write_split_files
 

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mumu.console import note, say, show_notices, tolerate_any_text
-from mumu_scoring.errors import NOT_TO_BLAME, MumuError, OrganizerError
+from mumu_scoring.common.errors import NOT_TO_BLAME, MumuError, OrganizerError
 from mumu_scoring.version import __version__
 
 # Only the module of the command that was called is imported, so that each starts at once.

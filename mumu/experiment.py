@@ -13,9 +13,9 @@ from mumu_data.importers.image_folder import ImageFolder
 from mumu_data.importers.writer import write_import
 from mumu_data.splitting.cut import cut_challenge
 from mumu_data.splitting.recipe import NovelRecipe, Recipe, Sizes
-from mumu_scoring.atomic import write_text
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.atomic import write_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import load_split
 

@@ -14,10 +14,10 @@ for _module in ("msgspec", "numpy", "psutil", "regex", "yaml"):
     if importlib.util.find_spec(_module) is None:
         sys.exit(f'The package {_module} is missing. Run: pip install -r "{KIT / "requirements.txt"}"')
 
-from mumu_scoring.errors import MumuError  # noqa: E402
-from mumu_scoring.images import find_images  # noqa: E402
+from mumu_scoring.common.errors import MumuError  # noqa: E402
+from mumu_scoring.common.images import find_images  # noqa: E402
+from mumu_scoring.common.textfiles import read_text  # noqa: E402
 from mumu_scoring.rules import Rules, load_rules  # noqa: E402
-from mumu_scoring.textfiles import read_text  # noqa: E402
 
 ID_LIST = "image_ids.txt"
 

@@ -16,7 +16,7 @@ from mumu_ingestion import RunError, profile_package
 from mumu_ingestion.child.loading import load_predictor
 from mumu_ingestion.child.worker import plain
 from mumu_scoring import MumuError, Rules, SubmissionError, validate_submission
-from mumu_scoring.atomic import atomic_file
+from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.predictions import SCHEMA_VERSION
 from mumu_scoring.submission.checks import prediction_faults
 from mumu_scoring.submission.findings import Findings

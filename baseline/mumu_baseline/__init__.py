@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Everything else may change.
 
 from typing import TYPE_CHECKING, Any
 
-from mumu_scoring.errors import require
+from mumu_scoring.common.errors import require
 
 if TYPE_CHECKING:
     from mumu_baseline.answering import load_answerer

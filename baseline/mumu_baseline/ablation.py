@@ -18,11 +18,11 @@ from mumu_baseline.runs import BEST_FILE, Run, digest_of
 from mumu_baseline.runtime.settings import Options, Term
 from mumu_baseline.training.loop import train
 from mumu_scoring import Prediction, Reference, Result, Rules
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.bootstrap import gap_interval, interval, resample_scores
-from mumu_scoring.outputs import write_result
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.progress import Progress
+from mumu_scoring.metrics.bootstrap import gap_interval, interval, resample_scores
 from mumu_scoring.reference.stored import SKIPPABLE
+from mumu_scoring.report.files import write_result
 from mumu_scoring.split import ANNOTATIONS_FILE, Split
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from mumu_baseline.pretrained import load_base
 from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, Run
 from mumu_baseline.runtime.model import UnifiedModel
 from mumu_baseline.runtime.settings import Limits, Settings
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import NAMESPACES
 
 

@@ -8,12 +8,12 @@ import msgspec
 import yaml
 
 from mumu_baseline.runtime.settings import Count, Options, Pooling, Section, Share, Term, Weight, Whole
-from mumu_scoring.errors import MumuError
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
+from mumu_scoring.common.textfiles import convert, did_you_mean, read_json, read_text, read_yaml
 from mumu_scoring.rules import overlay
 from mumu_scoring.split import read_categories
 from mumu_scoring.text_rules import single_line
-from mumu_scoring.textfiles import convert, did_you_mean, read_json, read_text, read_yaml
 
 DEFAULT_CONFIG = "florence2-base"
 TINY_CONFIG = "florence2-tiny"

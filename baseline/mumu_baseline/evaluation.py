@@ -12,9 +12,9 @@ from mumu_baseline.runtime.model import best_device
 from mumu_baseline.runtime.pipeline import Pipeline
 from mumu_baseline.runtime.settings import Options
 from mumu_baseline.subjects import LabelledImage, as_prediction
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.predictions import Prediction
-from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.split import Split
 
 

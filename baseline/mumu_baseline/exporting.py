@@ -17,8 +17,8 @@ from mumu_baseline.runtime.model import TAG_HEAD_FILE
 from mumu_baseline.runtime.settings import SETTINGS_FILE, Options, Settings, read_settings
 from mumu_ingestion import Profile
 from mumu_scoring import text_rules
-from mumu_scoring.atomic import atomic_folder, write_text
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.atomic import atomic_folder, write_text
+from mumu_scoring.common.project_files import project_file
 from mumu_scoring.version import __version__
 
 RUNTIME_NAME = "unified_runtime"

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from mumu_baseline.runs import BASE_FOLDER, Run, digest_of
 from mumu_baseline.runtime.images import Frame
 from mumu_baseline.runtime.settings import Architecture
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.project_files import cache_folder
 
 
 def file_stamp(path: Path) -> tuple[str, int, int]:

@@ -13,8 +13,8 @@ from transformers import BartConfig, Florence2Config, Florence2ForConditionalGen
 from mumu_baseline.locations import grow_vocabulary
 from mumu_baseline.runtime.tokens import location_tokens
 from mumu_baseline.scratch import florence_processor
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import read_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import read_json
 
 # Microsoft's processor appends these to BART's tokenizer, in this order. The misspelling is theirs.
 _PAIRED = (

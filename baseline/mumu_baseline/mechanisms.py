@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from mumu_baseline.config import Config, changed, parse_changes
 from mumu_baseline.runtime.settings import Term
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import overlay
-from mumu_scoring.textfiles import did_you_mean
 
 # With a frozen image encoder the head does not depend on the language model, which then need not be trained.
 _HEAD_ALONE = parse_changes(

@@ -24,11 +24,11 @@ from mumu_baseline.runtime.pipeline import empty_result
 from mumu_baseline.runtime.settings import SETTINGS_FILE, Options, read_settings
 from mumu_baseline.subjects import as_prediction
 from mumu_ingestion import Profile, RunError, profile_package
-from mumu_scoring.atomic import atomic_file, check_replaceable, publish_folder
-from mumu_scoring.errors import MumuError, SubmissionError
-from mumu_scoring.images import find_images
+from mumu_scoring.common.atomic import atomic_file, check_replaceable, publish_folder
+from mumu_scoring.common.errors import MumuError, SubmissionError
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.predictions import ModelInfo, write_predictions
-from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.version import __version__
 
 logger = logging.getLogger(__name__)

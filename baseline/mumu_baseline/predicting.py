@@ -17,8 +17,8 @@ from mumu_baseline.runtime.model import load_model
 from mumu_baseline.runtime.pipeline import Pipeline
 from mumu_baseline.runtime.settings import SETTINGS_FILE, Architecture, read_settings
 from mumu_baseline.subjects import as_prediction
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.predictions import Prediction
-from mumu_scoring.progress import Progress
 
 logger = logging.getLogger(__name__)
 

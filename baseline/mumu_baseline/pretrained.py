@@ -16,8 +16,8 @@ from mumu_baseline.legacy import check_weights, is_legacy, load_legacy
 from mumu_baseline.locations import add_location_tokens
 from mumu_baseline.runtime.chat import TILED_MODEL_TYPES, ChatBackbone
 from mumu_baseline.runtime.settings import COUNTED_SIZE, Architecture
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import read_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import read_json
 
 _PROMPT_MARK, _ANSWER_MARK = "PROMPTMARK", "ANSWERMARK"
 _ROOM_FOR_PROMPTS = 32

@@ -8,7 +8,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ import msgspec
 
 from mumu_baseline.config import Config
 from mumu_baseline.runtime.settings import Term
-from mumu_scoring.atomic import write_json
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules, rules_with
-from mumu_scoring.textfiles import check_format_version, convert, read_json
 
 RUN_FORMAT = 1
 RUN_FILE = "run.json"

@@ -18,7 +18,7 @@ from mumu_baseline.config import ModelConfig, Scratch
 from mumu_baseline.locations import smooth_embeddings, waves
 from mumu_baseline.runtime.florence import FlorenceBackbone
 from mumu_baseline.runtime.tokens import location_tokens
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 BART_SPECIAL_TOKENS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

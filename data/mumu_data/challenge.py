@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_scoring.atomic import write_json
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version, convert, did_you_mean, read_json
 from mumu_scoring.split import ANNOTATIONS_FILE, Split, load_split
-from mumu_scoring.textfiles import check_format_version, convert, did_you_mean, read_json
 
 CHALLENGE_FORMAT = 1
 CHALLENGE_FILE = "challenge.json"

@@ -18,10 +18,10 @@ from mumu_data.challenge import (
     write_challenge_info,
 )
 from mumu_data.drawing import BACKDROPS, EVENTS, draw_scene
-from mumu_scoring.atomic import atomic_folder
-from mumu_scoring.degradations import degrade
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.atomic import atomic_folder
+from mumu_scoring.common.degradations import degrade
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import Category, LabelledObject, Record, SplitInfo, write_split_files
 
 DEMO_FOLDER = Path("outputs/demo-data")

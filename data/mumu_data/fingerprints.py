@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from mumu_scoring.degradations import eight_bit_rgb
+from mumu_scoring.common.degradations import eight_bit_rgb
 
 # The name holds the format version. A release that hashes otherwise reads the images again.
 FINGERPRINTS_FILE = "fingerprints-1.bin"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
-from mumu_scoring.textfiles import open_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.textfiles import open_text
 
 _CHUNK = 1 << 20
 _LARGEST_ITEM = 1 << 26

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mumu_data.counts import LabelCounts
-from mumu_scoring.atomic import write_text
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import write_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.html import render_page, thumbnail_uri
-from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.rules import NAMESPACES, Rules
 from mumu_scoring.split import Record, Split
 from mumu_scoring.text_rules import normalize_label
-from mumu_scoring.textfiles import did_you_mean
 
 _CATEGORIES_OPEN = 15
 _CATEGORIES_LISTED = 2000

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import read_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import read_text
 
 Columns = Sequence[str] | Mapping[str, Sequence[str]]
 """Column names, or a mapping from each name to the other headings that it may have."""

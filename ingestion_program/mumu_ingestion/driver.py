@@ -8,7 +8,7 @@ from typing import Any
 
 from mumu_ingestion.errors import PredictorError
 from mumu_ingestion.sandbox import Workspace
-from mumu_ingestion.session import Launch, Limits, Output, Session
+from mumu_ingestion.session import Launch, Output, Session, TimeAndMemoryLimits
 
 Outcome = dict[str, Any]
 """Holds `answer` and `seconds`, or `error`."""
@@ -24,7 +24,11 @@ class Halted(Exception):
 
 class Driver:
     def __init__(
-        self, launch: Callable[[], Launch], workspace: Workspace, limits: Limits, predictor: str | None
+        self,
+        launch: Callable[[], Launch],
+        workspace: Workspace,
+        limits: TimeAndMemoryLimits,
+        predictor: str | None,
     ) -> None:
         self.output = Output()
         self.left_behind: set[str] = set()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mumu_ingestion.errors import PredictorError, RunError
-from mumu_ingestion.session import BOOT_SCRIPT, Launch, Limits, Output, Session
+from mumu_ingestion.session import BOOT_SCRIPT, Launch, Output, Session, TimeAndMemoryLimits
 from mumu_ingestion.watchdog import GB
 from mumu_ingestion.weight_headers import count_stored_parameters
 
@@ -110,7 +110,9 @@ def measure_package(
         # The rerun has neither the hub nor its cache, and a package that needs them should fail now.
         environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": scratch}
         session = Session(
-            Launch([str(python or sys.executable), str(BOOT_SCRIPT)], environment), Limits(), Output()
+            Launch([str(python or sys.executable), str(BOOT_SCRIPT)], environment),
+            TimeAndMemoryLimits(),
+            Output(),
         )
         step = "could not be loaded"
         try:

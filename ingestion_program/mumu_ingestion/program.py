@@ -13,7 +13,7 @@ from mumu_ingestion import defaults
 from mumu_ingestion.errors import RunError
 from mumu_ingestion.rerun import Plan, rerun
 from mumu_ingestion.sandbox import Workspace, bubblewrap_problem, describe_interpreter, describe_isolation
-from mumu_ingestion.session import Limits
+from mumu_ingestion.session import TimeAndMemoryLimits
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,9 @@ def _ingest(options: argparse.Namespace) -> None:
         images=_find_images(options.input_data),
         interpreter=describe_interpreter(sys.executable),
         sandboxed=problem is None,
-        limits=Limits(defaults.LOAD_SECONDS, options.image_timeout, options.memory_cap_gb, ends_at),
+        limits=TimeAndMemoryLimits(
+            defaults.LOAD_SECONDS, options.image_timeout, options.memory_cap_gb, ends_at
+        ),
         probes=options.probes,
         concealed=(options.input_data, options.upload, options.output),
     )

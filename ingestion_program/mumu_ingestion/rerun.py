@@ -18,7 +18,7 @@ from mumu_ingestion.journal import LOG_FILE, RECORD_FILE, RERUN_FORMAT, Journal,
 from mumu_ingestion.probes import Probes
 from mumu_ingestion.profiling import Progress, no_progress, summarize
 from mumu_ingestion.sandbox import Interpreter, Workspace, describe_isolation, prepare_launch
-from mumu_ingestion.session import Limits
+from mumu_ingestion.session import TimeAndMemoryLimits
 from mumu_ingestion.weight_headers import count_stored_parameters
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Plan:
     images: Mapping[str, Path]
     interpreter: Interpreter
     sandboxed: bool
-    limits: Limits
+    limits: TimeAndMemoryLimits
     predictor: str | None = None
     sample: int | None = None
     seed: int | None = None

@@ -35,7 +35,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Limits:
+class TimeAndMemoryLimits:
     load_seconds: float = math.inf
     image_seconds: float = math.inf
     memory_gb: float = math.inf
@@ -65,7 +65,7 @@ class Output:
 
 
 class Session:
-    def __init__(self, launch: Launch, limits: Limits, output: Output) -> None:
+    def __init__(self, launch: Launch, limits: TimeAndMemoryLimits, output: Output) -> None:
         self.limits = limits
         self.cuda_peak_bytes = 0
         self.seconds = 0.0

@@ -18,9 +18,9 @@ from mumu.bundle.settings import Settings, competition_template, load_settings
 from mumu.bundle.writer import manifest_bytes, write_bundle
 from mumu_data import Challenge, ensure_demo, load_challenge
 from mumu_data.challenge import PRIVATE_TEST, SPLIT_NAMES, TEST_SPLITS, TRAIN, VALIDATION
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import Rules, load_rules
 from mumu_scoring.split import ANNOTATIONS_FILE
 

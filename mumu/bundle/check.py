@@ -16,7 +16,7 @@ from uuid import UUID
 from mumu.bundle.archive import open_zip
 from mumu.bundle.manifest import Manifest, entry_name, folder_entries, program_command, read_manifest
 from mumu.bundle.settings import DOCKER_IMAGE, EMAIL, is_sample
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 DEFAULT_TIME_LIMIT_S = 600
 SAFE_UPLOAD_BYTES = 10**9

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import cache_folder
 
 _KEPT_VARIABLES = (
     "HF_HUB_CACHE",

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from mumu.bundle.archive import Files, sha256, under
 from mumu_data.challenge import TEST_SPLITS, Challenge
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE, Record, Split
 
 ID_LIST = "image_ids.txt"

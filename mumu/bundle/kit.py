@@ -12,9 +12,9 @@ from mumu.bundle.archive import Files, files_in, read_content, under, zip_bytes
 from mumu.bundle.downloads import Download, id_list
 from mumu.bundle.programs import package_files
 from mumu_scoring import validate_submission
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
 from mumu_scoring.predictions import ModelInfo, Prediction, Tags, write_predictions
-from mumu_scoring.project_files import project_file
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
 from mumu_scoring.submission.schema import json_schema

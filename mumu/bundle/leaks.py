@@ -10,12 +10,12 @@ from pathlib import Path, PurePosixPath
 
 from mumu.bundle.archive import ZIP_ERRORS, Content, open_content, read_content, sha256, size_of
 from mumu.bundle.downloads import CHECKSUMS, ID_LIST, Download
-from mumu_scoring.errors import MumuError
-from mumu_scoring.images import IMAGE_SUFFIXES
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import IMAGE_SUFFIXES
+from mumu_scoring.common.textfiles import detect_encoding, read_text
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import normalize_label, without_qualifier
-from mumu_scoring.textfiles import detect_encoding, read_text
 
 Phrase = tuple[str, ...]
 

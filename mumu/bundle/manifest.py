@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import convert
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert
 
 MANIFEST = "competition.yaml"
 

@@ -12,11 +12,11 @@ import jinja2
 
 from mumu.bundle.archive import Files, files_in, under
 from mumu.bundle.settings import Settings
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
+from mumu_scoring.common.textfiles import read_text
 from mumu_scoring.predictions import SCHEMA_VERSION
-from mumu_scoring.project_files import project_file
 from mumu_scoring.rules import Rules
-from mumu_scoring.textfiles import read_text
 
 # Codabench renders HTML in Markdown, and takes text between dollar signs for a formula.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|$~#]")

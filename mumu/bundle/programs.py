@@ -6,9 +6,9 @@ from pathlib import Path
 import yaml
 
 from mumu.bundle.archive import Files, files_in, under
-from mumu_scoring.errors import MumuError
-from mumu_scoring.project_files import project_file
-from mumu_scoring.textfiles import read_yaml
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
+from mumu_scoring.common.textfiles import read_yaml
 
 
 def package_files(package: str) -> Files:

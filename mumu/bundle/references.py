@@ -9,8 +9,8 @@ from mumu.bundle.downloads import ID_LIST, Download, id_list
 from mumu.bundle.kit import rules_file
 from mumu.bundle.settings import Phases
 from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, VALIDATION
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 
 SCORED_SPLITS = (VALIDATION, PUBLIC_TEST, PRIVATE_TEST)

@@ -9,10 +9,10 @@ from uuid import UUID
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
+from mumu_scoring.common.textfiles import convert, read_yaml
 from mumu_scoring.rules import Count, overlay
-from mumu_scoring.textfiles import convert, read_yaml
 
 PHASES = ("validation", "public_test", "private_test", "reproduction")
 """In the order of the phases and the tasks of competition.yaml."""

@@ -23,8 +23,8 @@ from mumu.bundle.manifest import (
     program_command,
     read_manifest,
 )
-from mumu_scoring.atomic import atomic_folder, check_replaceable, write_json
-from mumu_scoring.errors import MumuError, SubmissionError
+from mumu_scoring.common.atomic import atomic_folder, check_replaceable, write_json
+from mumu_scoring.common.errors import MumuError, SubmissionError
 from mumu_scoring.text_rules import normalize_label
 
 TRIAL_FILE = "trial.json"

@@ -10,9 +10,9 @@ import yaml
 from mumu.bundle.archive import Content, write_zip
 from mumu.bundle.check import check_bundle
 from mumu.bundle.manifest import MANIFEST
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 
 logger = logging.getLogger(__name__)
 

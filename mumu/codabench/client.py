@@ -13,9 +13,9 @@ from typing import Any, Self, TypeVar
 import httpx
 import msgspec
 
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import convert
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class _Login(msgspec.Struct):
     token: str
 
 
-class _PassingFailure(Exception):
+class TransientError(Exception):
     def __init__(self, reason: str, wait_s: float | None) -> None:
         super().__init__(reason)
         self.wait_s = wait_s
@@ -148,7 +148,7 @@ class Platform:
                         file.writelines(response.iter_bytes())
                     # The worker unpacked it, so a broken copy is ours, and must not cost the team its place.
                     if upload.status == "Finished" and not zipfile.is_zipfile(scratch):
-                        raise _PassingFailure("what arrived is not a whole ZIP", None)
+                        raise TransientError("what arrived is not a whole ZIP", None)
 
         # The link is signed, so no message shows it.
         self._with_retries(attempt, f"The download of submission {upload.id}")
@@ -173,11 +173,11 @@ class Platform:
                 return attempt()
             except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.TooManyRedirects) as error:
                 raise MumuError(f"{what} failed: Codabench gave a link that leads nowhere.") from error
-            except (httpx.RequestError, _PassingFailure) as error:
+            except (httpx.RequestError, TransientError) as error:
                 reason = str(error).rstrip(".") or type(error).__name__
                 if failures >= self._retries:
                     raise MumuError(f"{what} failed: {reason}. Run the command again to resume.") from error
-                asked_for = error.wait_s if isinstance(error, _PassingFailure) else None
+                asked_for = error.wait_s if isinstance(error, TransientError) else None
                 wait_s = min(2**failures / 2 if asked_for is None else asked_for, _LONGEST_WAIT_S)
                 logger.info("%s failed (%s). Trying again in %.1f s.", what, reason, wait_s)
                 sleep(wait_s)
@@ -193,7 +193,7 @@ def _authorization(token: str) -> dict[str, str]:
 
 def _raise_if_passing(response: httpx.Response) -> httpx.Response:
     if response.status_code in _PASSING_STATUSES:
-        raise _PassingFailure(f"status {response.status_code}", _retry_after(response))
+        raise TransientError(f"status {response.status_code}", _retry_after(response))
     return response
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mumu.codabench.client import Platform, Upload
-from mumu_scoring.atomic import write_json
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
-from mumu_scoring.textfiles import check_format_version, read_json
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.textfiles import check_format_version, read_json
 
 logger = logging.getLogger(__name__)
 

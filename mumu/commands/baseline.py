@@ -11,7 +11,7 @@ import typer
 
 from mumu.commands.options import RulesFile, Skip, skipped_metrics
 from mumu.console import note, say, show_progress
-from mumu_scoring.errors import MumuError, require
+from mumu_scoring.common.errors import MumuError, require
 
 if TYPE_CHECKING:
     from mumu_baseline.config import Config
@@ -207,7 +207,7 @@ def ablate(
     from mumu_baseline.config import DEFAULT_CONFIG, load_config, parse_changes
     from mumu_baseline.mechanisms import choose_mechanisms
     from mumu_data import load_challenge
-    from mumu_scoring.atomic import write_json, write_text
+    from mumu_scoring.common.atomic import write_json, write_text
     from mumu_scoring.reference.stored import checked_skip
     from mumu_scoring.rules import load_rules
 

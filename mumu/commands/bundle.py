@@ -8,7 +8,7 @@ import typer
 
 from mumu.commands.options import AsJson, RulesFile
 from mumu.console import note, say, say_json, say_table, show_progress
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 BundleFile = Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")]
 ChallengeOption = Annotated[
@@ -48,7 +48,7 @@ def build(
     from mumu_scoring.rules import load_rules
 
     if tracks:
-        from mumu.tracks_bundle import build_tracks_bundle
+        from mumu.bundle.tracks import build_tracks_bundle
 
         if challenge or rules or references:
             raise MumuError("--challenge, --rules and --references have no meaning with --tracks.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mumu.console import note, say, say_table, show_progress
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 if TYPE_CHECKING:
     from mumu.codabench import Platform

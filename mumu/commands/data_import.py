@@ -10,12 +10,12 @@ import typer
 
 from mumu.commands.options import RulesFile
 from mumu.console import note, say, show_progress
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 if TYPE_CHECKING:
     from mumu_data.importers.image_folder import ImageFolder
     from mumu_data.importers.source import Report, Source
-    from mumu_scoring.progress import Progress
+    from mumu_scoring.common.progress import Progress
     from mumu_scoring.rules import Rules
 
 Images = Annotated[Path, typer.Option(help="The folder of images, which is linked and not copied.")]

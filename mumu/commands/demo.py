@@ -26,7 +26,7 @@ def demo(
     from mumu_baseline.config import TINY_CONFIG
     from mumu_baseline.runs import latest_run
     from mumu_data import ensure_demo
-    from mumu_scoring.atomic import write_text
+    from mumu_scoring.common.atomic import write_text
     from mumu_scoring.rules import rules_with
 
     say("Getting Java, SPICE and CLIP ready. The first time, this downloads about 1 GB.")

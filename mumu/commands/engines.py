@@ -7,7 +7,7 @@ import typer
 
 from mumu.commands.options import skipped_metrics
 from mumu.console import say
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 _TITLES = {"java": "CIDEr", "spice": "SPICE", "clipscore": "CLIPScore"}
 _OPTIONAL = ("spice", "clipscore")
@@ -33,9 +33,9 @@ def setup(
 ) -> None:
     """Download and check what the caption metrics need, so that scoring works offline."""
     from mumu_scoring.captions import install_engines
-    from mumu_scoring.project_files import cache_folder
+    from mumu_scoring.common.project_files import cache_folder
+    from mumu_scoring.common.textfiles import did_you_mean
     from mumu_scoring.rules import load_rules
-    from mumu_scoring.textfiles import did_you_mean
 
     skipped = set(skipped_metrics(skip))
     for name in sorted(skipped.difference(_OPTIONAL)):

@@ -13,7 +13,7 @@ import typer
 from mumu.commands.options import AsJson
 from mumu.commands.qa_tables import one_or_several, show_overview, show_results
 from mumu.console import note, say, show_progress
-from mumu_scoring.errors import MumuError, require
+from mumu_scoring.common.errors import MumuError, require
 
 if TYPE_CHECKING:
     from mumu_tracks import Model
@@ -193,7 +193,7 @@ def score(
     import msgspec
 
     import mumu_tracks as tracks
-    from mumu_scoring.atomic import write_json
+    from mumu_scoring.common.atomic import write_json
 
     if bool(judge_model) != bool(judge_api_url):
         raise MumuError("A judge needs both --judge-model and --judge-api-url.")

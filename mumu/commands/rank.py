@@ -43,11 +43,11 @@ def rank(
     as_json: AsJson = False,
 ) -> None:
     """Score submissions on this machine and rank them, with intervals, checks and prizes."""
-    from mumu.ranking.rank import Options, rank_submissions
+    from mumu.ranking.rank import RankingOptions, rank_submissions
     from mumu.ranking.writing import PAGE_FILE, write_ranking
     from mumu_scoring import load_reference
 
-    options = Options(cache, teams, verdicts, resamples, seed, efficiency_floor, include_unfinished)
+    options = RankingOptions(cache, teams, verdicts, resamples, seed, efficiency_floor, include_unfinished)
     with show_progress() as progress:
         ranking = rank_submissions(submissions, load_reference(reference), options, progress)
     write_ranking(ranking, out)

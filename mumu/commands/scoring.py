@@ -8,7 +8,7 @@ import typer
 
 from mumu.commands.options import AsJson, ReferenceFolder, RulesFile, Skip, Submission, skipped_metrics
 from mumu.console import note, say, say_json, show_progress
-from mumu_scoring.errors import MumuError, SubmissionError
+from mumu_scoring.common.errors import MumuError, SubmissionError
 from mumu_scoring.rules import Rules, load_rules
 
 
@@ -33,7 +33,7 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Check a submission against every rule. Needs no torch or Java."""
-    from mumu_scoring.submission.mending import mend_submission
+    from mumu_scoring.submission.autofix import mend_submission
     from mumu_scoring.submission.validation import validate_submission
 
     if fix != (out is not None):
@@ -64,7 +64,7 @@ def validate(
 def _expectations(
     reference: Path | None, images: Path | None, rules: Path | None
 ) -> tuple[list[str] | None, Rules]:
-    from mumu_scoring.images import find_images
+    from mumu_scoring.common.images import find_images
     from mumu_scoring.reference.stored import load_reference
 
     if reference is None:
@@ -116,7 +116,7 @@ def score(
 ) -> None:
     """Validate and score a submission."""
     from mumu_scoring.job import run_scoring
-    from mumu_scoring.outputs import PAGE_FILE, summary
+    from mumu_scoring.report.files import PAGE_FILE, summary
 
     with show_progress() as progress:
         result = run_scoring(

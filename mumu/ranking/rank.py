@@ -16,8 +16,8 @@ from mumu.ranking.score_cache import ScoreCache
 from mumu.ranking.uploads import find_uploads
 from mumu.ranking.verification import measured_figures, read_verdicts
 from mumu_scoring import ModelInfo, MumuError, Reference, Rules, SubmissionError
-from mumu_scoring.bootstrap import gap_interval, interval, resample_evidence, share_ahead
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.metrics.bootstrap import gap_interval, interval, resample_evidence, share_ahead
 from mumu_scoring.scoring import DECIMALS
 
 _FIXED = {"efficiency", *ModelInfo.__struct_fields__}
@@ -25,7 +25,7 @@ _PUBLISHED_TIE_BREAKS = 4
 
 
 @dataclass(frozen=True)
-class Options:
+class RankingOptions:
     cache: Path
     teams: Path | None = None
     verdicts: Path | None = None
@@ -36,7 +36,7 @@ class Options:
 
 
 def rank_submissions(
-    paths: Sequence[Path], reference: Reference, options: Options, progress: Progress = no_progress
+    paths: Sequence[Path], reference: Reference, options: RankingOptions, progress: Progress = no_progress
 ) -> Ranking:
     if reference.gaps:
         raise MumuError(
@@ -71,7 +71,9 @@ def rank_submissions(
     )
 
 
-def _admit(paths: Sequence[Path], reference: Reference, options: Options, progress: Progress) -> Admission:
+def _admit(
+    paths: Sequence[Path], reference: Reference, options: RankingOptions, progress: Progress
+) -> Admission:
     registration = read_registration(options.teams) if options.teams else None
     verdicts = read_verdicts(options.verdicts) if options.verdicts else {}
     admission = Admission(

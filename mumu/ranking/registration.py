@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mumu.ranking.uploads import Upload
 from mumu_data.tables import Row, read_table
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 _REQUIRED = {
     "team name": ("team", "name of team"),

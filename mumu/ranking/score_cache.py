@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from mumu_scoring import ModelInfo, Reference, score_submission
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.evidence import Evidence
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.reference.stored import file_digest, value_digest
 from mumu_scoring.version import __version__
 
@@ -44,8 +44,8 @@ class ScoreCache:
             scratch.write_bytes(msgspec.json.encode(scored))
         return scored
 
-    def evidence(self, digest: str) -> Evidence:
-        return Evidence.load(self._files(digest)[1])
+    def evidence(self, digest: str) -> PerImageStats:
+        return PerImageStats.load(self._files(digest)[1])
 
     def _files(self, digest: str) -> tuple[Path, Path]:
         key = value_digest([__version__, self.reference.digest, digest])

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 from mumu.codabench.pulling import RECORD_FORMAT
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.submission.package import PREDICTIONS_FILE
-from mumu_scoring.textfiles import check_format_version, convert, read_json
 
 
 class FactSheet(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ import msgspec
 
 from mumu.ranking.results import Ranking
 from mumu_data.tables import table_writer
-from mumu_scoring.atomic import atomic_file, write_json, write_text
+from mumu_scoring.common.atomic import atomic_file, write_json, write_text
 from mumu_scoring.html import render_page
 from mumu_scoring.metrics.totals import SCORE_NAMES
 

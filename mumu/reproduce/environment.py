@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mumu_ingestion.sandbox import Interpreter, describe_interpreter
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 log = logging.getLogger(__name__)
 

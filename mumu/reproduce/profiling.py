@@ -11,10 +11,10 @@ from mumu.reproduce.environment import locate_python
 from mumu_ingestion import RunError
 from mumu_ingestion.profiling import measure_package
 from mumu_ingestion.rerun import shuffled
-from mumu_scoring.errors import MumuError
-from mumu_scoring.images import find_images
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.predictions import ModelInfo
-from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.reproduction.costs import cost_reasons, measured_figures
 from mumu_scoring.reproduction.record import Measurements
 from mumu_scoring.reproduction.verdict import Figures, Reason

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mumu_scoring.common.textfiles import read_text
 from mumu_scoring.submission.findings import quoted
-from mumu_scoring.textfiles import read_text
 
 _NAME = r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?"
 _VERSION = r"(?:===?|[<>]=?|[~!]=) *[\w.*+!-]+"

@@ -25,11 +25,11 @@ from mumu_ingestion.sandbox import (
     describe_interpreter,
     describe_isolation,
 )
-from mumu_ingestion.session import Limits
-from mumu_scoring.atomic import write_text
-from mumu_scoring.errors import MumuError, SubmissionError
-from mumu_scoring.images import find_images
-from mumu_scoring.progress import Progress, no_progress
+from mumu_ingestion.session import TimeAndMemoryLimits
+from mumu_scoring.common.atomic import write_text
+from mumu_scoring.common.errors import MumuError, SubmissionError
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.reference.stored import Reference, checked_skip
 from mumu_scoring.reproduction.judge import Judgement, judge, without_rerun
 from mumu_scoring.reproduction.page import render_verdict
@@ -219,7 +219,7 @@ class _Reproduction:
             images=self.images,
             interpreter=interpreter,
             sandboxed=options.sandbox,
-            limits=Limits(options.load_timeout, options.image_timeout, cap, self.ends_at),
+            limits=TimeAndMemoryLimits(options.load_timeout, options.image_timeout, cap, self.ends_at),
             predictor=options.predictor,
             sample=options.sample,
             seed=options.seed,

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mumu_scoring.errors import MumuError, OrganizerError, SubmissionError
+    from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
     from mumu_scoring.predictions import Detection, ModelInfo, Prediction, Tags, write_predictions
     from mumu_scoring.reference.preparing import prepare_reference
     from mumu_scoring.reference.stored import Reference, load_reference

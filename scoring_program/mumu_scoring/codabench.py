@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from mumu_scoring.errors import NOT_TO_BLAME, MumuError, OrganizerError, SubmissionError
+from mumu_scoring.common.errors import NOT_TO_BLAME, MumuError, OrganizerError, SubmissionError
 from mumu_scoring.job import check_gives_final, organizer_faults, run_scoring
-from mumu_scoring.outputs import clear_results, summary
 from mumu_scoring.reference.stored import load_reference
+from mumu_scoring.report.files import clear_results, summary
 
 REPRODUCTION_MARKER = "reproduction.json"
 _DEFAULT_TIME_LIMIT_S = 3600

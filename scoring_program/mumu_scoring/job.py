@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mumu_scoring.errors import MumuError, OrganizerError, SubmissionError
-from mumu_scoring.images import find_images
+from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.metrics.matching import UNKNOWN, label_categories
-from mumu_scoring.outputs import clear_results, write_failure, write_result
-from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.reference.stored import Reference, checked_skip, load_reference
+from mumu_scoring.report.files import clear_results, write_failure, write_result
 from mumu_scoring.report.gallery import check_gallery_images, gallery
 from mumu_scoring.scoring import Engine, Result, score_validated
 from mumu_scoring.submission.columns import Submission
@@ -63,8 +63,8 @@ def run_scoring(
         )
         if not reference.hidden and "detection" in result.scores:
             result = replace(result, notes=result.notes + _unknown_labels(submission, reference))
-        shelves = gallery(result, submission, reference, images) if images else ()
-        write_result(result, reference, out, validation.warnings, shelves)
+        sections = gallery(result, submission, reference, images) if images else ()
+        write_result(result, reference, out, validation.warnings, sections)
         return result
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_scoring.atomic import atomic_file
+from mumu_scoring.common.atomic import atomic_file
 
 SCHEMA_VERSION = "1.0"
 Box = tuple[float, float, float, float]

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import convert, read_yaml
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert, read_yaml
 
 NAMESPACES = ("quality", "scene", "event")
 

@@ -12,14 +12,14 @@ import msgspec
 import numpy as np
 
 from mumu_scoring.captions import CaptionScores, score_captions
-from mumu_scoring.errors import MumuError
-from mumu_scoring.evidence import Evidence
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.metrics.audit import audited_f1, audited_precisions
 from mumu_scoring.metrics.matching import match_detections
+from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.metrics.tagging import predicted_tags
 from mumu_scoring.metrics.totals import add_up
 from mumu_scoring.predictions import ModelInfo, Prediction
-from mumu_scoring.progress import Progress, no_progress
 from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference, checked_skip, value_digest
 from mumu_scoring.submission.checks import check_contents
 from mumu_scoring.submission.columns import Submission, collect
@@ -44,7 +44,7 @@ class Result:
     signature: dict[str, str]
     notes: list[str]
     model_info: ModelInfo | None
-    evidence: Evidence = field(repr=False)
+    evidence: PerImageStats = field(repr=False)
     f1: np.ndarray = field(repr=False)  # (tag labels,)
     precisions: np.ndarray = field(repr=False)  # (categories, IoU thresholds)
 
@@ -104,7 +104,9 @@ def score_validated(
             _score_captions, submission, rows, reference, skipped, engine, deadline, progress
         )
         tags = predicted_tags(submission.tags, rows, image_count, reference.rules)
-        evidence = Evidence(scored, tags, match_detections(submission, rows, reference.categories, truth), {})
+        evidence = PerImageStats(
+            scored, tags, match_detections(submission, rows, reference.categories, truth), {}
+        )
         if engine == "fast":
             f1, precisions = (
                 evidence.f1(reference, weights)[:, 0],
@@ -133,7 +135,7 @@ def score_validated(
 def sample_scores(
     f1: np.ndarray,
     precisions: np.ndarray,
-    evidence: Evidence,
+    evidence: PerImageStats,
     reference: Reference,
     model_info: ModelInfo | None,
     weights: np.ndarray,

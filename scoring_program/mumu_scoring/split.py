@@ -9,12 +9,18 @@ from typing import Annotated
 
 import msgspec
 
-from mumu_scoring.atomic import write_json
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import (
+    check_format_version,
+    convert,
+    did_you_mean,
+    read_json,
+    read_json_lines,
+)
 from mumu_scoring.predictions import Box
 from mumu_scoring.rules import NAMESPACES, Count, Rules
 from mumu_scoring.text_rules import normalize_label
-from mumu_scoring.textfiles import check_format_version, convert, did_you_mean, read_json, read_json_lines
 
 SPLIT_FORMAT = 1
 ANNOTATIONS_FILE = "annotations.jsonl"

@@ -16,7 +16,7 @@ from mumu_baseline.runtime.images import to_pixels
 from mumu_baseline.runtime.int8 import Int8Linear
 from mumu_baseline.training.objective import Objective
 from mumu_baseline.training.samples import Lesson, Sample
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from tests.baseline.helpers import SMOLVLM, save_tiny_chat, tiny_chat, tiny_florence
 
 pytestmark = pytest.mark.usefixtures("no_gradients")

@@ -14,8 +14,8 @@ from mumu_baseline.pretrained import ModelUnavailableError
 from mumu_baseline.runs import latest_run, load_run
 from mumu_baseline.runtime.settings import Term
 from mumu_data import make_demo
-from mumu_scoring.errors import MumuError
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
 from tests.baseline.helpers import QUICK
 
 SETS = [f"--set={change}" for change in QUICK]

@@ -17,8 +17,8 @@ from mumu_baseline.training.samples import Samples
 from mumu_baseline.training.starting import open_data
 from mumu_baseline.training.thresholds import tune_thresholds
 from mumu_baseline.training.trainer import rate_share
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import no_progress
 from mumu_scoring.rules import load_rules
 from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
 from tests.baseline.helpers import quick_config, tiny_florence

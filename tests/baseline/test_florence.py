@@ -27,7 +27,7 @@ from mumu_baseline.runtime.predictor import Predictor
 from mumu_baseline.runtime.settings import Limits, Settings
 from mumu_baseline.runtime.tokens import Tokens
 from mumu_baseline.scratch import florence_processor, learn_tokenizer
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
 from tests.baseline.helpers import TEXTS, tiny_florence

@@ -13,9 +13,9 @@ from mumu_baseline import export_package, pack
 from mumu_baseline.predicting import predict_images, read_finished
 from mumu_baseline.runtime.predictor import Predictor
 from mumu_scoring import read_submission
-from mumu_scoring.errors import MumuError
-from mumu_scoring.images import find_images
-from mumu_scoring.progress import no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.progress import no_progress
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
 

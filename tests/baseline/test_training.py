@@ -21,7 +21,7 @@ from mumu_baseline.runs import load_run
 from mumu_baseline.runtime.backbone import Backbone, Example
 from mumu_baseline.training.validation import Validator
 from mumu_scoring import prepare_reference, score_predictions
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.split import Category, LabelledObject, Record, load_split, write_split_files
 from tests.baseline.helpers import QUICK, best_weights, largest_difference, quick_config, save_tiny_chat
 
@@ -92,7 +92,7 @@ baseline.train(config="florence2-tiny", data=Path(data), out=Path(out, "two"), c
 import mumu_baseline
 from mumu_baseline.predicting import predict_images
 from mumu_baseline.processes import on_main
-from mumu_scoring.images import find_images
+from mumu_scoring.common.images import find_images
 package = on_main(lambda: mumu_baseline.export_package(Path(out, "two"), Path(out, "package")))
 predict_images(package / "model", find_images(Path(images)), Path(out, "journal"), lambda *_: None)
 """

@@ -12,7 +12,7 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 from mumu_scoring.captions import audit, ptb, read_reference_captions
 from mumu_scoring.captions.cider import cider_scores
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import OrganizerError
+from mumu_scoring.common.errors import OrganizerError
 from tests.captions.support import contents, prepare, read, score
 from tests.conftest import REPOSITORY
 

@@ -11,7 +11,7 @@ from PIL import Image
 from mumu_scoring.captions import CaptionedImage, clipscore, prepare_captions, score_captions
 from mumu_scoring.captions.clip_models import load_model
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import MumuError, OrganizerError
+from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.rules import rules_with
 from tests.captions.support import RULES, KilledError, contents, kill_at
 

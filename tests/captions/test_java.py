@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from mumu_scoring.captions import compiler, unavailable_engines
-from mumu_scoring.errors import OrganizerError
+from mumu_scoring.common.errors import OrganizerError
 from tests.captions.support import RULES, contents, prepare, score
 
 REFERENCES = [["A secret dog runs."], ["Two secret cats sleep."]]

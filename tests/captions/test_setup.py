@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from mumu_scoring.captions import jars
-from mumu_scoring.errors import OrganizerError
+from mumu_scoring.common.errors import OrganizerError
 
 CONTENT = {"code.jar": b"code", "models.jar": b"models"}
 RELEASE = "stanford-corenlp-full-2015-12-09"

@@ -6,8 +6,8 @@ from PIL import Image, ImageFilter
 
 from mumu_data import ensure_demo, load_challenge, make_demo
 from mumu_data.drawing import COLOURS
-from mumu_scoring.degradations import DEGRADATION_TAGS, degrade
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.degradations import DEGRADATION_TAGS, degrade
+from mumu_scoring.common.errors import MumuError
 from tests.data.helpers import RULES, contents, picture, records
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mumu_data import json_stream
 from mumu_data.tables import read_table, table_writer
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from tests.data.helpers import table, written
 
 COLUMNS = {"team": ("team name",), "score": ()}

@@ -16,7 +16,7 @@ import atheris
 
 with atheris.instrument_imports(include=["mumu_scoring"]):
     from mumu_scoring import SubmissionError, load_rules, validate_submission
-    from mumu_scoring.submission.mending import mend_submission
+    from mumu_scoring.submission.autofix import mend_submission
 
 from tests.scoring.samples import package_files, write_zip
 

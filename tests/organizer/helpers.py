@@ -8,7 +8,7 @@ import yaml
 from mumu.bundle import load_settings
 from mumu.bundle.archive import files_in, read_content, write_zip
 from mumu.bundle.leaks import words_of
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.project_files import project_file
 from mumu_scoring.rules import rules_with
 
 # With these weights, a final score needs neither CoreNLP nor an image-text model.

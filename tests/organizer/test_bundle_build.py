@@ -11,7 +11,7 @@ import yaml
 from mumu.bundle import check_bundle, load_settings, write_downloads
 from mumu.bundle.settings import platform_date
 from mumu_scoring import load_reference, validate_submission
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import rules_with
 from tests.organizer.helpers import QUICK, read_zip, settings_from
 

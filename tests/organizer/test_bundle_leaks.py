@@ -9,8 +9,8 @@ from PIL import Image, PngImagePlugin
 from mumu.bundle import write_downloads
 from mumu.bundle.archive import zip_bytes
 from mumu.bundle.leaks import STOCK_WORDS_FILE
-from mumu_scoring.errors import MumuError
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.project_files import project_file
 from tests.organizer.helpers import read_zip, settings_from, shipped_words
 
 SECRET_CAPTION = "A zebra grazes beside the café’s fence."

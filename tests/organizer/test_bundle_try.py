@@ -8,7 +8,7 @@ import pytest
 from mumu.bundle import try_bundle
 from mumu.bundle.container import sandbox_works
 from mumu_scoring import load_reference, score_submission
-from mumu_scoring.errors import MumuError, SubmissionError
+from mumu_scoring.common.errors import MumuError, SubmissionError
 from tests.organizer.helpers import changed_zip, read_zip, run, settings_from
 
 

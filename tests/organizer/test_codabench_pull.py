@@ -4,7 +4,7 @@ import pytest
 
 from mumu.codabench import Platform, pull_phase
 from mumu.codabench.client import platform_address
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from tests.organizer.platform_server import CUT, DROP, TOKEN, Api, Storage, content_of, row, serving
 
 LIST = "/api/submissions/"

@@ -8,10 +8,10 @@ import yaml
 
 from mumu.ranking import score_cache
 from mumu.ranking.entries import ORDER
-from mumu.ranking.rank import Options, rank_submissions
+from mumu.ranking.rank import RankingOptions, rank_submissions
 from mumu.ranking.registration import read_registration
 from mumu_scoring import MumuError, SubmissionError
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.project_files import project_file
 from mumu_scoring.reproduction.verdict import Figures, Verdict, fail, review, write_verdict
 from mumu_scoring.rules import rules_with
 from mumu_scoring.submission.package import submission_digest
@@ -75,7 +75,7 @@ def upload(tmp_path):
 def rank(tmp_path, reference):
     def run(**options):
         return rank_submissions(
-            [tmp_path / "pulled"], reference, Options(tmp_path / "cache", resamples=200, **options)
+            [tmp_path / "pulled"], reference, RankingOptions(tmp_path / "cache", resamples=200, **options)
         )
 
     return run
@@ -123,7 +123,7 @@ def test_a_lead_that_rests_on_one_rare_object_is_noise(tmp_path, reference):
     for team, labels in (("lucky", names), ("plain", dict.fromkeys(IMAGES, "dog"))):
         rows = [prediction(i, [box(labels[i], 0, 0, 9, 9, score=int(i) / 60)]) for i in IMAGES]
         files.append(write_json(tmp_path / f"{team}.json", document(rows)))
-    lead = rank_submissions(files, rare, Options(tmp_path / "cache")).ranking[0].lead
+    lead = rank_submissions(files, rare, RankingOptions(tmp_path / "cache")).ranking[0].lead
     assert lead.points > 10 and lead.within_noise and lead.interval[0] == 0
     assert lead.share_ahead == pytest.approx(1 - (59 / 60) ** 60, abs=0.04)
 

@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from mumu_ingestion.child import holdings
+from mumu_ingestion.child import weight_inventory
 from mumu_ingestion.child.inspection import Inspector
 
 
 @pytest.fixture(autouse=True)
 def only_this_tests_objects():
     """Frozen objects are invisible to the collector's list, as another test's models must be."""
-    holdings.gc.freeze()
+    weight_inventory.gc.freeze()
     with warnings.catch_warnings():
         warnings.simplefilter(
             "ignore"
         )  # torch deprecates its quantization and TorchScript, but teams use them.
         yield
-    holdings.gc.unfreeze()
+    weight_inventory.gc.unfreeze()
 
 
 def outside(*shape):

@@ -10,10 +10,10 @@ from mumu_scoring.reproduction import read_verdict
 from mumu_scoring.reproduction.comparison import Comparison, score_changes
 from mumu_scoring.reproduction.costs import cost_reasons, measured_figures
 from mumu_scoring.reproduction.judge import judge
-from mumu_scoring.reproduction.likeness import UNLIKE, Likeness, likeness
 from mumu_scoring.reproduction.page import render_verdict
 from mumu_scoring.reproduction.reading import read_rerun
 from mumu_scoring.reproduction.record import OnePass, Stored
+from mumu_scoring.reproduction.similarity import UNLIKE, Likeness, likeness
 from mumu_scoring.submission.columns import collect
 from tests.reproduction.stand_ins import levels
 

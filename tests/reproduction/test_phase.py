@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from mumu_scoring import OrganizerError, SubmissionError, load_reference
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.project_files import project_file
 from mumu_scoring.reproduction import read_verdict
 from mumu_scoring.reproduction.phase import score_reproduction_phase
 from tests.reproduction.stand_ins import PARAMETERS, forge, levels, write_package

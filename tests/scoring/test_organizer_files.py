@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from mumu_scoring import MumuError, OrganizerError, load_reference, load_rules, prepare_reference
-from mumu_scoring.atomic import atomic_file, atomic_folder
-from mumu_scoring.images import find_images
+from mumu_scoring.common.atomic import atomic_file, atomic_folder
+from mumu_scoring.common.images import find_images
 from mumu_scoring.reference import preparing
 from tests.scoring.samples import CATEGORIES, SKIP, box, make_reference, record, write_folder, write_split
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from mumu_scoring import OrganizerError, job
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.project_files import project_file
 from tests.scoring.samples import (
     box,
     good_document,

@@ -15,7 +15,7 @@ from mumu_scoring import (
     score_predictions,
     score_submission,
 )
-from mumu_scoring.bootstrap import interval, resample_scores
+from mumu_scoring.metrics.bootstrap import interval, resample_scores
 from mumu_scoring.metrics.efficiency import efficiency
 from mumu_scoring.metrics.tagging import f1_by_label
 from mumu_scoring.metrics.totals import add_up

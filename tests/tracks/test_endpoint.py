@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, EndpointModel, Generation, Prompt, Reply, run_track
 from tests.tracks.helpers import DROP, completion, mmlu_rows, read_lines, wait_until, write_lines
 

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, Generation, Variant, run_track, score_all, score_answers
 from mumu_tracks.pictures import Picture
 from mumu_tracks.records import read_record_files

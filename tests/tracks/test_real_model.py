@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, EndpointModel, Generation, TransformersModel, run_track
 from tests.tracks.helpers import read_lines, wait_until
 

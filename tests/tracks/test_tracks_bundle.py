@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mumu.bundle import check_bundle, load_settings, try_bundle
-from mumu.tracks_bundle import build_tracks_bundle
-from mumu_scoring.errors import MumuError, OrganizerError, SubmissionError
+from mumu.bundle.tracks import build_tracks_bundle
+from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
 from mumu_tracks import SAMPLES, Variant, run_track
 from mumu_tracks.codabench.key import KEY_FILE, build_key, parse_key
 from mumu_tracks.codabench.program import score_upload

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import read_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import read_json
 from mumu_tracks import cmmu_original
 from mumu_tracks.catalog import track_of
 from mumu_tracks.cmmu import Cmmu

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed
 from mumu_tracks.models import Model
 from mumu_tracks.pictures import UnreadablePicture

@@ -2,7 +2,7 @@
 
 import re
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.cmmu import SUBJECTS, TYPES, Cmmu
 from mumu_tracks.mmlu_pro import MmluPro
 from mumu_tracks.mmmu_pro import MmmuPro

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import convert
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert
 from mumu_tracks.cmmu_blanks import read_blanks, share_right
 from mumu_tracks.cmmu_choices import read_choices
 from mumu_tracks.messages import Prompt, Reply

@@ -8,7 +8,7 @@ import re
 import string
 from collections.abc import Iterable, Mapping
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.cmmu import BLANKS, SINGLE, TYPES
 from mumu_tracks.messages import Reply
 from mumu_tracks.records import Record

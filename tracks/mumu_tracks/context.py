@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.textfiles import check_format_version, convert
+from mumu_scoring.common.textfiles import check_format_version, convert
 from mumu_tracks.messages import Generation
 from mumu_tracks.variant import Variant
 

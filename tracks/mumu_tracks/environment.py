@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.data import load_data
 from mumu_tracks.messages import Reply, ToolCall
 from mumu_tracks.mmlu_pro import ANSWER_TOOL, MmluPro

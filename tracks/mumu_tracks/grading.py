@@ -7,7 +7,7 @@ from statistics import fmean
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.version import __version__
 from mumu_tracks import cmmu_original
 from mumu_tracks.answer_sets import AnswerSet

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError, require
+from mumu_scoring.common.errors import MumuError, require
 
 HUBS = {"hf": "Hugging Face", "modelscope": "ModelScope"}
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_scoring.atomic import write_text
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.atomic import write_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.project_files import cache_folder
 from mumu_tracks.asking import ask_all
 from mumu_tracks.cmmu import full_text
 from mumu_tracks.messages import Generation, Prompt, Reply

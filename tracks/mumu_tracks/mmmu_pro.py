@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import convert
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert
 from mumu_tracks.messages import Prompt, Reply
 from mumu_tracks.pictures import Picture
 from mumu_tracks.records import Record

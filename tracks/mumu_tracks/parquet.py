@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.errors import MumuError, require
+from mumu_scoring.common.errors import MumuError, require
 from mumu_tracks.records import Record
 from mumu_tracks.track import is_image_column
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 if TYPE_CHECKING:
     from PIL import Image

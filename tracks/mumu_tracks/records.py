@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import detect_encoding
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import detect_encoding
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".zip")
 _DEFAULT_BYTE_LIMIT = 8 << 30

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mumu_scoring.atomic import write_text
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import write_text
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.html import render_page
 from mumu_tracks.answer_sets import find_answer_sets
 from mumu_tracks.grading import grade

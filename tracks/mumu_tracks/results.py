@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.atomic import write_json
-from mumu_scoring.textfiles import check_format_version, convert
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.textfiles import check_format_version, convert
 from mumu_tracks.catalog import track_named
 from mumu_tracks.context import FORMAT_VERSION, Context
 

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
-from mumu_scoring.atomic import atomic_file, write_json
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import read_json
+from mumu_scoring.common.atomic import atomic_file, write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import read_json
 from mumu_tracks.catalog import track_named
 from mumu_tracks.context import (
     EVALUATOR_FOLDER,

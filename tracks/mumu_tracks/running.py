@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.version import __version__
 from mumu_tracks.asking import ask_all
 from mumu_tracks.catalog import track_named

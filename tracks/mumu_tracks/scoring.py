@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_tracks.answer_sets import AnswerSet, find_answer_sets
 from mumu_tracks.catalog import track_named
 from mumu_tracks.cmmu import Cmmu

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import did_you_mean
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_tracks.track import Question
 
 

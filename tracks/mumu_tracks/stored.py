@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import convert
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert
 from mumu_tracks.messages import Reply, ToolCall
 from mumu_tracks.records import Record
 from mumu_tracks.track import Question, Shift, id_text, is_image_column

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.messages import Prompt, Reply
 from mumu_tracks.pictures import Picture
 from mumu_tracks.records import Record

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 SETTINGS = {"standard10": "standard (10 options)", "standard4": "standard (4 options)", "vision": "vision"}
 MODES = ("direct", "cot")

@@ -7,7 +7,7 @@ import numpy as np
 
 from mumu_baseline.runs import BOARD_FOLDER, Validated
 from mumu_baseline.training.objective import LOSS_NAMES
-from mumu_scoring.atomic import atomic_file, write_json
+from mumu_scoring.common.atomic import atomic_file, write_json
 
 _PLOTTED_POINTS = 150
 

@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from mumu_baseline.runs import digest_of
-from mumu_scoring.atomic import atomic_folder, write_json
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.atomic import atomic_folder, write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.project_files import cache_folder
+from mumu_scoring.common.textfiles import read_json
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import ANNOTATIONS_FILE, Record, Split, load_split
-from mumu_scoring.textfiles import read_json
 
 TASKS = ("tags", "detect", "caption")
 NO_SOURCE = "unnamed"

@@ -15,8 +15,8 @@ from mumu_baseline.processes import join_processes, on_main
 from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, BOARD_FOLDER, CHECKPOINT_FILE, RUN_FILE, Run
 from mumu_baseline.training.starting import Data, make_plan, open_data, open_run
 from mumu_baseline.training.trainer import Trainer
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import Rules, load_rules
 
 logger = logging.getLogger(__name__)

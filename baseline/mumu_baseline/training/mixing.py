@@ -9,7 +9,7 @@ import numpy as np
 
 from mumu_baseline.config import TrainConfig
 from mumu_baseline.training.index import TASKS, SplitIndex
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 logger = logging.getLogger(__name__)
 

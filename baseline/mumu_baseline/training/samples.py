@@ -20,7 +20,7 @@ from mumu_baseline.runtime.tokens import Tokens
 from mumu_baseline.runtime.vocabulary import Vocabulary
 from mumu_baseline.training.index import SplitIndex, tag_targets
 from mumu_baseline.training.mixing import Draw
-from mumu_scoring.degradations import DEGRADATION_TAGS, degrade
+from mumu_scoring.common.degradations import DEGRADATION_TAGS, degrade
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record
 

@@ -19,9 +19,9 @@ from mumu_baseline.scratch import build_from_scratch
 from mumu_baseline.training.index import SplitIndex, index_split
 from mumu_baseline.training.mixing import Pool, make_pools, validation_rows
 from mumu_baseline.training.samples import assumes_good_quality
-from mumu_scoring.atomic import atomic_folder
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.atomic import atomic_folder
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 
 _ROWS_FOR_TOKENIZER = 20_000

@@ -34,9 +34,9 @@ from mumu_baseline.training.samples import (
 )
 from mumu_baseline.training.starting import Data
 from mumu_baseline.training.validation import Validator
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.split import Record
 
 logger = logging.getLogger(__name__)

@@ -18,9 +18,9 @@ from mumu_baseline.runtime.pipeline import Pipeline, empty_result
 from mumu_baseline.subjects import LabelledImage, as_prediction
 from mumu_baseline.training.index import tag_targets
 from mumu_baseline.training.thresholds import tune_thresholds
-from mumu_scoring.errors import OrganizerError
+from mumu_scoring.common.errors import OrganizerError
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.predictions import Prediction, Tags
-from mumu_scoring.progress import Progress
 from mumu_scoring.reference.stored import SKIPPABLE
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, write_split_files

@@ -13,9 +13,9 @@ from mumu_data.importers.lines import UNREADABLE_ROW, matching_lines, numbered_l
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.importers.writer import MISSING_IMAGE
 from mumu_data.json_stream import stream_items
-from mumu_scoring.errors import MumuError
-from mumu_scoring.images import IMAGE_SUFFIXES
-from mumu_scoring.textfiles import convert, open_text, read_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import IMAGE_SUFFIXES
+from mumu_scoring.common.textfiles import convert, open_text, read_json
 
 _FLICKR_LICENCE = (
     "Flickr30k (Young et al. 2014). Research and education only; photos keep their Flickr licences."

@@ -10,8 +10,8 @@ from mumu_data.importers.image_folder import path_parts
 from mumu_data.importers.lines import UNREADABLE_ROW
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.tags import Verdicts
+from mumu_scoring.common.textfiles import did_you_mean, read_json_lines
 from mumu_scoring.rules import NAMESPACES, Rules
-from mumu_scoring.textfiles import did_you_mean, read_json_lines
 
 _LICENCE = "The MUMU Challenge's training files. Images keep the terms of the data sets that they come from."
 _PART = re.compile(rf"\s*({'|'.join(NAMESPACES)})\s*:(.*)", re.IGNORECASE | re.DOTALL)

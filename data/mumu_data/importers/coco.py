@@ -11,8 +11,8 @@ from mumu_data.importers.coco_file import CocoFile, CocoImage, Id, plain_id, rea
 from mumu_data.importers.image_folder import path_parts
 from mumu_data.importers.mappings import mapping_note, read_category_mapping
 from mumu_data.importers.source import BoxGrid, Entry, Report, Source
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import Category, LabelledObject
 from mumu_scoring.text_rules import normalize_label, single_line
 

@@ -11,8 +11,8 @@ import numpy as np
 from mumu_data.importers.boxes import BAD_BOX
 from mumu_data.importers.source import Report
 from mumu_data.json_stream import stream_items
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.split import Name
 
 Id = int | str

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 
 def path_parts(name: str) -> list[str]:

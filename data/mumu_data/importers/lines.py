@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mumu_data.importers.source import Report
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import open_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import open_text
 
 UNREADABLE_ROW = "unreadable row, left out"
 

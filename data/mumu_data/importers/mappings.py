@@ -5,12 +5,12 @@ from pathlib import Path
 
 from mumu_data.tables import Columns, Row, read_table
 from mumu_data.tags import Tag
-from mumu_scoring.atomic import atomic_folder
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import atomic_folder
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import normalize_label
-from mumu_scoring.textfiles import did_you_mean
 
 MAPPINGS_FOLDER = Path(__file__).resolve().parents[1] / "mappings"
 

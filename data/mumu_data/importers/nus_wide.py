@@ -8,7 +8,7 @@ from mumu_data.importers.lines import matching_lines, numbered_lines, unquoted
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.tags import Tag, Verdicts
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import Rules
 
 _NAME = "nus-wide"

@@ -8,8 +8,8 @@ from mumu_data.importers.lines import matching_lines
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.tags import Verdicts
-from mumu_scoring.errors import MumuError
-from mumu_scoring.images import IMAGE_SUFFIXES
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import IMAGE_SUFFIXES
 from mumu_scoring.rules import Rules, load_rules
 
 _NAME = "places365"

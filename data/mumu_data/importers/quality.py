@@ -10,8 +10,8 @@ from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.tables import Row, parse_number, read_grids, read_table
 from mumu_data.tags import Tag, agreed
-from mumu_scoring.errors import MumuError, require
-from mumu_scoring.images import IMAGE_SUFFIXES
+from mumu_scoring.common.errors import MumuError, require
+from mumu_scoring.common.images import IMAGE_SUFFIXES
 from mumu_scoring.rules import Rules
 
 Scores = dict[str, float]

@@ -17,13 +17,13 @@ from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.parallel import map_in_order
 from mumu_data.tables import table_writer
 from mumu_data.tags import set_tags
-from mumu_scoring.atomic import atomic_folder, write_json
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.atomic import atomic_folder, write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, SplitInfo, write_split_files
 from mumu_scoring.text_rules import single_line
-from mumu_scoring.textfiles import check_format_version, convert, read_json
 
 IMPORT_FORMAT = 1
 IMPORT_FILE = "import.json"

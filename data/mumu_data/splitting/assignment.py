@@ -9,10 +9,10 @@ import numpy as np
 from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, SPLIT_NAMES, TRAIN, VALIDATION
 from mumu_data.importers.source import Report
 from mumu_data.splitting.draws import Draws
-from mumu_data.splitting.duplicates import Families, Photo
+from mumu_data.splitting.duplicates import DuplicateClusters, Photo
 from mumu_data.splitting.pool import Pool
 from mumu_data.splitting.recipe import Recipe
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 # Validation comes first, so that it does not depend on the key.
 DEFAULT_SIZES = {VALIDATION: 20_000, PUBLIC_TEST: 20_000, PRIVATE_TEST: 30_000}
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def assign_photos(
-    pool: Pool, families: Families, recipe: Recipe, draws: Draws, report: Report
+    pool: Pool, families: DuplicateClusters, recipe: Recipe, draws: Draws, report: Report
 ) -> dict[str, list[Photo]]:
     place = _reserved_places(pool, families, report)
     drawable = (place == _FREE) & (families.sizes > 0) & (families.sizes <= _LARGEST_FAMILY)
@@ -54,7 +54,7 @@ def assign_photos(
     }
 
 
-def _reserved_places(pool: Pool, families: Families, report: Report) -> np.ndarray:
+def _reserved_places(pool: Pool, families: DuplicateClusters, report: Report) -> np.ndarray:
     """Where a family is reserved for two splits, the more secret one has it."""
     uses = np.array(
         [_FREE if source.use == "any" else SPLIT_NAMES.index(source.use) for source in pool.sources]
@@ -93,7 +93,9 @@ def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dic
     return {name: (given | defaults)[name] for name in DEFAULT_SIZES}
 
 
-def _ranks(pool: Pool, families: Families, among: np.ndarray, draws: Draws, split: str) -> np.ndarray:
+def _ranks(
+    pool: Pool, families: DuplicateClusters, among: np.ndarray, draws: Draws, split: str
+) -> np.ndarray:
     """A random rank for each family. It follows the files' content, not their names or order."""
     drawn = bytearray()
     for family in np.flatnonzero(among).tolist():
@@ -104,7 +106,9 @@ def _ranks(pool: Pool, families: Families, among: np.ndarray, draws: Draws, spli
     return ranks
 
 
-def _fill_train(pool: Pool, families: Families, place: np.ndarray, recipe: Recipe, draws: Draws) -> None:
+def _fill_train(
+    pool: Pool, families: DuplicateClusters, place: np.ndarray, recipe: Recipe, draws: Draws
+) -> None:
     train = SPLIT_NAMES.index(TRAIN)
     free = (place == _FREE) & (families.sizes > 0)
     chosen = np.flatnonzero(free)
@@ -125,7 +129,7 @@ class _Stratum:
 
 
 def _strata_tree(
-    pool: Pool, families: Families, drawable: np.ndarray, ranks: np.ndarray, share: float
+    pool: Pool, families: DuplicateClusters, drawable: np.ndarray, ranks: np.ndarray, share: float
 ) -> _Stratum:
     root = _Stratum()
     for path, images in sorted(pool.strata.items()):

@@ -7,7 +7,7 @@ from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.duplicates import Photo
 from mumu_data.splitting.pool import GOOD_QUALITY, RATED_GOOD, RATED_OTHERWISE, Pool
 from mumu_data.tags import Verdicts
-from mumu_scoring.degradations import DEGRADATION_TAGS
+from mumu_scoring.common.degradations import DEGRADATION_TAGS
 from mumu_scoring.rules import Rules
 
 # A person might fairly give a copy these tags too, so they count as not checked.

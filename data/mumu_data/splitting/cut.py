@@ -20,9 +20,9 @@ from mumu_data.splitting.pool import Pool, PoolSource, open_sources
 from mumu_data.splitting.recipe import Recipe
 from mumu_data.splitting.writer import SplitWriter
 from mumu_data.tables import table_writer
-from mumu_scoring.atomic import atomic_folder, write_json, write_text
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.atomic import atomic_folder, write_json, write_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import Rules
 
 CARD_FILE = "DATA_CARD.md"

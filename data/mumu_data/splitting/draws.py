@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mumu_data.challenge import TEST_SPLITS
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import read_text
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import read_text
 
 _SHORTEST_KEY = 32
 _log = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ _RECENT_PHOTOS = 32
 
 
 @dataclass(frozen=True)
-class Families:
+class DuplicateClusters:
     """A family's number is that of its lowest image."""
 
     of_image: np.ndarray
@@ -36,7 +36,7 @@ class Families:
         return self.several.get(family, [[family]])
 
 
-def find_families(pool: Pool, report: Report) -> Families:
+def find_families(pool: Pool, report: Report) -> DuplicateClusters:
     prints, images = pool.fingerprints, np.arange(len(pool))
     turned = np.flatnonzero(prints["upright"] != prints["coarse"])
     owners = np.concatenate((images, turned))
@@ -51,7 +51,7 @@ def find_families(pool: Pool, report: Report) -> Families:
     several = {family: _photos(pool, alike, report) for family, alike in members.items()}
     for family, photos in several.items():
         sizes[family] = len(photos)
-    return Families(of_image, sizes, several)
+    return DuplicateClusters(of_image, sizes, several)
 
 
 def _photos(pool: Pool, family: list[int], report: Report) -> list[Photo]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from mumu_scoring.degradations import degrade, eight_bit_rgb
+from mumu_scoring.common.degradations import degrade, eight_bit_rgb
 
 _JPEG_FORMATS = ("JPEG", "MPO")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")

@@ -13,11 +13,11 @@ from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.mentions import Mentions, spellings
 from mumu_data.splitting.pool import Pool
 from mumu_data.splitting.recipe import Recipe
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import label_lookup, normalize_label
-from mumu_scoring.textfiles import did_you_mean
 
 _COMMONEST_SHARE = 0.05
 """The commonest categories are never drawn: without `person`, half the boxes would go."""

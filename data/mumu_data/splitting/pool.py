@@ -17,7 +17,7 @@ from mumu_data.importers.writer import ImportInfo, read_import_info
 from mumu_data.parallel import map_in_order
 from mumu_data.splitting.recipe import SourceRecipe, Use
 from mumu_data.splitting.vocabulary import build_vocabulary
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, load_split
 

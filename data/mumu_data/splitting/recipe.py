@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_yaml
 from mumu_scoring.rules import Count, Share, overlay
-from mumu_scoring.textfiles import check_format_version, convert, read_yaml
 
 RECIPE_FORMAT = 1
 

@@ -23,9 +23,9 @@ from mumu_data.splitting.novel import CategoryPlan
 from mumu_data.splitting.pool import GOOD_QUALITY, Pool, is_annotated
 from mumu_data.splitting.recipe import Recipe
 from mumu_data.tags import set_tags
-from mumu_scoring.errors import MumuError
-from mumu_scoring.images import IMAGE_SUFFIXES
-from mumu_scoring.progress import Progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import IMAGE_SUFFIXES
+from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, SplitInfo, write_split_files
 

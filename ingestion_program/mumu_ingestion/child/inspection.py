@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from .holdings import Holdings, Weight
 from .tracing import Trace
+from .weight_inventory import Weight, WeightInventory
 
 _PIXELS_224 = 224 * 224
 # A branch is an image encoder of its own once this many parameters, or this share of them, serve it alone.
@@ -26,17 +26,17 @@ def _total(weights: Iterable[Weight]) -> int:
 class Inspector:
     def __init__(self, predictor: Any) -> None:
         self._predictor = predictor
-        self._holdings = Holdings(predictor)
+        self._inventory = WeightInventory(predictor)
 
     def measure(self, images: list[str]) -> dict[str, Any]:
         traces, answers = [], []
         for image in images:
-            traces.append(Trace(self._holdings))
+            traces.append(Trace(self._inventory))
             with traces[-1].watching():
                 answers.append(self._predictor.predict(image))
         one_pass, one_pass_error = self._trace_one_pass()
-        calls = _merge(traces, self._holdings)
-        weights = self._holdings.weights
+        calls = _merge(traces, self._inventory)
+        weights = self._inventory.weights
         counted = [weight for weight in weights if weight.is_parameter or weight in calls.cheapest_call]
         used = [weight for weight in counted if weight in calls.reached_by]
         encoders = _encoders(calls, used)
@@ -48,7 +48,7 @@ class Inspector:
             "device": max(devices, key=devices.__getitem__, default="cpu"),
             "parameters": _total(counted),
             "certain_parameters": _certain_parameters(weights),
-            "state_size": self._holdings.state_size + _total(w for w in counted if not w.is_parameter),
+            "state_size": self._inventory.state_size + _total(w for w in counted if not w.is_parameter),
             "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
             "predict_pixels": _pixels_seen(calls),
             "estimated_macs_224": _estimate_one_pass(calls),
@@ -63,7 +63,7 @@ class Inspector:
     def _trace_one_pass(self) -> tuple[Trace | None, str | None]:
         if not callable(getattr(self._predictor, "forward_224", None)):
             return None, None
-        trace = Trace(self._holdings)
+        trace = Trace(self._inventory)
         try:
             with trace.watching():
                 self._predictor.forward_224()
@@ -73,12 +73,12 @@ class Inspector:
 
     def predict_scrambled(self, image: str) -> Any:
         """Predict with noise for every layer's output. What survives that does not come from the model."""
-        with Trace(self._holdings, scramble=True).watching():
+        with Trace(self._inventory, scramble=True).watching():
             return self._predictor.predict(image)
 
 
-def _merge(traces: list[Trace], holdings: Holdings) -> Trace:
-    merged = Trace(holdings)
+def _merge(traces: list[Trace], inventory: WeightInventory) -> Trace:
+    merged = Trace(inventory)
     for trace in traces:
         merged.uncounted.update(trace.uncounted)
         merged.called_matrices |= trace.called_matrices

@@ -13,8 +13,8 @@ import torch
 from torch.nn.modules import module as module_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .holdings import Holdings, Weight
 from .operators import Cost, cost_of, may_be_costly, operands, operator_name
+from .weight_inventory import Weight, WeightInventory
 
 # Values from outside torch with fewer elements than an 8 x 8 colour image are constants or token ids.
 _SMALLEST_IMAGE = 8 * 8 * 3
@@ -47,7 +47,7 @@ def _storage(tensor: Any) -> Any:
 
 
 class Trace:
-    def __init__(self, holdings: Holdings, *, scramble: bool = False) -> None:
+    def __init__(self, inventory: WeightInventory, *, scramble: bool = False) -> None:
         """With `scramble`, noise replaces every layer's output."""
         self._scramble = scramble
         self.macs = 0
@@ -61,7 +61,7 @@ class Trace:
         self.first_layers: dict[Weight, int] = {}
         """The layers that saw pixels, with the most pixels that one call gave them over its whole batch."""
         self.called_matrices: set[Weight] = set()
-        self._holdings = holdings
+        self._inventory = inventory
         self._origins: dict[Any, Origin] = {}
         self._lock = threading.RLock()
         self._thread = threading.local()
@@ -78,10 +78,12 @@ class Trace:
 
     def _enter_module(self, module: Any, _inputs: Any) -> None:
         with self._lock, self._unwatched():
-            if not self._holdings.knows(module):
-                for tensor in self._holdings.adopt(module):
+            if not self._inventory.knows(module):
+                for tensor in self._inventory.adopt(module):
                     self._origins.pop(_storage(tensor), None)
-            matrices = (self._holdings.find(one) for one in module.parameters(recurse=False) if one.dim() > 1)
+            matrices = (
+                self._inventory.find(one) for one in module.parameters(recurse=False) if one.dim() > 1
+            )
             self.called_matrices.update(filter(None, matrices))
         # A dispatch mode belongs to one thread, so a model that runs in a pool needs its own.
         if not hasattr(self._thread, "is_caller") and getattr(self._thread, "outermost", None) is None:
@@ -100,7 +102,7 @@ class Trace:
     def record(self, operator: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         namespace, name = operator_name(operator)
         with self._lock:
-            cost = cost_of(namespace, name, args, output, lambda one: self._holdings.packed(one).shapes)
+            cost = cost_of(namespace, name, args, output, lambda one: self._inventory.packed(one).shapes)
             if cost is None and may_be_costly(namespace, name):
                 self.uncounted[f"{namespace}.{name}"] += 1
             if name.startswith("lift_fresh"):
@@ -114,16 +116,16 @@ class Trace:
                 _ruin(operands(output)[0])
             written = inputs[:1] if operator._schema.is_mutable else []
             for result in operands(output):
-                if isinstance(result, torch.Tensor) and (written or not self._holdings.find(result)):
+                if isinstance(result, torch.Tensor) and (written or not self._inventory.find(result)):
                     self._origins[_storage(result)] = origin
 
     def _origin(self, operand: Any) -> Origin:
         if isinstance(operand, torch.ScriptObject):
-            return Origin(frozenset({self._holdings.packed(operand)}))
+            return Origin(frozenset({self._inventory.packed(operand)}))
         known = self._origins.get(_storage(operand))
         if known is not None:
             return known
-        held = self._holdings.find(operand)
+        held = self._inventory.find(operand)
         return Origin(frozenset({held})) if held else Origin(from_outside=operand.numel() >= _SMALLEST_IMAGE)
 
     def _combine(self, origins: list[Origin], cost: Cost | None, layer: frozenset[Weight]) -> Origin:
@@ -153,7 +155,7 @@ class Trace:
         layer = {weight for factor in factors for weight in self._origin(factor).weights}
         if not layer:
             strays = [one for one in cost.weights if self._origin(one) == Origin(from_outside=True)]
-            layer = set(map(self._holdings.stray, strays))
+            layer = set(map(self._inventory.stray, strays))
         total = sum(weight.size for weight in layer)
         for weight in layer:
             share = cost.macs * weight.size // max(total, 1)

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from mumu_scoring import load_rules, validate_submission
-from mumu_scoring.atomic import write_json
-from mumu_scoring.textfiles import read_text
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.textfiles import read_text
 
 
 def main(given: Path, output: Path) -> int:

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mumu_scoring.errors import MumuError, OrganizerError, require
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.errors import MumuError, OrganizerError, require
+from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.rules import ClipRules
 
 if TYPE_CHECKING:

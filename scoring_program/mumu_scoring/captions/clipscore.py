@@ -16,7 +16,7 @@ from mumu_scoring.captions.clip_models import ImageTextModel
 from mumu_scoring.captions.java import usable_cores
 from mumu_scoring.captions.store import CaptionedImage
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import MumuError, OrganizerError
+from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.rules import ClipRules
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from mumu_scoring.captions.java import BRIEF_RUN, class_path, java_command, java_failure, run_java
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import OrganizerError
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.errors import OrganizerError
+from mumu_scoring.common.project_files import cache_folder
 
 _SOURCES = Path(__file__).with_name("drivers")
 _STAGE = "Compiling the Java driver"

@@ -7,7 +7,7 @@ from mumu_scoring.captions import ptb, spice
 from mumu_scoring.captions.clip_models import load_model
 from mumu_scoring.captions.jars import install_corenlp
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import CaptionRules
 
 

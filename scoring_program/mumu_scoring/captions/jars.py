@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import OrganizerError
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import OrganizerError
+from mumu_scoring.common.project_files import cache_folder
 
 logger = logging.getLogger(__name__)
 

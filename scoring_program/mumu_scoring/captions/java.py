@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import OrganizerError
+from mumu_scoring.common.errors import OrganizerError
 
 HOW_TO_INSTALL = "Install Java 17 or newer (Debian and Ubuntu: apt install default-jdk-headless)"
 BRIEF_RUN = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")

@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from mumu_scoring.captions.clip_models import ImageTextModel, TextBatch, local_copy, unavailable
 from mumu_scoring.captions.prefix_tree import encode_causal_texts
-from mumu_scoring.project_files import cache_folder
+from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.rules import ClipRules
 
 _PLAIN_BATCH = 16

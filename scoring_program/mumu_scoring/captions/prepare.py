@@ -13,8 +13,8 @@ from mumu_scoring.captions.clip_models import ImageTextModel, load_model
 from mumu_scoring.captions.java import find_java
 from mumu_scoring.captions.store import CaptionedImage
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import CaptionRules
 
 _JOURNALS = "unfinished"

@@ -11,8 +11,8 @@ from mumu_scoring.captions import audit, cider, clipscore, ptb, spice, store
 from mumu_scoring.captions.clip_models import load_model
 from mumu_scoring.captions.java import find_java
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.errors import MumuError, OrganizerError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import CaptionRules
 
 

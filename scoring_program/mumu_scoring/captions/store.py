@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from mumu_scoring.errors import MumuError, OrganizerError
-from mumu_scoring.textfiles import check_format_version
+from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.textfiles import check_format_version
 
 T = TypeVar("T")
 

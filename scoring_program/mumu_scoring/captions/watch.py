@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from mumu_scoring.errors import OrganizerError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.errors import OrganizerError
+from mumu_scoring.common.progress import Progress, no_progress
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mumu_scoring.errors import require
+from mumu_scoring.common.errors import require
 from mumu_scoring.metrics.matching import IOU_THRESHOLDS, UNKNOWN, as_xywh, label_categories
-from mumu_scoring.reference.truth import UNCHECKED, Truth
+from mumu_scoring.reference.truth import UNCHECKED, GroundTruth
 from mumu_scoring.split import Category
 from mumu_scoring.submission.columns import Submission
 
@@ -27,7 +27,7 @@ def audited_f1(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def audited_precisions(
-    submission: Submission, image_rows: np.ndarray, categories: Sequence[Category], truth: Truth
+    submission: Submission, image_rows: np.ndarray, categories: Sequence[Category], truth: GroundTruth
 ) -> np.ndarray:
     """(categories, IoU thresholds). One category at a time, which keeps pycocotools within memory."""
     rows = np.repeat(image_rows, np.diff(submission.starts))

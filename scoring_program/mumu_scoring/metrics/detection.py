@@ -3,13 +3,13 @@
 import numpy as np
 
 from mumu_scoring.metrics.matching import IOU_THRESHOLDS, Matches
-from mumu_scoring.reference.truth import Truth
+from mumu_scoring.reference.truth import GroundTruth
 
 RECALL_POINTS = np.linspace(0, 1, 101)
 
 
 def average_precisions(
-    matches: Matches, truth: Truth, category_count: int, weights: np.ndarray
+    matches: Matches, truth: GroundTruth, category_count: int, weights: np.ndarray
 ) -> np.ndarray:
     """(categories, IoU thresholds, samples). A category without objects is NaN."""
     samples = weights.shape[1]

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from mumu_scoring.reference.truth import Truth
+from mumu_scoring.reference.truth import GroundTruth
 from mumu_scoring.split import Category
 from mumu_scoring.submission.columns import Submission
 from mumu_scoring.text_rules import label_lookup, normalize_label
@@ -44,7 +44,7 @@ def as_xywh(boxes: np.ndarray) -> np.ndarray:
 
 
 def match_detections(
-    submission: Submission, image_rows: np.ndarray, categories: Sequence[Category], truth: Truth
+    submission: Submission, image_rows: np.ndarray, categories: Sequence[Category], truth: GroundTruth
 ) -> Matches:
     """`image_rows` gives the reference's row for each image of the submission."""
     rows = np.repeat(image_rows.astype(np.int32), np.diff(submission.starts))
@@ -74,7 +74,9 @@ def match_detections(
     return Matches(named, rows, hit_bits, ignored_bits)
 
 
-def _match_cells(cells: np.ndarray, boxes: np.ndarray, object_cells: np.ndarray, truth: Truth) -> np.ndarray:
+def _match_cells(
+    cells: np.ndarray, boxes: np.ndarray, object_cells: np.ndarray, truth: GroundTruth
+) -> np.ndarray:
     """Matched and crowd bits of ranked detections."""
     bits = np.zeros((2, len(cells)), np.uint16)
     by_cell, objects_by_cell = np.argsort(cells, kind="stable"), np.argsort(object_cells, kind="stable")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_scoring.atomic import check_replaceable, publish_folder, write_json
 from mumu_scoring.captions import CaptionedImage, prepare_captions
-from mumu_scoring.errors import MumuError
-from mumu_scoring.progress import Progress, no_progress
+from mumu_scoring.common.atomic import check_replaceable, publish_folder, write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.reference.stored import (
     CAPTIONS_FOLDER,
     IMAGE_IDS_FILE,

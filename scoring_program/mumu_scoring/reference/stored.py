@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.atomic import write_json
-from mumu_scoring.errors import MumuError, OrganizerError
-from mumu_scoring.reference.truth import Truth
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.reference.truth import GroundTruth
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, Category
-from mumu_scoring.textfiles import check_format_version, convert, read_json
 
 REFERENCE_FORMAT = 1
 MANIFEST_FILE = "reference.json"
@@ -57,8 +57,8 @@ class Reference:
         return msgspec.json.decode((self.folder / CATEGORIES_FILE).read_bytes(), type=tuple[Category, ...])
 
     @cached_property
-    def truth(self) -> Truth:
-        return Truth.load(self.folder / LABELS_FOLDER)
+    def truth(self) -> GroundTruth:
+        return GroundTruth.load(self.folder / LABELS_FOLDER)
 
     @property
     def gaps(self) -> list[str]:

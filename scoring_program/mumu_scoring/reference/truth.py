@@ -13,7 +13,7 @@ UNCHECKED = -1
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     sizes: np.ndarray  # (images, 2): width, height
     tags: np.ndarray  # (images, tag labels): 1, 0 or UNCHECKED
     captioned_rows: np.ndarray  # (captioned images,)
@@ -36,7 +36,7 @@ class Truth:
             np.save(folder / f"{field.name}.npy", getattr(self, field.name), allow_pickle=False)
 
     @classmethod
-    def load(cls, folder: Path) -> "Truth":
+    def load(cls, folder: Path) -> "GroundTruth":
         return cls(
             **{field.name: np.load(folder / f"{field.name}.npy", allow_pickle=False) for field in fields(cls)}
         )
@@ -46,7 +46,7 @@ def _bits(packed: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarr
     return (packed[rows, columns >> 3] >> (columns & 7).astype(np.uint8)) & 1 == 1
 
 
-def truth_of(split: Split, records: Sequence[Record], rules: Rules) -> Truth:
+def truth_of(split: Split, records: Sequence[Record], rules: Rules) -> GroundTruth:
     positions = split.category_positions
 
     def packed(names: Sequence[str] | frozenset[str]) -> np.ndarray:
@@ -68,7 +68,7 @@ def truth_of(split: Split, records: Sequence[Record], rules: Rules) -> Truth:
         if record.partial:
             partial[row] = packed(record.partial)
     objects = [(row, found) for row, record in enumerate(records) for found in record.objects or ()]
-    return Truth(
+    return GroundTruth(
         sizes=np.array([(record.width, record.height) for record in records], np.int64),
         tags=tags,
         captioned_rows=np.array([row for row, record in enumerate(records) if record.captions], np.int64),

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mumu_scoring.captions import read_reference_captions
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.html import thumbnail_uri
 from mumu_scoring.predictions import Prediction
 from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference
@@ -36,7 +36,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class GallerySection:
     title: str
     measure: str
     examples: list[Example]
@@ -53,7 +53,7 @@ def check_gallery_images(reference: Reference, images: Mapping[str, Path]) -> No
 
 def gallery(
     result: Result, submission: Submission, reference: Reference, images: Mapping[str, Path]
-) -> list[Shelf]:
+) -> list[GallerySection]:
     check_gallery_images(reference, images)
     example = _example_maker(submission, reference, images)
     measures = {
@@ -61,7 +61,7 @@ def gallery(
         "Detection": ("share of its objects found at IoU 0.5", _recall(result, reference)),
         "Captioning": ("CIDEr-D", result.evidence.captions.get("cider", np.empty(0))),
     }
-    shelves = []
+    sections = []
     for task, (measure, values) in measures.items():
         rows = [row for row in np.argsort(values, kind="stable").tolist() if not np.isnan(values[row])]
         rows = [row for row in rows if reference.image_ids[row] in images]
@@ -69,10 +69,12 @@ def gallery(
         worst = rows[: min(_IMAGES_SHOWN, len(rows) // 2)]
         for end, chosen in (("best", best), ("worst", worst)):
             if chosen:
-                shelves.append(
-                    Shelf(f"{task}: {end}", measure, [example(row, float(values[row])) for row in chosen])
+                sections.append(
+                    GallerySection(
+                        f"{task}: {end}", measure, [example(row, float(values[row])) for row in chosen]
+                    )
                 )
-    return shelves
+    return sections
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from mumu_scoring.metrics.totals import SCORE_NAMES
-from mumu_scoring.reproduction.likeness import Likeness
+from mumu_scoring.reproduction.similarity import Likeness
 from mumu_scoring.reproduction.verdict import Agreement, Reason, ScoreChange, fail_if, review
 from mumu_scoring.rules import ReproductionRules
 

@@ -8,11 +8,11 @@ import msgspec
 from mumu_scoring.predictions import ModelInfo, Prediction
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.reproduction.comparison import Comparison, count_agreement, score_changes
-from mumu_scoring.reproduction.conduct import conduct_notes, conduct_reasons
 from mumu_scoring.reproduction.costs import cost_reasons, measured_figures
-from mumu_scoring.reproduction.likeness import Likeness, likeness
 from mumu_scoring.reproduction.provenance import Provenance
 from mumu_scoring.reproduction.reading import Predictions, Rerun
+from mumu_scoring.reproduction.run_checks import conduct_notes, conduct_reasons
+from mumu_scoring.reproduction.similarity import Likeness, likeness
 from mumu_scoring.reproduction.verdict import Figures, Reason, Run, Verdict, outcome_of, review
 from mumu_scoring.rules import Rules
 from mumu_scoring.scoring import score_predictions

@@ -8,7 +8,7 @@ from mumu_scoring.html import render_page, thumbnail_uri
 from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.predictions import Detection, Prediction
 from mumu_scoring.reproduction.judge import Difference, Judgement
-from mumu_scoring.reproduction.likeness import tag_set
+from mumu_scoring.reproduction.similarity import tag_set
 
 _BOXES_DRAWN = 10
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import msgspec
 
-from mumu_scoring.atomic import write_json, write_text
-from mumu_scoring.errors import MumuError, OrganizerError, SubmissionError
-from mumu_scoring.outputs import DETAILS_FILE, PAGE_FILE, RESULT_FORMAT, SCORES_FILE, write_failure
+from mumu_scoring.common.atomic import write_json, write_text
+from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.predictions import ModelInfo, Prediction, Tags
 from mumu_scoring.reference.stored import Reference
+from mumu_scoring.report.files import DETAILS_FILE, PAGE_FILE, RESULT_FORMAT, SCORES_FILE, write_failure
 from mumu_scoring.reproduction.judge import Judgement, judge, without_rerun
 from mumu_scoring.reproduction.page import render_verdict
 from mumu_scoring.reproduction.reading import DamagedRerun, Rerun, read_rerun
 from mumu_scoring.reproduction.verdict import Verdict, review, write_verdict
 from mumu_scoring.scoring import Result, score_predictions
 from mumu_scoring.submission.validation import validate_submission
-from mumu_scoring.textfiles import check_format_version, convert, read_json
 
 log = logging.getLogger(__name__)
 log.setLevel(logging.INFO)  # The job's log is the first thing that a finalist sees.

@@ -5,9 +5,9 @@ from statistics import mean
 from typing import Any
 
 from mumu_scoring.predictions import Prediction
-from mumu_scoring.reproduction.likeness import UNLIKE, Likeness, likeness, tag_set
 from mumu_scoring.reproduction.reading import Predictions, Rerun
 from mumu_scoring.reproduction.record import Failure
+from mumu_scoring.reproduction.similarity import UNLIKE, Likeness, likeness, tag_set
 from mumu_scoring.reproduction.verdict import Reason, fail, fail_if, review
 
 # A real model may lose a box or a word to a slight change. Below this similarity, it lost its answer.

@@ -8,17 +8,24 @@ from typing import IO, Any
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version
 from mumu_scoring.predictions import Prediction
-from mumu_scoring.reproduction.record import ANSWERS_FILE, RECORD_FILE, RERUN_FORMAT, Attempt, Failure, Record
+from mumu_scoring.reproduction.record import (
+    ANSWERS_FILE,
+    RECORD_FILE,
+    RERUN_FORMAT,
+    Attempt,
+    Failure,
+    RerunRecord,
+)
 from mumu_scoring.rules import Rules
+from mumu_scoring.submission.autofix import mend_prediction
 from mumu_scoring.submission.checks import prediction_faults
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.findings import Findings
-from mumu_scoring.submission.mending import mend_prediction
 from mumu_scoring.submission.package import MB
 from mumu_scoring.submission.shapes import salvage_prediction
-from mumu_scoring.textfiles import check_format_version
 
 _LARGEST_RECORD = 256 * MB
 _LARGEST_LINE = 8 * MB
@@ -54,7 +61,7 @@ Probe = dict[str, Prediction | Failure]
 
 @dataclass
 class Rerun:
-    record: Record
+    record: RerunRecord
     image_ids: list[str]
     """The images that were to be run."""
     answers: Predictions = field(init=False)
@@ -70,7 +77,7 @@ def read_rerun(folder: Path, rules: Rules, image_ids: Collection[str] | None = N
         with _open_plain(folder / RECORD_FILE) as file:
             content = json.loads(file.read(_LARGEST_RECORD))
         check_format_version(content["format_version"], RERUN_FORMAT, RECORD_FILE)
-        record = msgspec.convert(content, Record)
+        record = msgspec.convert(content, RerunRecord)
         rerun = Rerun(record, list(dict.fromkeys(record.image_ids if image_ids is None else image_ids)))
         with _open_plain(folder / ANSWERS_FILE) as file:
             rerun.answers = Predictions(collect(_answers(file, rerun, rules)))

@@ -95,7 +95,7 @@ class Measurements(msgspec.Struct, frozen=True):
     stored: Stored
 
 
-class Record(msgspec.Struct, frozen=True):
+class RerunRecord(msgspec.Struct, frozen=True):
     format_version: int
     image_ids: list[str]
     seed: Amount

@@ -6,10 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from mumu_scoring.atomic import write_json
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.reproduction.record import Isolation, Measurements
-from mumu_scoring.textfiles import check_format_version, convert, read_json
 
 VERDICT_FORMAT = 1
 VERDICT_FILE = "verdict.json"

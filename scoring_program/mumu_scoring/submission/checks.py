@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mumu_scoring import text_rules
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import NAMESPACES, Limits, Rules
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.document import NOT_FINITE
 from mumu_scoring.submission.findings import EXAMPLES_KEPT, FIX, Findings, place, quoted
 from mumu_scoring.submission.shapes import salvage_prediction
-from mumu_scoring.textfiles import did_you_mean
 
 
 def check_contents(submission: Submission, rules: Rules, findings: Findings) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mumu_scoring.common.textfiles import detect_encoding
 from mumu_scoring.rules import UploadLimits
 from mumu_scoring.submission.findings import Findings, Unreadable, quoted
 from mumu_scoring.submission.package import GB, MB, PREDICTIONS_FILE, Package
-from mumu_scoring.textfiles import detect_encoding
 
 FORMAT = 'It must be one JSON object: {"schema_version": "1.0", "model_info": {...}, "predictions": [...]}.'
 NOT_FINITE = "Write finite numbers. `json.dump(..., allow_nan=False)` stops at the first that is not."
@@ -55,7 +55,7 @@ def read_document(package: Package, name: str, limits: UploadLimits, findings: F
             return Document(_bounded_header(content, 0, 0, limits), None)
         start = _address(listed) - _address(content)
         header = _bounded_header(content, start + 1, start + len(listed) - 1, limits)
-        _refuse_swarm_of_values(content, listed)
+        _check_value_density(content, listed)
         return Document(header, msgspec.json.decode(listed, type=list[msgspec.Raw]))
     except RecursionError:
         raise too_deep(PREDICTIONS_FILE, limits) from None
@@ -97,7 +97,7 @@ def _bounded_header(content: bytearray, cut_from: int, cut_to: int, limits: Uplo
     return bytes(content[:cut_from] + content[cut_to:])
 
 
-def _refuse_swarm_of_values(content: bytearray, listed: msgspec.Raw) -> None:
+def _check_value_density(content: bytearray, listed: msgspec.Raw) -> None:
     """A list of a billion zeros would take thirty times its size. Real predictions are never that dense."""
     if len(content) > 4 * MB and content.count(b",") * 7 > len(content):
         try:

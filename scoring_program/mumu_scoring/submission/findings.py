@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from mumu_scoring.errors import SubmissionError
+from mumu_scoring.common.errors import SubmissionError
 
 EXAMPLES_KEPT = 3
 FIX = "`mumu validate --fix`"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from mumu_scoring.images import IMAGE_SUFFIXES
+from mumu_scoring.common.images import IMAGE_SUFFIXES
 from mumu_scoring.submission.findings import FIX, Findings, place, quoted
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import Rules, UploadLimits
 from mumu_scoring.submission.findings import Findings, Rejected, Unreadable, quoted
 

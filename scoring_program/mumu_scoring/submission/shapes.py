@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.predictions import SCHEMA_VERSION, Detection, ModelInfo, Prediction, Tags
 from mumu_scoring.rules import NAMESPACES, Limits
 from mumu_scoring.submission.document import FORMAT, NOT_FINITE
 from mumu_scoring.submission.findings import FIX, Findings, quoted
-from mumu_scoring.textfiles import did_you_mean
 
 _PREDICTION = 'A prediction is {"image_id": "...", "tags": {...}, "detections": [...], "caption": "..."}.'
 _TAGS = (

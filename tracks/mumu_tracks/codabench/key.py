@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_tracks.catalog import TRACKS
 from mumu_tracks.context import FORMAT_VERSION
 from mumu_tracks.data import data_files, index_questions, load_data, setting_of

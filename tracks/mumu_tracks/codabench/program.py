@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mumu_scoring.atomic import write_json, write_text
-from mumu_scoring.errors import MumuError, OrganizerError, SubmissionError
+from mumu_scoring.common.atomic import write_json, write_text
+from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
 from mumu_scoring.html import render_page
 from mumu_tracks.answer_sets import AnswerSet, answer_sets
 from mumu_tracks.codabench.key import Column, column_key, read_key

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.codabench.program import score_upload
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.messages import Generation, Prompt, Reply
 from mumu_tracks.models.local import cut_at_stop

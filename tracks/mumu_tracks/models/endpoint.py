@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
-from mumu_scoring.errors import MumuError, require
+from mumu_scoring.common.errors import MumuError, require
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed, ToolCall
 from mumu_tracks.models.retrying import Retrier, TryAgain, retry_after_s

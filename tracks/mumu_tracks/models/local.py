@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.errors import MumuError, require
+from mumu_scoring.common.errors import MumuError, require
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.data import digest_files
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ToolCall

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 from mumu_tracks.messages import Reply, RequestFailed
 
 logger = logging.getLogger(__name__)

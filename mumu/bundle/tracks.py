@@ -13,7 +13,7 @@ from mumu.bundle.check import DEFAULT_TIME_LIMIT_S
 from mumu.bundle.programs import package_files
 from mumu.bundle.settings import Settings, competition_template, platform_date
 from mumu.bundle.writer import write_bundle
-from mumu_scoring.project_files import project_file
+from mumu_scoring.common.project_files import project_file
 from mumu_tracks import SAMPLES, codabench
 from mumu_tracks.codabench.key import KEY_FILE, Column, build_key, parse_key
 from mumu_tracks.codabench.program import UPLOAD_BYTE_LIMIT

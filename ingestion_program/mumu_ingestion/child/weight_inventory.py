@@ -97,7 +97,7 @@ def _named_modules(value: Any, name: str, depth: int, seen: set[int]) -> Iterato
             yield from _named_modules(item, f"{name}.{key}" if name else str(key), depth + 1, seen)
 
 
-class Holdings:
+class WeightInventory:
     def __init__(self, predictor: Any) -> None:
         self.weights: list[Weight] = []
         self.state_size = 0

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from mumu_scoring.atomic import write_json, write_text
+from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.html import render_page
 from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.report.breakdown import break_down
-from mumu_scoring.report.gallery import Shelf
+from mumu_scoring.report.gallery import GallerySection
 from mumu_scoring.scoring import Result
 from mumu_scoring.submission.findings import Finding
 
@@ -18,7 +18,7 @@ SCORES_FILE = "scores.json"
 DETAILS_FILE = "details.json"
 PAGE_FILE = "detailed_results.html"
 
-_TEMPLATES = Path(__file__).with_name("report")
+_TEMPLATES = Path(__file__).parent
 
 
 def clear_results(folder: Path) -> None:
@@ -32,7 +32,7 @@ def write_result(
     reference: Reference,
     folder: Path,
     warnings: Sequence[Finding] = (),
-    shelves: Sequence[Shelf] = (),
+    sections: Sequence[GallerySection] = (),
 ) -> None:
     # The last digits of an unrounded total could be solved for single labels.
     scores = result.rounded if reference.hidden else result.scores
@@ -46,7 +46,7 @@ def write_result(
         signature=result.signature,
         warnings=warnings,
         breakdown=breakdown,
-        shelves=shelves,
+        sections=sections,
     )
     write_text(folder / PAGE_FILE, page)
     details = {

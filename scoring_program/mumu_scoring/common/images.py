@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 

@@ -1,7 +1,7 @@
 import json
 
 from mumu_scoring import load_rules, read_submission, validate_submission
-from mumu_scoring.submission.mending import mend_submission
+from mumu_scoring.submission.autofix import mend_submission
 from tests.scoring.samples import (
     box,
     document,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 
 def _scratch_beside(path: Path) -> Path:

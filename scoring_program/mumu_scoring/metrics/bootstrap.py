@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.evidence import Evidence
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.predictions import ModelInfo
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.scoring import DECIMALS, Result, sample_scores
@@ -26,7 +26,11 @@ def resample_scores(
 
 
 def resample_evidence(
-    models: Sequence[tuple[Evidence, ModelInfo | None]], reference: Reference, *, resamples: int, seed: int
+    models: Sequence[tuple[PerImageStats, ModelInfo | None]],
+    reference: Reference,
+    *,
+    resamples: int,
+    seed: int,
 ) -> list[dict[str, np.ndarray]]:
     if not models:
         return []
@@ -39,7 +43,7 @@ def resample_evidence(
     for sample in range(resamples):
         weights[:, sample] = np.bincount(generator.choice(rows, len(rows)), minlength=len(scored))
 
-    def resample(model: tuple[Evidence, ModelInfo | None]) -> dict[str, np.ndarray]:
+    def resample(model: tuple[PerImageStats, ModelInfo | None]) -> dict[str, np.ndarray]:
         (evidence, model_info), batches = model, []
         for start in range(0, resamples, _SAMPLES_AT_ONCE):
             batch = np.ascontiguousarray(weights[:, start : start + _SAMPLES_AT_ONCE])

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 
 def project_file(relative: str) -> Path:
     """Find a file or folder, such as `baseline/configs`, in a checkout or in an installed wheel."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     in_checkout = (
         package.parent.name == "scoring_program" and (package.parents[1] / "pyproject.toml").is_file()
     )

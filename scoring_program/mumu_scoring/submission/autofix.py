@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.atomic import atomic_file
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import NAMESPACES, Rules
 from mumu_scoring.submission.checks import intended_tag
 from mumu_scoring.submission.document import Document, parse_exactly, read_document

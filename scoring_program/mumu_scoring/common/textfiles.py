@@ -12,7 +12,7 @@ from typing import Any, TextIO, TypeVar
 import msgspec
 import yaml
 
-from mumu_scoring.errors import MumuError
+from mumu_scoring.common.errors import MumuError
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageFilter
 
-from mumu_scoring.errors import MumuError
-from mumu_scoring.textfiles import did_you_mean
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import did_you_mean
 
 Generator = np.random.Generator
 

@@ -14,7 +14,7 @@ _CAPTION_PREFIX = "caption_"
 
 
 @dataclass(frozen=True)
-class Evidence:
+class PerImageStats:
     scored: np.ndarray
     """Whether each image of the reference was predicted."""
     tags: np.ndarray
@@ -45,7 +45,7 @@ class Evidence:
             )
 
     @classmethod
-    def load(cls, path: Path) -> "Evidence":
+    def load(cls, path: Path) -> "PerImageStats":
         with np.load(path, allow_pickle=False) as stored:
             matches = Matches(**{field.name: stored[field.name] for field in fields(Matches)})
             names = [name for name in stored.files if name.startswith(_CAPTION_PREFIX)]
