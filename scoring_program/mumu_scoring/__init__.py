@@ -41,7 +41,7 @@ __all__ = [
 
 # Lightest first, so that validating never imports what only scoring needs.
 _HOMES = (
-    "errors",
+    "common.errors",
     "predictions",
     "rules",
     "submission.validation",
