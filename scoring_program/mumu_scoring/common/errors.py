@@ -1,9 +1,21 @@
 """Errors whose message is meant for the user. The command line prints them without a traceback."""
 
+import errno
 import importlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 NOT_TO_BLAME = "The submission is not to blame."
+
+_MOST_NAMED = 20
+_STORAGE_ADVICE = {
+    errno.ENOSPC: "Free some space, or write to another disk.",
+    errno.EDQUOT: "Free some space, or write to another disk.",
+    errno.EFBIG: "The file system or `ulimit -f` allows no file of this size.",
+}
 
 
 class MumuError(Exception):
@@ -30,3 +42,49 @@ def require(module: str, extra: str) -> ModuleType:
         raise MumuError(
             f"This needs the package {error.name}. Install it with: pip install 'mumu[{extra}]'"
         ) from error
+
+
+def listed(names: Iterable[object]) -> str:
+    """Names for a message: the first twenty, and a count of the rest."""
+    every = [str(name) for name in names]
+    rest = len(every) - _MOST_NAMED
+    return ", ".join(every[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def machine_fault(error: BaseException | None) -> str | None:
+    """The cause in one line, if `error` or one behind it says that disk space or memory ran out."""
+    while error is not None:
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+            return "This machine ran out of memory."
+        if type(error).__name__ == "OutOfMemoryError":  # torch's, which this package must not import
+            return "The GPU ran out of memory. Lower the batch size, or free the GPU."
+        for number, advice in _STORAGE_ADVICE.items():
+            # Libraries in Rust and C++ raise errors of their own, which quote the system's words.
+            if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
+                return f"{os.strerror(number)}. {advice}"
+        error = error.__cause__ or error.__context__
+    return None
+
+
+@contextmanager
+def storage_faults(path: Path, unfinished: Path | None = None) -> Iterator[None]:
+    """Turn a full disk or a limit on file size into a MumuError that names `path`."""
+    try:
+        yield
+    except MumuError:
+        raise
+    except Exception as error:
+        cause = machine_fault(error) or (unfinished and _fault_of_appending(unfinished))
+        if not cause:
+            raise
+        raise MumuError(f"Cannot write {path}: {cause}") from error
+
+
+def _fault_of_appending(path: Path) -> str | None:
+    """torch.save does not say why it stopped, so this asks the system by writing on."""
+    try:
+        with path.open("ab") as file:
+            file.write(bytes(1 << 16))
+    except OSError as error:
+        return machine_fault(error)
+    return None

@@ -1,14 +1,44 @@
-"""Finding the images of a folder, and their ids."""
+"""Finding the images of a folder, and opening them."""
 
+import logging
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
-from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.common.files import is_concealed, is_litter, walk_files
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+logger = logging.getLogger(__name__)
+
+_PHONE_SUFFIXES = {".avif", ".heic", ".heif", ".jfif", ".webp"}
+IMAGE_SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", *_PHONE_SUFFIXES}
+)
+
+
+@cache
+def _register_heif() -> None:
+    # A worker or a kit without the plugin still reads every other format.
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+
+
+def open_image(source: Path | str | IO[bytes]) -> "ImageFile":
+    """Pillow's `Image.open`, for every format of IMAGE_SUFFIXES."""
+    from PIL import Image
+
+    _register_heif()
+    return Image.open(source)
 
 
 def find_images(folder: Path) -> dict[str, Path]:
-    """Map ids to the images in a folder and below it, sorted by id.
+    """Map ids to the images in a folder and below it, sorted by id. A warning names all other files.
 
     An id is the file name without its suffix. In a split, the annotations give the ids instead.
     """
@@ -17,21 +47,27 @@ def find_images(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         raise MumuError(f"{folder} is not a folder of images.")
     found: dict[str, Path] = {}
+    passed_over = []
+
+    def skip(name: str) -> bool:
+        if is_concealed(name) and not is_litter(name):
+            passed_over.append(name)
+        return is_concealed(name)
+
     if (folder / ANNOTATIONS_FILE).is_file():
         split = load_split(folder)
         found = {record.image_id: split.image_path(record) for record in split.records()}
     else:
-        for path in sorted(folder.rglob("*")):
-            concealed = any(
-                part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts
-            )
-            if path.suffix.lower() not in IMAGE_SUFFIXES or concealed or path.is_dir():
-                continue
-            if path.stem in found:
+        for name in walk_files(folder, skip=skip):
+            path = folder / name
+            if path.suffix.lower() not in IMAGE_SUFFIXES:
+                passed_over.append(name)
+            elif found.setdefault(path.stem, path) != path:
                 raise MumuError(
                     f'{found[path.stem]} and {path} would both have the id "{path.stem}". Rename one.'
                 )
-            found[path.stem] = path
+    if passed_over:
+        logger.warning("Passed over in %s, as hidden or not an image: %s.", folder, listed(passed_over))
     if not found:
         raise MumuError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     return dict(sorted(found.items()))
