@@ -10,7 +10,7 @@ KIT = Path(__file__).resolve().parent
 
 if sys.version_info < (3, 11):  # noqa: UP036 (the kit is downloaded, so no installer has checked this)
     sys.exit("The kit needs Python 3.11 or newer.")
-for _module in ("msgspec", "numpy", "psutil", "regex", "yaml"):
+for _module in ("msgspec", "numpy", "psutil", "regex", "ruamel", "yaml"):
     if importlib.util.find_spec(_module) is None:
         sys.exit(f'The package {_module} is missing. Run: pip install -r "{KIT / "requirements.txt"}"')
 

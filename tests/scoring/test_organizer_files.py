@@ -27,7 +27,7 @@ def test_rules_as_people_save_them(tmp_path, encoding):
         ("efficiency: {alpah: 1}", "did you mean `alpha`"),
         ("efficiency: {preset: memroy}", "compute, memory"),
         ("efficiency: {alpha: .nan}", "efficiency.alpha"),
-        ("efficiency: {alpha: 0,5}", "efficiency"),
+        ("efficiency: {alpha: 0,5}", "line 1.*comma in 0,5"),
         ("weights: {tagging: 0.5}", "add up to 1.2"),
         ("tags: {scenes: [park]}", "namespaces"),
         ("limits: {}\nlimits: {}", "line 2.*repeated"),
@@ -82,7 +82,7 @@ def test_a_key_repeated_in_a_split_is_an_error(tmp_path):
     split = write_split(tmp_path / "split", records=LABELS)
     path = split / "annotations.jsonl"
     path.write_text(path.read_text().replace('"tags"', '"objects": [], "tags"'))
-    with pytest.raises(MumuError, match=r"line 1.*'objects' is repeated"):
+    with pytest.raises(MumuError, match=r'line 1.*duplicate key "objects"'):
         prepare_reference(split, tmp_path / "ref", skip=SKIP)
 
 

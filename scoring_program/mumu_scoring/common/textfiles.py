@@ -1,38 +1,27 @@
 """Text, JSON, JSON Lines and YAML files as people save them: with a byte-order mark, in UTF-16, with CRLF."""
 
-import codecs
 import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from json import detect_encoding
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 import msgspec
-import yaml
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from mumu_scoring.common.errors import MumuError
 
 T = TypeVar("T")
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def detect_encoding(head: bytes) -> str:
-    """Name the encoding of a file from its first four bytes."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8"
+SAVE_AS_UTF8 = 'Save it as UTF-8. In Excel, that is File > Save As > "CSV UTF-8".'
+WITHOUT_COMMA = "Write numbers with no thousands separator and with a decimal point, as in 6000 and 0.001"
+_DEEPEST_YAML = 50
 
 
 @contextmanager
@@ -48,9 +37,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         try:
             yield text
         except UnicodeDecodeError as error:
-            raise MumuError(
-                f"{path} is not valid {error.encoding.upper()} text. Save it as UTF-8."
-            ) from error
+            raise MumuError(f"{path} is not valid {error.encoding.upper()} text. {SAVE_AS_UTF8}") from error
 
 
 def read_text(path: Path) -> str:
@@ -78,6 +65,8 @@ def read_json_lines(path: Path, row_type: type[T], *, strict: bool = True) -> It
 
     Without `strict`, 640.0 and "640" are the integer 640, and 1 is true.
     """
+    from jiter import from_json  # The starting kit reads no JSON Lines, so it does without.
+
     decoder = msgspec.json.Decoder(row_type, strict=strict)
     with open_text(path) as text:
         for number, line in enumerate(text, start=1):
@@ -85,46 +74,73 @@ def read_json_lines(path: Path, row_type: type[T], *, strict: bool = True) -> It
             if content := line.lstrip("\ufeff").strip():
                 try:
                     row = decoder.decode(content)
-                    _refuse_repeated_keys(content)
+                    from_json(content.encode(), catch_duplicate_keys=True)  # msgspec keeps the last one.
                 except (msgspec.DecodeError, ValueError, RecursionError) as error:
                     raise MumuError(f"{path}, line {number}: {_explain(error, row_type)}.") from error
                 yield number, row
 
 
-def _refuse_repeated_keys(text: str) -> None:
-    """msgspec keeps the last of a repeated key. Then writing its result back gives fewer colons."""
-    if "\\u003" in text or msgspec.json.encode(msgspec.json.decode(text)).count(b":") != text.count(":"):
-        json.loads(text, object_pairs_hook=_without_repeats)
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would keep the last in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} is repeated"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 5e-4 as text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-)
-
-
 def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path), path)
+
+
+def parse_yaml(text: str, source: object, *, as_text: bool = False) -> Any:
+    """Parse a YAML 1.2 document, or one value such as that of `--set KEY=VALUE`. Errors name `source`.
+
+    With `as_text`, every scalar stays a string.
+    """
+    reader = YAML(typ="base" if as_text else "safe", pure=True)
+    reader.max_depth = _DEEPEST_YAML
+    if not as_text:
+        reader.Constructor = _Constructor
     try:
-        return yaml.load(read_text(path), _Loader)
-    except yaml.MarkedYAMLError as error:
+        return reader.load(text)
+    except MaxDepthExceededError:
+        raise MumuError(f"{source} is nested too deeply: more than {_DEEPEST_YAML} levels.") from None
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MumuError(f"{path}{line} is not valid YAML: {error.problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise MumuError(f"{path} is not valid YAML: {error}.") from error
+        raise MumuError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+    except (YAMLError, ValueError, TypeError) as error:
+        raise MumuError(f"{source} is not valid YAML: {error}.") from error
+
+
+class _Constructor(SafeConstructor):
+    """Keeps YAML 1.1's yes, no, on and off, and refuses a number that its comma has cut in two."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if isinstance(node, ScalarNode):
+            if not node.style and node.value.lower() in ("yes", "no", "on", "off"):
+                return node.value.lower() in ("yes", "on")
+        elif node.flow_style and (cut := _number_cut_by_comma(node)):
+            problem = f"the comma in {cut} separates two values. {WITHOUT_COMMA}"
+            problem += ", and put a space after each comma of a list"
+            raise MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
+
+    def check_mapping_key(self, node: Any, key_node: Any, mapping: Any, key: Any, value: Any) -> bool:
+        if key in mapping:
+            raise MarkedYAMLError(problem=f"the key {key!r} is repeated", problem_mark=key_node.start_mark)
+        return True
+
+
+def _number_cut_by_comma(node: Any) -> str | None:
+    """Find 6,000 in `[6,000]`, 1,500 in `[1,500, 900]` and 0,5 in `{a: 0,5}`. `[224,224]` is two numbers."""
+    if isinstance(node, MappingNode):
+        neighbours = [(value, key) for (_, value), (key, after) in pairwise(node.value) if not after.value]
+    else:
+        neighbours = list(pairwise(node.value))
+    joined = [
+        f"{left.value},{right.value}"
+        for left, right in neighbours
+        if right.start_mark.index == left.end_mark.index + 1
+    ]
+    spaced = len(neighbours) - len(joined)
+    # In a list, only a leading zero or spaces after the other commas tell that a comma is inside a number.
+    if isinstance(node, MappingNode) or 0 < spaced < len(joined):
+        pattern = r"[-+]?\d+,\d.*"
+    else:
+        pattern = r"[-+]?(\d+,0\d.*|\d{1,3},\d{3}(\.\d+)?|0,\d+)" if spaced else r"[-+]?\d+,0\d.*"
+    return next((text for text in joined if re.fullmatch(pattern, text)), None)
 
 
 def convert(value: Any, target: type[T], source: object) -> T:
@@ -132,7 +148,9 @@ def convert(value: Any, target: type[T], source: object) -> T:
     try:
         return msgspec.convert(value, target)
     except msgspec.ValidationError as error:
-        raise MumuError(f"{source}: {_explain(error, target)}.") from error
+        number = "got `str`" in str(error) and re.search(r"'([-+]?[\d.]+[,，][\d,，.]+)'", repr(value))
+        hint = f" The comma makes {number[1]} a text. {WITHOUT_COMMA}." if number else ""
+        raise MumuError(f"{source}: {_explain(error, target)}.{hint}") from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,0 +1,116 @@
+"""YAML and category lists as people type them."""
+
+import datetime
+
+import pytest
+
+from mumu_scoring.category_lists import read_category_list, read_numbered_categories
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.textfiles import convert, parse_yaml, read_text
+from mumu_scoring.split import Category
+
+CHINA = datetime.timezone(datetime.timedelta(hours=8))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("0123", 123),
+        ("089", 89),
+        ("1e-4", 1e-4),
+        ("20_000", 20000),
+        ("12:30", "12:30"),
+        ("[yes, No, ON, off, 'no', y]", [True, False, True, False, "no", "y"]),
+        ("[224,224]", [224, 224]),
+        ("[6000,3000,1000]", [6000, 3000, 1000]),
+        ("[0,1,2]", [0, 1, 2]),
+        ("[0.1,0.05, 0.5]", [0.1, 0.05, 0.5]),
+        ("{a: 1,b: 2}", {"a": 1, "b": 2}),
+        ("{a: &a {x: 1, z: 1}, b: {<<: *a, x: 2}}", {"a": {"x": 1, "z": 1}, "b": {"x": 2, "z": 1}}),
+        ("2026-03-01 08:00:00+08:00", datetime.datetime(2026, 3, 1, 8, tzinfo=CHINA)),
+        ("", None),
+    ],
+)
+def test_yaml_values(text, value):
+    assert parse_yaml(text, "--set") == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prizes: {amounts: [6,000, 3,000, 1,000]}", "comma in 6,000"),
+        ("[6,000,3,000]", "comma in 6,000"),
+        ("[1,500, 900]", "comma in 1,500"),
+        ("[1,5, 2,5]", "comma in 1,5"),
+        ("[0,5, 1]", "comma in 0,5"),
+        ("{validation: 20,000}", "comma in 20,000"),
+        ("{beta: 0,001, gamma: 1}", "comma in 0,001"),
+        ("a: 1\na: 2", "line 2 .* the key 'a' is repeated"),
+        ("[\n" * 3000 + "]" * 3000, "nested too deeply"),
+        ("{a: " * 3000 + "}" * 3000, "nested too deeply"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_yaml_faults_are_named(text, message):
+    with pytest.raises(MumuError, match=message):
+        parse_yaml(text, "rules.yaml")
+
+
+def test_a_comma_in_a_block_value_is_named():
+    with pytest.raises(MumuError, match="comma makes 20,000 a text"):
+        convert(parse_yaml("validation: 20,000", "recipe"), dict[str, int], "recipe")
+
+
+def test_a_legacy_code_page_names_excels_choice(tmp_path):
+    (tmp_path / "teams.csv").write_bytes("队名,学校".encode("gbk"))
+    with pytest.raises(MumuError, match="CSV UTF-8"):
+        read_text(tmp_path / "teams.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "# my classes\nperson  # people\n\n traffic light\nno\nperson\n"),
+        ("a.txt", "0: person\n1: traffic light\n2: no"),
+        ("a.txt", "1\tperson\n2\ttraffic light\n3\tno"),
+        ("a.txt", "1. person\n2) traffic light\n3 no"),
+        ("a.txt", "0: person, 1: traffic light, 2: no"),
+        ("a.txt", "- person\n- traffic light\n- no"),
+        ("a.txt", "person, traffic light, no,"),
+        ("a.txt", "person, traffic light,\nno"),
+        ("a.txt", "person，traffic light、no"),
+        ("a.txt", "person . traffic light . no ."),
+        ("a.txt", "'person',\n\"traffic light\",\n'no'"),
+        ("a.txt", "['person', 'traffic light', 'no']"),
+        ("a.csv", "id;name;note\n1;person;x\n2;traffic light;\n;;\n3;no;"),
+        ("a.csv", "1,person\n2,traffic light\n3,no"),
+        ("a.csv", "Class\nperson\ntraffic light\nno"),
+        ("data.yaml", "path: x\nnames:\n  0: person\n  1: traffic light\n  2: no\n"),
+        ("data.yaml", "nc: 3\nnames: [person, traffic light, no]"),
+        ("a.json", '["person", "traffic light", "no"]'),
+        ("a.json", '{"0": "person", "1": "traffic light", "2": "no"}'),
+        ("a.json", '{"categories": [{"id": 1, "name": "person"}, {"name": "traffic light"}, "no"]}'),
+    ],
+)
+def test_category_lists(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-16", newline="\r\n")
+    assert read_category_list(tmp_path / name) == tuple(map(Category, ("person", "traffic light", "no")))
+
+
+def test_numbers_synonyms_and_odd_names(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_text("3: tench, Tinca tinca\n7: goldfish")
+    assert read_numbered_categories(path) == {3: Category("tench", ("Tinca tinca",)), 7: Category("goldfish")}
+    path.write_text('label\n35 mm camera\nc# book\nmen\'s shoe\n"nut, bolt"')
+    names = ["label", "35 mm camera", "c# book", "men's shoe", "nut, bolt"]
+    assert [category.name for category in read_category_list(path)] == names
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("# none\n", "names no category"), ("a, b\nc", "may be several"), ("0: a\nb", "number of its own")],
+)
+def test_unclear_category_lists(tmp_path, text, message):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(MumuError, match=message):
+        read_category_list(tmp_path / "a.txt")
