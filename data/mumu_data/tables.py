@@ -8,11 +8,12 @@ import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.textfiles import read_text
+from mumu_scoring.common.textfiles import WITHOUT_COMMA, read_text
 
 Columns = Sequence[str] | Mapping[str, Sequence[str]]
 """Column names, or a mapping from each name to the other headings that it may have."""
@@ -22,7 +23,10 @@ Grid = list[tuple[int, list[str]]]
 _DELIMITERS = ",;\t|"
 _END = "end"
 _TITLE_ROWS = 30
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Row:
     path: Path
     line: int
     cells: dict[str, str]
+    decimal_marks: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """What each whole column shows its decimal mark to be."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """The cells of the columns that were not asked for, by heading. Every row has the same keys."""
 
     def __getitem__(self, column: str) -> str:
         """The cell's text, or "" for an empty cell or an optional column that the table lacks."""
@@ -39,24 +47,42 @@ class Row:
         return f"{self.path}, row {self.line}"
 
     def number(self, column: str, low: float = -math.inf, high: float = math.inf) -> float:
-        value = parse_number(self[column])
+        value = parse_number(self[column], self.decimal_marks.get(column, ""))
         if value is None:
-            raise MumuError(f'{self}: {column} is "{self[column]}", which is not a number.')
+            unclear = f"may have a decimal comma or a thousands separator. {WITHOUT_COMMA}"
+            problem = unclear if _EITHER_WAY.fullmatch(self[column]) else "is not a number"
+            raise MumuError(f'{self}: {column} is "{self[column]}", which {problem}.')
         if not low <= value <= high:
             raise MumuError(f"{self}: {column} is {self[column]}, but must lie from {low:g} to {high:g}.")
         return value
 
 
-def parse_number(text: str) -> float | None:
-    """Read a number with a decimal point or comma. Thousands separators are not read."""
+def decimal_mark(cells: Iterable[str]) -> str:
+    """The mark that a column's unambiguous numbers agree on, or ""."""
+    last_marks = (
+        re.search(r"([.,])\d+(e[-+]?\d+)?$", c, re.I) for c in cells if not _EITHER_WAY.fullmatch(c)
+    )
+    marks = {found[1] for found in last_marks if found and found.string.count(found[1]) == 1}
+    return marks.pop() if len(marks) == 1 else ""
+
+
+def parse_number(text: str, mark: str = "") -> float | None:
+    """Read a number with this decimal `mark`. Without one, 1,5 and 1.5 are read, and 1,000 is not."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
-    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    if not mark and "," in text and _EITHER_WAY.fullmatch(text):
+        return None
+    if (mark or decimal_mark([text])) == ",":
+        text = text.translate(_SWAP_MARKS)
+    if _GROUPED.fullmatch(text):
+        text = text.replace(",", "")
+    return float(text) if _NUMBER.fullmatch(text) else None
 
 
 def read_table(path: Path | str, required: Columns, optional: Columns = ()) -> list[Row]:
     """Read the rows below the first header that has all the `required` columns.
 
-    Headings match whatever their case, spaces and punctuation. In a workbook, every sheet is tried.
+    Headings match whatever their case, spaces and punctuation, and with a remark in brackets.
+    In a workbook, every sheet is tried, and a cell that is merged over rows counts in each.
     """
     path = Path(path)
     needed = _headings(required)
@@ -64,8 +90,8 @@ def read_table(path: Path | str, required: Columns, optional: Columns = ()) -> l
     nearest: tuple[int, list[str], list[str]] = (-1, list(needed), [])
     for grid in read_grids(path):
         for position, (_, header) in enumerate(grid[:_TITLE_ROWS]):
-            keys = {_key(cell) for cell in header}
-            missing = [name for name, spellings in needed.items() if keys.isdisjoint(spellings)]
+            keys = _keys(header, wanted)
+            missing = [name for name, spellings in needed.items() if set(keys).isdisjoint(spellings)]
             if not missing:
                 return list(_rows(path, header, grid[position + 1 :], wanted))
             likeness = 1000 * (len(needed) - len(missing)) + len(header)
@@ -111,7 +137,20 @@ def _sheets(path: Path) -> list[Grid]:
     except (zipfile.BadZipFile, KeyError, OSError, ValueError, SyntaxError) as error:
         raise MumuError(f"{path} is not a workbook that can be read. Save it as .xlsx or CSV.") from error
     sheets = sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible")
-    return [_without_blanks(enumerate(sheet.iter_rows(values_only=True), start=1)) for sheet in sheets]
+    return list(map(_sheet_grid, sheets))
+
+
+def _sheet_grid(sheet: Any) -> Grid:
+    rows: dict[int, dict[int, object]] = {}
+    # iter_rows would make every cell up to the last formatted one, which may be in row 1,048,576.
+    for (line, column), cell in sorted(sheet._cells.items()):
+        if cell.value is not None:
+            rows.setdefault(line, {})[column] = cell.value
+    for merged in sheet.merged_cells.ranges:
+        for line in rows.keys() & range(merged.min_row + 1, merged.max_row + 1):
+            rows[line][merged.min_col] = rows.get(merged.min_row, {}).get(merged.min_col)
+    columns = sorted({column for cells in rows.values() for column in cells})
+    return _without_blanks((line, list(map(cells.get, columns))) for line, cells in rows.items())
 
 
 def _without_blanks(rows: Iterable[tuple[int, Sequence[object]]]) -> Grid:
@@ -130,19 +169,34 @@ def _key(heading: str) -> str:
     return re.sub(rf"[^\w{_DELIMITERS}]|_", "", unicodedata.normalize("NFKC", heading).casefold())
 
 
+def _keys(header: list[str], wanted: dict[str, list[str]]) -> list[str]:
+    """`Student (optional)` stands for `Student`, unless that is a heading too, or it is wanted as it is."""
+    keys = list(map(_key, header))
+    known = {spelling for spellings in wanted.values() for spelling in spellings}
+    bare = (_key(re.sub(r"[(（\[].*[)）\]]\W*$", "", cell)) for cell in header)
+    return [key if key in known or short in keys else short for key, short in zip(keys, bare, strict=True)]
+
+
 def _headings(columns: Columns) -> dict[str, list[str]]:
     others = columns if isinstance(columns, Mapping) else dict.fromkeys(columns, ())
     return {name: [_key(spelling) for spelling in (name, *others[name])] for name in others}
 
 
 def _rows(path: Path, header: list[str], body: Grid, wanted: dict[str, list[str]]) -> Iterator[Row]:
-    keys = [_key(cell) for cell in header]
+    keys = _keys(header, wanted)
     places = {}
     for name, spellings in wanted.items():
         if spelling := next((spelling for spelling in spellings if spelling in keys), None):
             if keys.count(spelling) > 1:
                 raise MumuError(f"{path} has two columns for {name}. Rename or remove one.")
             places[name] = keys.index(spelling)
+    body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in body]
+    marks = {name: decimal_mark(cells[at] for _, cells in body) for name, at in places.items()}
+    unused = {
+        heading or f"column {at + 1}": at
+        for at, heading in enumerate(header)
+        if at not in places.values() and (heading or any(cells[at] for _, cells in body))
+    }
     for line, cells in body:
         if any(cells[len(header) :]):
             raise MumuError(
@@ -150,7 +204,8 @@ def _rows(path: Path, header: list[str], body: Grid, wanted: dict[str, list[str]
                 "Put quotes around a cell that holds the delimiter, such as a decimal comma."
             )
         if cells != header:  # Joined files repeat it.
-            yield Row(path, line, {name: cells[at] for name, at in places.items() if at < len(cells)})
+            used, others = ({name: cells[at] for name, at in part.items()} for part in (places, unused))
+            yield Row(path, line, used, marks, others)
 
 
 @contextmanager

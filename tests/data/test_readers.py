@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mumu_data import json_stream
-from mumu_data.tables import read_table, table_writer
+from mumu_data.tables import parse_number, read_table, table_writer
 from mumu_scoring.common.errors import MumuError
 from tests.data.helpers import table, written
 
@@ -31,6 +31,33 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
     assert read(tmp_path / "t.csv") == [("João, A", 1.5, ""), ("B", 2, "")]
 
 
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        ("1,000 2,5 1.000", [1, 2.5, 1000]),
+        ("1,000 2.5 1.000", [1000, 2.5, 1]),
+        ("1,234.5 1,000,000 7", [1234.5, 1e6, 7]),
+        ("0,125 1.234,5", [0.125, 1234.5]),
+        ("1.500 2,5 2.5", [1.5, 2.5, 2.5]),
+    ],
+)
+def test_the_whole_column_decides_the_decimal_mark(tmp_path, cells, numbers):
+    path = written(tmp_path / "t.csv", "team;score" + "".join(f"\nA;{cell}" for cell in cells.split()))
+    assert [number for _, number, _ in read(path)] == numbers
+    assert parse_number("1,000") is None
+
+
+def test_merged_cells_remarks_and_a_far_formatted_cell(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Team", "Score (points)", "Notes"], ["A", 1, "late"], [None, 2], ["B", 3]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.active["XFD1048576"].fill = openpyxl.styles.PatternFill("solid", "FFFF00")
+    book.save(tmp_path / "t.xlsx")
+    assert read(tmp_path / "t.xlsx") == [("A", 1, ""), ("A", 2, ""), ("B", 3, "")]
+    assert read_table(tmp_path / "t.xlsx", COLUMNS)[0].unused == {"Notes": "late"}
+
+
 def test_a_single_column_is_cut_at_the_right_delimiter(tmp_path):
     assert [row["team"] for row in read_table(written(tmp_path / "t.csv", "team;\nA;\n"), ["team"])] == ["A"]
 
@@ -51,6 +78,8 @@ def test_a_workbook_whose_table_is_on_the_second_sheet(tmp_path):
         (b"", "It is empty"),
         (b"team;points\nA;1", "column score. The nearest row has: team, points"),
         (b"team,score\nA,1,5", "row 2 has 3 cells"),
+        (b"team;score\nA;1,000\nB;2", '"1,000", which may have a decimal comma or a thousands'),
+        (b"team;score\nA;1,000\nB;2,5\nC;2.5", "may have a decimal comma"),
         (b"team,score\nA,nan", 'row 2: score is "nan"'),
         (b"team,score,Score\nA,1,2", "two columns"),
         (b'team,score\n"A,1\nB,2\n', "quote"),

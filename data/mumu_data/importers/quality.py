@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import Entry, Report, Source
-from mumu_data.tables import Row, parse_number, read_grids, read_table
+from mumu_data.tables import Row, decimal_mark, parse_number, read_grids, read_table
 from mumu_data.tags import Tag, agreed
 from mumu_scoring.common.errors import MumuError, require
 from mumu_scoring.common.images import IMAGE_SUFFIXES
@@ -167,6 +167,10 @@ def _unnamed_columns(path: Path, rows: list[tuple[int, list[str]]]) -> list[tupl
             raise MumuError(
                 f"{path}, row {line}: expected a name, a MOS and perhaps its deviation, not {cells}."
             )
+    mark = decimal_mark(cell for _, cells in rows for cell in cells[1:])
     # Deviations stay near 20 on a scale of 100, so the larger column is the MOS.
-    mos = max(range(1, width), key=lambda at: sum(parse_number(cells[at]) or 0 for _, cells in rows))
-    return [(cells[0], Row(path, line, {"MOS": cells[mos]}).number("MOS", 0, 100)) for line, cells in rows]
+    mos = max(range(1, width), key=lambda at: sum(parse_number(cells[at], mark) or 0 for _, cells in rows))
+    return [
+        (cells[0], Row(path, line, {"MOS": cells[mos]}, {"MOS": mark}).number("MOS", 0, 100))
+        for line, cells in rows
+    ]
