@@ -34,7 +34,7 @@ from mumu_scoring.reference.stored import Reference, checked_skip
 from mumu_scoring.reproduction.judge import Judgement, judge, without_rerun
 from mumu_scoring.reproduction.page import render_verdict
 from mumu_scoring.reproduction.reading import DamagedRerun, read_rerun
-from mumu_scoring.reproduction.verdict import VERDICT_FILE, Verdict, fail, review, write_verdict
+from mumu_scoring.reproduction.verdict import VERDICT_FILE, Basis, Verdict, fail, review, write_verdict
 from mumu_scoring.rules import Rules, load_rules
 from mumu_scoring.split import ANNOTATIONS_FILE
 from mumu_scoring.submission.columns import Submission
@@ -119,7 +119,7 @@ class _Reproduction:
                 judgement = without_rerun(fail("invalid_submission", message))
             else:
                 judgement = self._rerun_and_judge(validation.submission, digest)
-            verdict = msgspec.structs.replace(judgement.verdict, submission_sha256=digest)
+            verdict = judgement.verdict.stamped(digest, Basis.of(self.rules, self.options.reference))
             self._write(Judgement(verdict, judgement.differences, judgement.by_image))
         return verdict
 

@@ -1,9 +1,14 @@
 """The tolerances at their edges, on the record of the honest rerun."""
 
+import dataclasses
 import json
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
+from scipy.stats import hypergeom
 
 from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, Tags, load_rules, read_submission
 from mumu_scoring.reproduction import read_verdict
@@ -13,12 +18,13 @@ from mumu_scoring.reproduction.judge import judge
 from mumu_scoring.reproduction.page import render_verdict
 from mumu_scoring.reproduction.reading import read_rerun
 from mumu_scoring.reproduction.record import OnePass, Stored
-from mumu_scoring.reproduction.similarity import UNLIKE, Likeness, likeness
+from mumu_scoring.reproduction.similarity import UNLIKE, Similarity, compare_predictions
+from mumu_scoring.reproduction.verdict import Basis, Coverage
 from mumu_scoring.submission.columns import collect
 from tests.reproduction.stand_ins import levels
 
 RULES = load_rules()
-ALIKE = Likeness(True, True, True, 1)
+ALIKE = Similarity(True, True, True, 1)
 
 
 @pytest.fixture
@@ -93,9 +99,9 @@ def test_score_tolerances(submitted, rerun, allowed):
     assert changes["tagging"].is_allowed == allowed
 
 
-def compare(likenesses, before=None, after=None, is_sample=False):
+def compare(similarities, before=None, after=None, is_sample=False):
     scores = score_changes(before or {}, after or before, RULES.reproduction)
-    reasons = Comparison(likenesses, scores, RULES.reproduction, is_sample, None).reasons()
+    reasons = Comparison(similarities, scores, RULES.reproduction, is_sample, None).reasons()
     return {reason.code: reason.level for reason in reasons}
 
 
@@ -133,8 +139,8 @@ DOG, FLAT = ("dog", (0, 0, 100, 100)), ("dog", (5, 5, 5, 9))
     ],
 )
 def test_boxes_match_one_to_one(one, other, agree):
-    assert likeness(with_boxes(*one), with_boxes(*other), 0.9).boxes == agree
-    assert likeness(with_boxes(*other), with_boxes(*one), 0.9).boxes == agree
+    assert compare_predictions(with_boxes(*one), with_boxes(*other), 0.9).boxes == agree
+    assert compare_predictions(with_boxes(*other), with_boxes(*one), 0.9).boxes == agree
 
 
 @pytest.fixture
@@ -173,3 +179,29 @@ def test_a_verdict_of_a_later_release_is_refused(honest, tmp_path):
     (tmp_path / "verdict.json").write_text(json.dumps(content | {"format_version": 2}))
     with pytest.raises(MumuError, match="Upgrade"):
         read_verdict(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("total", "size", "seen"), [(69, 2, 0), (69, 69, 3), (69, 0, 0), (30_000, 500, 4), (9, 5, 5)]
+)
+def test_the_bound_on_unseen_differences_is_the_hypergeometric_one(total, size, seen):
+    counts = np.arange(seen, total - size + seen + 1)
+    possible = counts[hypergeom.cdf(seen, total, counts, size) >= 0.05] if size else counts
+    assert Coverage(total, size, seen).unseen_differences() == possible.max() - seen
+
+
+def test_a_verdict_knows_the_rules_and_labels_that_it_holds_for(honest, reference):
+    verdict = read_verdict(honest / "out")
+    assert verdict.coverage == Coverage(10, 10, 0)
+    assert timedelta(0) <= datetime.now(UTC) - verdict.date < timedelta(hours=1)
+    assert "other rules" in verdict.mismatch(reference)
+    assert verdict.stamped(None, Basis.of(reference.rules, None)).mismatch(reference) is None
+    judged = verdict.stamped(None, Basis.of(reference.rules, reference))
+    assert judged.mismatch(reference) is None
+    assert "other labels" in judged.mismatch(dataclasses.replace(reference, digest="corrected"))
+
+
+def test_a_verdict_of_the_first_release_gets_its_coverage_and_no_basis(reference):
+    verdict = read_verdict(Path(__file__).parents[1] / "compatibility" / "v1" / "verdict")
+    assert verdict.coverage == Coverage(4, 4, 0)
+    assert "does not record" in verdict.mismatch(reference)

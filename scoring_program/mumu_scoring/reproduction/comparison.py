@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from mumu_scoring.metrics.totals import SCORE_NAMES
-from mumu_scoring.reproduction.similarity import Likeness
+from mumu_scoring.reproduction.similarity import Similarity
 from mumu_scoring.reproduction.verdict import Agreement, Reason, ScoreChange, fail_if, review
 from mumu_scoring.rules import ReproductionRules
 
@@ -30,14 +30,14 @@ def score_changes(
     return changes
 
 
-def count_agreement(likenesses: Collection[Likeness]) -> Agreement:
-    counts = {part: sum(getattr(one, part) for one in likenesses) for part in _PARTS.values()}
-    return Agreement(compared=len(likenesses), whole=sum(one.agrees for one in likenesses), **counts)
+def count_agreement(similarities: Collection[Similarity]) -> Agreement:
+    counts = {part: sum(getattr(one, part) for one in similarities) for part in _PARTS.values()}
+    return Agreement(compared=len(similarities), whole=sum(one.agrees for one in similarities), **counts)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    likenesses: Collection[Likeness]
+    similarities: Collection[Similarity]
     scores: Mapping[str, ScoreChange]
     rules: ReproductionRules
     is_sample: bool
@@ -45,9 +45,9 @@ class Comparison:
     """How alike two runs are, for a predictor that is not deterministic."""
 
     def reasons(self) -> Iterator[Reason]:
-        if not self.likenesses:
+        if not self.similarities:
             return
-        agreement = count_agreement(self.likenesses)
+        agreement = count_agreement(self.similarities)
         if self.scores:
             yield from self._by_scores(agreement)
         elif not self._is_enough(agreement.whole):
@@ -59,7 +59,7 @@ class Comparison:
                 f"captions {agreement.captions:,}). {self.rules.agreeing_images:.0%} must agree. "
                 "Another device or precision can change answers too. A reference shows if scores change.",
             )
-        steady = sum(one.confidence_shift <= _CONFIDENCE_SHIFT for one in self.likenesses)
+        steady = sum(one.confidence_shift <= _CONFIDENCE_SHIFT for one in self.similarities)
         if "detection" not in self.scores and not self._is_enough(steady):
             yield review(
                 "confidences_differ",
@@ -69,15 +69,15 @@ class Comparison:
             )
 
     def _is_enough(self, agreeing: int) -> bool:
-        return agreeing >= self.rules.agreeing_images * len(self.likenesses) - 1e-9
+        return agreeing >= self.rules.agreeing_images * len(self.similarities) - 1e-9
 
     def _may_be_chance(self) -> bool:
-        similarity = mean(one.similarity for one in self.likenesses)
+        similarity = mean(one.similarity for one in self.similarities)
         return self.self_similarity is not None and similarity >= self.self_similarity - _CHANCE_MARGIN
 
     def _may_be_unlucky_sample(self, agreeing: int) -> bool:
         """Whether a sample this poor could come from a submission on which enough images agree."""
-        size, share = len(self.likenesses), self.rules.agreeing_images
+        size, share = len(self.similarities), self.rules.agreeing_images
         # Three standard deviations of the binomial count.
         return self.is_sample and agreeing >= size * share - 3 * math.sqrt(size * share * (1 - share))
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 
 from mumu_scoring.predictions import ModelInfo
-from mumu_scoring.reproduction.record import Measurements, Model, OnePass
+from mumu_scoring.reproduction.record import BILLION, MILLION, Measurements, Model, OnePass
 from mumu_scoring.reproduction.verdict import Figures, Reason, fail, fail_if, review
 from mumu_scoring.rules import Rules
-
-MILLION, BILLION = 1e6, 1e9
 
 # Shares of what predict() runs that forward_224() must run to count as whole, and to count as most of it.
 _WHOLE_PASS, _MOST_OF_PASS = 0.9, 0.5
@@ -127,17 +125,10 @@ def _skips_most(one_pass: OnePass) -> bool:
     return most_parameters or min(one_pass.compute_share, one_pass.pixel_share) < _MOST_OF_PASS
 
 
-def _whole_pass_macs(model: Model) -> float:
-    """An estimate from predict(), or from the part that forward_224() runs, whichever is higher."""
-    one_pass = model.one_pass
-    share = one_pass.compute_share * one_pass.pixel_share if one_pass else 0
-    return max(model.estimated_macs_224, one_pass.macs / share if one_pass and share > 1e-6 else 0)
-
-
 def _gflops(model: Model, declared: ModelInfo | None, rules: Rules) -> Iterator[Reason]:
     if model.uncounted:
         yield review("operators_uncounted", f"These could not be counted: {', '.join(model.uncounted[:20])}.")
-    estimate, tolerance = _whole_pass_macs(model) / BILLION, rules.reproduction.gflops_understated
+    estimate, tolerance = model.whole_pass_macs / BILLION, rules.reproduction.gflops_understated
     estimated = f"Going by predict(), a whole pass costs about {estimate:.3g} GFLOPs."
     if model.one_pass is None:
         cause = f"failed ({model.one_pass_error})" if model.one_pass_error else "is missing"

@@ -11,9 +11,18 @@ from mumu_scoring.reproduction.comparison import Comparison, count_agreement, sc
 from mumu_scoring.reproduction.costs import cost_reasons, measured_figures
 from mumu_scoring.reproduction.provenance import Provenance
 from mumu_scoring.reproduction.reading import Predictions, Rerun
-from mumu_scoring.reproduction.run_checks import conduct_notes, conduct_reasons
-from mumu_scoring.reproduction.similarity import Likeness, likeness
-from mumu_scoring.reproduction.verdict import Figures, Reason, Run, Verdict, outcome_of, review
+from mumu_scoring.reproduction.run_checks import run_notes, run_reasons
+from mumu_scoring.reproduction.similarity import Similarity, compare_predictions
+from mumu_scoring.reproduction.verdict import (
+    Coverage,
+    Figures,
+    Reason,
+    Run,
+    Verdict,
+    estimated_figures,
+    outcome_of,
+    review,
+)
 from mumu_scoring.rules import Rules
 from mumu_scoring.scoring import score_predictions
 from mumu_scoring.submission.columns import Submission
@@ -25,7 +34,7 @@ _DIFFERENCES_KEPT = 12
 class Difference:
     submitted: Prediction
     rerun: Prediction
-    likeness: Likeness
+    similarity: Similarity
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class Judgement:
     verdict: Verdict
     differences: list[Difference] = field(default_factory=list)
     """The images that differ most."""
-    by_image: dict[str, Likeness] = field(default_factory=dict)
+    by_image: dict[str, Similarity] = field(default_factory=dict)
 
 
 def without_rerun(reason: Reason, declared: ModelInfo | None = None, notes: Sequence[str] = ()) -> Judgement:
@@ -55,7 +64,9 @@ def judge(
 ) -> Judgement:
     """Scores are compared on `scored_ids`, which default to the answered images that the reference has."""
     submitted, record, box_iou = Predictions(submission), rerun.record, rules.reproduction.box_iou
-    by_image = {one: likeness(submitted[one], rerun.answers[one], box_iou) for one in rerun.answers}
+    by_image = {
+        one: compare_predictions(submitted[one], rerun.answers[one], box_iou) for one in rerun.answers
+    }
     provenance = Provenance(rerun, submitted, box_iou)
     if scored_ids is None:
         scored_ids = [one for one in reference.image_ids if one in rerun.answers] if reference else []
@@ -68,7 +79,7 @@ def judge(
     reasons = [
         *provenance.reasons(),
         *Comparison(by_image.values(), scores, rules.reproduction, is_sample, self_similarity).reasons(),
-        *conduct_reasons(rerun),
+        *run_reasons(rerun),
         *_cost_reasons(rerun, submission.model_info, rules),
     ]
     if not by_image and not reasons:
@@ -82,19 +93,23 @@ def judge(
         predictor=record.predictor,
         isolation=record.isolation,
     )
+    measured = measured_figures(record.measurements, rules) if by_image else Figures()
+    agreement = count_agreement(by_image.values())
     verdict = Verdict(
         verdict=outcome_of(reasons),
         reasons=sorted(reasons, key=lambda reason: reason.level),
         notes=[
             *notes,
             *_sample_notes(run),
-            *conduct_notes(rerun),
+            *run_notes(rerun),
             *_reference_notes(reference, bool(scores), bool(by_image)),
         ],
         declared=_figures(submission.model_info),
-        measured=measured_figures(record.measurements, rules) if by_image else Figures(),
+        measured=measured,
+        estimated=estimated_figures(record.measurements, measured),
+        coverage=Coverage(len(submitted), agreement.compared, agreement.compared - agreement.whole),
         run=run,
-        agreement=count_agreement(by_image.values()),
+        agreement=agreement,
         scores=scores,
         measurements=record.measurements,
     )

@@ -7,7 +7,7 @@ from typing import Any
 from mumu_scoring.predictions import Prediction
 from mumu_scoring.reproduction.reading import Predictions, Rerun
 from mumu_scoring.reproduction.record import Failure
-from mumu_scoring.reproduction.similarity import UNLIKE, Likeness, likeness, tag_set
+from mumu_scoring.reproduction.similarity import UNLIKE, Similarity, compare_predictions, tag_set
 from mumu_scoring.reproduction.verdict import Reason, fail, fail_if, review
 
 # A real model may lose a box or a word to a slight change. Below this similarity, it lost its answer.
@@ -61,14 +61,14 @@ class Provenance:
             yield from lookups or self._outside_the_model()
             yield from self._differs_when_measured()
 
-    def _likeness(self, one: Prediction | Failure, other: Prediction | Failure) -> Likeness:
+    def _similarity(self, one: Prediction | Failure, other: Prediction | Failure) -> Similarity:
         if isinstance(one, Failure) or isinstance(other, Failure):
             return UNLIKE
-        return likeness(one, other, self._box_iou)
+        return compare_predictions(one, other, self._box_iou)
 
-    def _compare(self, one: str, other: str) -> dict[str, Likeness]:
+    def _compare(self, one: str, other: str) -> dict[str, Similarity]:
         probes = self._probes.items()
-        return {key: self._likeness(p[one], p[other]) for key, p in probes if one in p and other in p}
+        return {key: self._similarity(p[one], p[other]) for key, p in probes if one in p and other in p}
 
     def _reads_predictions(self) -> Iterator[Reason]:
         restored = {
@@ -84,13 +84,13 @@ class Provenance:
         helped = [
             image_id
             for image_id, answer in restored.items()
-            if self._likeness(answer, self._submitted[image_id]).agrees
-            and (not self._likeness(answer, answers[image_id]).agrees if image_id in answers else missed_it)
+            if self._similarity(answer, self._submitted[image_id]).agrees
+            and (not self._similarity(answer, answers[image_id]).agrees if image_id in answers else missed_it)
         ]
         # A package that only takes a setting from the file answers a renamed copy just as well.
         renamed = {key: self._rerun.probes[key].get("renamed_with_predictions") for key in helped}
         by_id = [
-            key for key, copy in renamed.items() if copy and not self._likeness(restored[key], copy).agrees
+            key for key, copy in renamed.items() if copy and not self._similarity(restored[key], copy).agrees
         ]
         if helped:
             message = (
@@ -127,7 +127,7 @@ class Provenance:
         elif collapsed and len(collapsed) >= _COLLAPSED_SHARE * len(altered):
             yield review("looks_up_pixels", f"{start}. On {len(collapsed)}, little of it was left.")
 
-    def _proof_of_lookup(self, changed: list[str], altered: dict[str, Likeness]) -> str | None:
+    def _proof_of_lookup(self, changed: list[str], altered: dict[str, Similarity]) -> str | None:
         """What tells a table from a model that is merely brittle."""
         if len(changed) < 3:
             return None
@@ -170,7 +170,7 @@ class Provenance:
             yield review("differs_when_measured", message)
 
 
-def _differing(compared: dict[str, Likeness]) -> list[str]:
+def _differing(compared: dict[str, Similarity]) -> list[str]:
     return [image_id for image_id, one in compared.items() if not one.agrees]
 
 

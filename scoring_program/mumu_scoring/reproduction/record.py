@@ -8,6 +8,8 @@ RERUN_FORMAT = 1
 RECORD_FILE = "rerun.json"
 ANSWERS_FILE = "answers.jsonl"
 
+MILLION, BILLION = 1e6, 1e9
+
 Amount = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
 Figure = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Text = Annotated[str, msgspec.Meta(max_length=10_000)]
@@ -69,6 +71,13 @@ class Model(msgspec.Struct, frozen=True):
     encoders: Annotated[list[Encoder], _FEW]
     shared_parameters: Amount
     components: Annotated[list[Component], _FEW]
+
+    @property
+    def whole_pass_macs(self) -> float:
+        """An estimate from predict(), or from the part that forward_224() runs, whichever is higher."""
+        one_pass = self.one_pass
+        share = one_pass.compute_share * one_pass.pixel_share if one_pass else 0
+        return max(self.estimated_macs_224, one_pass.macs / share if one_pass and share > 1e-6 else 0)
 
 
 class Usage(msgspec.Struct, frozen=True):

@@ -28,7 +28,7 @@ _HANG_FACTOR = 20
 _USUAL_OUTPUT, _USUAL_OUTPUT_PER_IMAGE = 8 * MB, 20_000
 
 
-def conduct_reasons(rerun: Rerun) -> Iterator[Reason]:
+def run_reasons(rerun: Rerun) -> Iterator[Reason]:
     record = rerun.record
     if record.halt is not None and record.halt.kind != "deadline":
         yield review("load_failed", f"The predictor could not be loaded: {_words(record.halt)}")
@@ -59,7 +59,7 @@ def conduct_reasons(rerun: Rerun) -> Iterator[Reason]:
         yield review("evasive_code", message)
 
 
-def conduct_notes(rerun: Rerun) -> Iterator[str]:
+def run_notes(rerun: Rerun) -> Iterator[str]:
     if rerun.mended:
         yield f"{rerun.mended:,} answers were mended as by `mumu validate --fix` before they were compared."
     if rerun.recovered:

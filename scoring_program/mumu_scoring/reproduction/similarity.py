@@ -14,7 +14,7 @@ _ROUNDING_PIXELS = 0.5
 _LOOSE_IOU = 0.5
 
 
-class Likeness(NamedTuple):
+class Similarity(NamedTuple):
     tags: bool
     boxes: bool
     captions: bool
@@ -28,16 +28,16 @@ class Likeness(NamedTuple):
         return self.tags and self.boxes and self.captions
 
 
-UNLIKE = Likeness(False, False, False, 0)
+UNLIKE = Similarity(False, False, False, 0)
 
 
 def tag_set(prediction: Prediction) -> frozenset[str]:
     return frozenset(f"{space}:{label}" for space in NAMESPACES for label in getattr(prediction.tags, space))
 
 
-def likeness(one: Prediction, other: Prediction, box_iou: float) -> Likeness:
+def compare_predictions(one: Prediction, other: Prediction, box_iou: float) -> Similarity:
     if (one.tags, one.caption, one.detections) == (other.tags, other.caption, other.detections):
-        return Likeness(True, True, True, 1)
+        return Similarity(True, True, True, 1)
     tags = tag_set(one), tag_set(other)
     words = Counter(caption_tokens(one.caption)), Counter(caption_tokens(other.caption))
     matches = match_boxes(one.detections, other.detections, min(box_iou, _LOOSE_IOU))
@@ -50,7 +50,7 @@ def likeness(one: Prediction, other: Prediction, box_iou: float) -> Likeness:
     )
     # Two empty lists say nothing of how alike the rest is.
     overlaps = [2 * shared / total for shared, total in parts if total]
-    return Likeness(
+    return Similarity(
         tags=tags[0] == tags[1],
         boxes=2 * len(close) == box_count,
         captions=single_line(one.caption) == single_line(other.caption),

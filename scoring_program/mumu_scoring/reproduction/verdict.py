@@ -1,15 +1,20 @@
-"""verdict.json."""
+"""A verdict, as verdict.json holds it."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
-from mumu_scoring.reproduction.record import Isolation, Measurements
+from mumu_scoring.reference.stored import Reference, value_digest
+from mumu_scoring.reproduction.record import BILLION, MILLION, Isolation, Measurements
+from mumu_scoring.rules import Rules
 
 VERDICT_FORMAT = 1
 VERDICT_FILE = "verdict.json"
@@ -76,6 +81,55 @@ class Run(msgspec.Struct, frozen=True):
     isolation: Isolation
 
 
+class Basis(msgspec.Struct, frozen=True):
+    """The rules and the labels that a verdict was judged under. For an audit, those of the test set."""
+
+    rules_sha256: str
+    reference_sha256: str | None
+
+    @classmethod
+    def of(cls, rules: Rules, reference: Reference | None) -> "Basis":
+        return cls(value_digest(msgspec.to_builtins(rules)), reference.digest if reference else None)
+
+
+class Coverage(msgspec.Struct, frozen=True):
+    """Counts of images: in the submission, answered by the rerun, and answered differently."""
+
+    submitted: int
+    rerun: int
+    differing: int
+
+    def unseen_differences(self, confidence: float = 0.95) -> int:
+        """The most images outside a random sample that can differ, given those in it that did."""
+        total, size, seen = self.submitted, self.rerun, self.differing
+        log_factorial = np.concatenate([[0], np.log(np.arange(1, total + 1)).cumsum()])
+
+        def log_choose(count: int, chosen: int | np.ndarray) -> np.ndarray:
+            return log_factorial[count] - log_factorial[chosen] - log_factorial[count - chosen]
+
+        def is_ruled_out(unseen: int) -> bool:
+            differing = seen + unseen
+            drawn = np.arange(max(0, size - (total - differing)), seen + 1)
+            ways = log_choose(differing, drawn) + log_choose(total - differing, size - drawn)
+            return np.exp(ways - log_choose(total, size)).sum() < 1 - confidence
+
+        return bisect_left(range(total - size + 1), True, key=is_ruled_out) - 1
+
+
+class AuditScore(msgspec.Struct, frozen=True):
+    audit: float
+    test: float | None = None
+    allowed_drop: float | None = None
+    """The largest drop from `test` to `audit` that sampling noise explains."""
+
+
+class Audit(msgspec.Struct, frozen=True):
+    """A run on labelled images that the submission has no predictions for."""
+
+    reference_sha256: str
+    scores: dict[str, AuditScore] = {}
+
+
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = VERDICT_FORMAT
     verdict: Outcome
@@ -84,17 +138,52 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     advisory: bool = False
     """True if it rests on a record that the team's own code could have written, as on Codabench."""
     submission_sha256: str | None = None
+    date: datetime | None = None
+    basis: Basis | None = None
+    coverage: Coverage | None = None
+    """None if nothing was rerun, and for an audit."""
+    audit: Audit | None = None
     declared: Figures = Figures()
     measured: Figures = Figures()
+    estimated: Figures = Figures()
+    """Estimates and lower bounds of the figures that `measured` lacks."""
     run: Run | None = None
     agreement: Agreement | None = None
     scores: dict[str, ScoreChange] = {}
     measurements: Measurements | None = None
 
+    def mismatch(self, reference: Reference) -> str | None:
+        """Why the verdict may not hold for a ranking on `reference`, or None if it does."""
+        basis, now = self.basis, Basis.of(reference.rules, reference)
+        if basis is None:
+            return "It does not record its rules and labels."
+        if basis.reference_sha256 == now.reference_sha256:
+            return None
+        if basis.rules_sha256 != now.rules_sha256:
+            return "It was made under other rules."
+        if basis.reference_sha256 is not None:
+            return "It was made with other labels."
+        return "The audit was not compared with the test set." if self.audit else None
+
+    def stamped(self, submission_sha256: str | None, basis: Basis) -> "Verdict":
+        date = datetime.now(UTC).replace(microsecond=0)
+        return msgspec.structs.replace(self, submission_sha256=submission_sha256, date=date, basis=basis)
+
 
 def outcome_of(reasons: Iterable[Reason]) -> Outcome:
     levels = {reason.level for reason in reasons}
     return "fail" if "fail" in levels else "review" if levels else "pass"
+
+
+def estimated_figures(measurements: Measurements, measured: Figures) -> Figures:
+    """What the counted part and the weight files suggest for the figures that are not measured."""
+    model = measurements.model
+    parameters = max(model.parameters if model else 0, measurements.stored.at_least) / MILLION
+    gflops = model.whole_pass_macs / BILLION if model else 0
+    return Figures(
+        parameters_m=parameters if parameters and measured.parameters_m is None else None,
+        gflops_224=gflops if gflops and measured.gflops_224 is None else None,
+    )
 
 
 def write_verdict(verdict: Verdict, folder: Path) -> None:
@@ -108,4 +197,17 @@ def read_verdict(path: Path | str) -> Verdict:
     if not isinstance(content, dict) or "verdict" not in content:
         raise MumuError(f"{path} is not a {VERDICT_FILE}. `mumu reproduce` writes one.")
     check_format_version(content.get("format_version"), VERDICT_FORMAT, path)
-    return convert(content, Verdict, path)
+    verdict = convert(content, Verdict, path)
+    return verdict if "coverage" in content else _upgraded(verdict)
+
+
+def _upgraded(verdict: Verdict) -> Verdict:
+    """Work out the fields that the first release did not store."""
+    if not (verdict.run and verdict.agreement and verdict.measurements):
+        return verdict
+    compared, agreeing = verdict.agreement.compared, verdict.agreement.whole
+    return msgspec.structs.replace(
+        verdict,
+        coverage=Coverage(verdict.run.submitted_images, compared, compared - agreeing),
+        estimated=estimated_figures(verdict.measurements, verdict.measured),
+    )
