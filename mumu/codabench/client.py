@@ -1,13 +1,11 @@
 """Codabench's REST API. The token goes to the platform's own address and nowhere else."""
 
 import datetime
-import email.utils
 import ipaddress
 import logging
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from time import sleep, time
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -15,13 +13,14 @@ import msgspec
 
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.retries import TransientError, retry_after_s, with_retries
 from mumu_scoring.common.textfiles import convert
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
-_LONGEST_WAIT_S = 120
+_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+_LONGEST_WAIT_S = 900
 _TIMEOUT = httpx.Timeout(120, connect=20)
 
 
@@ -59,12 +58,6 @@ class _Details(msgspec.Struct):
 
 class _Login(msgspec.Struct):
     token: str
-
-
-class TransientError(Exception):
-    def __init__(self, reason: str, wait_s: float | None) -> None:
-        super().__init__(reason)
-        self.wait_s = wait_s
 
 
 def platform_address(url: str) -> httpx.URL:
@@ -140,7 +133,7 @@ class Platform:
 
         def attempt() -> None:
             with self._storage.stream("GET", self.address.join(link)) as response:
-                _raise_if_passing(response)
+                _raise_if_transient(response)
                 if response.status_code != 200:
                     raise MumuError(f"Codabench's storage answered {response.status_code}.")
                 with atomic_file(path) as scratch:
@@ -148,14 +141,14 @@ class Platform:
                         file.writelines(response.iter_bytes())
                     # The worker unpacked it, so a broken copy is ours, and must not cost the team its place.
                     if upload.status == "Finished" and not zipfile.is_zipfile(scratch):
-                        raise TransientError("what arrived is not a whole ZIP", None)
+                        raise TransientError("what arrived is not a whole ZIP")
 
         # The link is signed, so no message shows it.
         self._with_retries(attempt, f"The download of submission {upload.id}")
 
     def _ask(self, method: str, path: str, **options: Any) -> Any:
         def attempt() -> httpx.Response:
-            return _raise_if_passing(self._api.request(method, path, **options))
+            return _raise_if_transient(self._api.request(method, path, **options))
 
         what = f"{method} {self.address.join(path)}"
         response = self._with_retries(attempt, what)
@@ -167,21 +160,23 @@ class Platform:
             raise MumuError(f"{what} sent no JSON. Is this the address of a Codabench server?") from error
 
     def _with_retries(self, attempt: Callable[[], T], what: str) -> T:
-        failures = 0
-        while True:
+        def once() -> T:
             try:
                 return attempt()
             except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.TooManyRedirects) as error:
                 raise MumuError(f"{what} failed: Codabench gave a link that leads nowhere.") from error
-            except (httpx.RequestError, TransientError) as error:
-                reason = str(error).rstrip(".") or type(error).__name__
-                if failures >= self._retries:
-                    raise MumuError(f"{what} failed: {reason}. Run the command again to resume.") from error
-                asked_for = error.wait_s if isinstance(error, TransientError) else None
-                wait_s = min(2**failures / 2 if asked_for is None else asked_for, _LONGEST_WAIT_S)
-                logger.info("%s failed (%s). Trying again in %.1f s.", what, reason, wait_s)
-                sleep(wait_s)
-                failures += 1
+            except httpx.RequestError as error:
+                raise TransientError(str(error).rstrip(".") or type(error).__name__) from error
+
+        def announce(error: TransientError, wait_s: float) -> None:
+            if wait_s > _LONGEST_WAIT_S:
+                raise TransientError(f"{error}, and the server asks for a wait of {wait_s / 60:,.0f} minutes")
+            logger.info("%s failed (%s). Trying again in %.1f s.", what, error, wait_s)
+
+        try:
+            return with_retries(once, self._retries, announce)
+        except TransientError as error:
+            raise MumuError(f"{what} failed: {error}. Run the command again to resume.") from error
 
 
 def _authorization(token: str) -> dict[str, str]:
@@ -191,20 +186,10 @@ def _authorization(token: str) -> dict[str, str]:
     return {"Authorization": f"Token {token}"}
 
 
-def _raise_if_passing(response: httpx.Response) -> httpx.Response:
-    if response.status_code in _PASSING_STATUSES:
-        raise TransientError(f"status {response.status_code}", _retry_after(response))
+def _raise_if_transient(response: httpx.Response) -> httpx.Response:
+    if response.status_code in _TRANSIENT_STATUSES:
+        raise TransientError(f"status {response.status_code}", retry_after_s(response.headers))
     return response
-
-
-def _retry_after(response: httpx.Response) -> float | None:
-    value = response.headers.get("Retry-After", "").strip()
-    if value.isdecimal():
-        return int(value)
-    try:
-        return max(0, email.utils.parsedate_to_datetime(value).timestamp() - time())
-    except ValueError:
-        return None
 
 
 def _advice(response: httpx.Response) -> str:

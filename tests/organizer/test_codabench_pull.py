@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +21,7 @@ def api():
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr("mumu.codabench.client.sleep", seconds.append)
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=seconds.append))
     return seconds
 
 
@@ -97,7 +98,10 @@ def test_passing_failures_are_retried_with_growing_waits(api, pull, waits, tmp_p
     api.faults[LIST] = [(429, {}, {"Retry-After": "7"}), (502, b"<html>", {}), DROP]
     api.storage.faults["/1.zip"] = [CUT, (503, b"", {"Retry-After": "Mon, 01 Jan 2001 00:00:00 GMT"})]
     assert pull().failed == {}
-    assert waits == [7, 1, 2, 0.5, 0]
+    assert waits[0] == 7
+    assert [0.5 <= wait / most <= 1 for wait, most in zip(waits[1:], (1, 2, 0.5, 1), strict=True)] == [
+        True
+    ] * 4
     assert (tmp_path / "1.zip").read_bytes() == content_of(1)
 
 
@@ -150,6 +154,7 @@ def test_one_folder_holds_one_phase(pull):
         ({}, [(200, b"<html>", {})], "sent no JSON"),
         ({}, [(200, [{"id": "../x"}], {})], "list of submissions"),
         ({}, [(500, b"", {})] * 4, "status 500"),
+        ({}, [(429, b"", {"Retry-After": "7200"})], "a wait of 120 minutes"),
     ],
 )
 def test_lasting_failures_are_explained(api, pull, tmp_path, options, faults, message):
