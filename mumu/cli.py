@@ -2,13 +2,14 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
 import typer
 
 from mumu.console import note, say, show_notices, tolerate_any_text
-from mumu_scoring.common.errors import NOT_TO_BLAME, MumuError, OrganizerError
+from mumu_scoring.common.errors import NOT_TO_BLAME, MumuError, OrganizerError, explain_fault, machine_fault
 from mumu_scoring.version import __version__
 
 # Only the module of the command that was called is imported, so that each starts at once.
@@ -57,6 +58,16 @@ def run(arguments: Sequence[str]) -> None:
         raise typer.Exit(status)
 
 
+def _fail(error: BaseException) -> NoReturn:
+    if not (isinstance(error, MumuError | OSError) or machine_fault(error)):
+        note("".join(traceback.format_exception(error)))
+    # The libraries for models raise OSError with a sentence of their own.
+    note(f"Error: {error if isinstance(error, OSError) and not error.strerror else explain_fault(error)}")
+    if isinstance(error, OrganizerError):
+        note(NOT_TO_BLAME)
+    sys.exit(error.exit_status if isinstance(error, MumuError) else MumuError.exit_status)
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 for success, 1 for a failed submission or verdict, 2 for any other fault."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -64,12 +75,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     show_notices()
     try:
         _build_app(arguments[0] if arguments else None)(arguments, prog_name="mumu")
-    except MumuError as error:
-        note(f"Error: {error}")
-        if isinstance(error, OrganizerError):
-            note(NOT_TO_BLAME)
-        sys.exit(error.exit_status)
-    except OSError as error:
-        note(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "."))
-        sys.exit(MumuError.exit_status)
+    except SystemExit as stop:
+        # Typer exits with 1 on a closed pipe and on any EOFError.
+        if stop.code == 1 and not isinstance(stop.__context__, typer.Exit):
+            _fail(getattr(stop.__context__, "__cause__", None) or stop.__context__ or stop)
+        raise
+    except Exception as error:
+        _fail(error)
     sys.exit(0)

@@ -1,20 +1,30 @@
 """What the kit's two scripts share. Importing it checks that the kit can run."""
 
 import importlib.util
+import logging
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 KIT = Path(__file__).resolve().parent
 
-if sys.version_info < (3, 11):  # noqa: UP036 (the kit is downloaded, so no installer has checked this)
-    sys.exit("The kit needs Python 3.11 or newer.")
-for _module in ("msgspec", "numpy", "psutil", "regex", "ruamel", "yaml"):
-    if importlib.util.find_spec(_module) is None:
-        sys.exit(f'The package {_module} is missing. Run: pip install -r "{KIT / "requirements.txt"}"')
 
-from mumu_scoring.common.errors import MumuError  # noqa: E402
+def stop(message: object, status: int = 2) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+if sys.version_info < (3, 11):  # noqa: UP036 (the kit is downloaded, so no installer has checked this)
+    stop("The kit needs Python 3.11 or newer.")
+for _module in ("filelock", "msgspec", "numpy", "PIL", "psutil", "regex", "ruamel", "yaml"):
+    if importlib.util.find_spec(_module) is None:
+        stop(f'The package {_module} is missing. Run: pip install -r "{KIT / "requirements.txt"}"')
+if not (KIT / "mumu_scoring").is_dir():  # In MUMU's repository, the shared code lies beside the kit.
+    sys.path += [str(KIT.parent / "scoring_program"), str(KIT.parent / "ingestion_program")]
+
+from mumu_scoring.common.errors import MumuError, explain_fault, machine_fault  # noqa: E402
 from mumu_scoring.common.images import find_images  # noqa: E402
 from mumu_scoring.common.textfiles import read_text  # noqa: E402
 from mumu_scoring.rules import Rules, load_rules  # noqa: E402
@@ -53,10 +63,15 @@ def images_of(folder: Path) -> dict[str, Path]:
 
 
 def run(main: Callable[[], int]) -> NoReturn:
-    """Exit with 0 for a valid submission, 1 for an invalid one and 2 for a wrong call."""
+    """Exit with 0 for a valid submission, 1 for an invalid one and 2 for any other fault."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    notices = logging.getLogger("mumu_scoring")
+    notices.setLevel(logging.INFO)
+    notices.addHandler(logging.StreamHandler())
+    notices.propagate = False
     try:
         sys.exit(main())
-    except (MumuError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(getattr(error, "exit_status", MumuError.exit_status))
+    except Exception as error:
+        if not (isinstance(error, MumuError | OSError) or machine_fault(error)):
+            traceback.print_exc()
+        stop(explain_fault(error), getattr(error, "exit_status", MumuError.exit_status))

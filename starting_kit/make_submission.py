@@ -2,32 +2,55 @@
 
 import argparse
 import json
-import os
 import sys
 import time
 import traceback
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import kit
 
 from mumu_ingestion import RunError, profile_package
 from mumu_ingestion.child.loading import load_predictor
 from mumu_ingestion.child.worker import plain
-from mumu_scoring import MumuError, Rules, SubmissionError, validate_submission
-from mumu_scoring.common.atomic import atomic_file
-from mumu_scoring.predictions import SCHEMA_VERSION
+from mumu_scoring import MumuError, Prediction, Rules, SubmissionError, Tags, validate_submission
+from mumu_scoring.common.archives import write_zip
+from mumu_scoring.common.errors import machine_fault
+from mumu_scoring.common.files import file_stamp, is_concealed, value_digest, walk_files
+from mumu_scoring.common.images import open_image
+from mumu_scoring.common.outputs import FileKind, claim_output
+from mumu_scoring.predictions import SCHEMA_VERSION, ModelInfo, write_predictions
 from mumu_scoring.submission.checks import prediction_faults
 from mumu_scoring.submission.findings import Findings
 from mumu_scoring.submission.layout import check_layout
 from mumu_scoring.submission.package import PREDICTIONS_FILE, Package
-from mumu_scoring.submission.shapes import check_header
+from mumu_scoring.submission.predicting import (
+    check_unreadable,
+    finished_predictions,
+    missing_images,
+    predict_into,
+)
+from mumu_scoring.submission.shapes import check_header, salvage_prediction
 from mumu_scoring.text_rules import shorten_caption
 
 FIGURES = ("parameters_m", "gflops_224", "peak_memory_gb")
 MEASURED_IMAGES = 8
 SECONDS_BETWEEN_LINES = 10
+ZIP_COMMENT = "Packed by MUMU's starting kit"
+
+
+def is_own_zip(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive, archive.open(PREDICTIONS_FILE) as predictions:
+        # The first release wrote no comment, and ended its first line so.
+        released = predictions.readline(1000).endswith(b'}, "predictions": [\n')
+        return released or archive.comment == ZIP_COMMENT.encode()
+
+
+SUBMISSION = FileKind("submission from the kit", is_own_zip)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,30 +60,32 @@ def parse_arguments() -> argparse.Namespace:
         "--images", type=Path, required=True, help="a phase's download, or any folder of images"
     )
     parser.add_argument("--out", type=Path, default=Path("submission.zip"), help="default: submission.zip")
+    parser.add_argument(
+        "--batch-size", type=int, default=8, help="images for each call of predict_batch(); default: 8"
+    )
+    parser.add_argument(
+        "--allow-unreadable", action="store_true", help="give an unreadable image an empty prediction"
+    )
     for figure in FIGURES:
         parser.add_argument(
             f"--{figure.replace('_', '-')}", type=float, help="declare it instead of measuring"
         )
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.batch_size < 1:
+        parser.error("--batch-size must be 1 or more.")
+    return options
 
 
 def package_files(package: Path, out: Path, images: Path) -> dict[str, Path]:
     """What goes into the ZIP beside the predictions: no caches, environments, test images or earlier ZIPs."""
-    files = {}
-    for parent, folders, names in os.walk(package, followlinks=True):
-        folders[:] = [name for name in folders if is_wanted_folder(Path(parent, name), images)]
-        for path in (Path(parent, name) for name in names if not name.startswith(".")):
-            earlier_output = path.parent == package and (
-                path.name == PREDICTIONS_FILE or path.suffix == ".zip"
-            )
-            if path != out and not earlier_output:
-                files[path.relative_to(package).as_posix()] = path
-    return dict(sorted(files.items()))
 
+    def is_left_out(name: str) -> bool:
+        path = package / name
+        earlier_output = "/" not in name and (name == PREDICTIONS_FILE or path.suffix == ".zip")
+        is_environment = (path / "pyvenv.cfg").exists()
+        return earlier_output or is_environment or is_concealed(name) or path.resolve() in (out, images)
 
-def is_wanted_folder(folder: Path, images: Path) -> bool:
-    litter = folder.name.startswith(".") or folder.name in ("__pycache__", "__MACOSX")
-    return not litter and folder.resolve() != images and not (folder / "pyvenv.cfg").exists()
+    return {name: package / name for name in walk_files(package, skip=is_left_out)}
 
 
 def stop_on_faults(findings: Findings) -> None:
@@ -75,13 +100,15 @@ def check_files(files: dict[str, Path]) -> None:
     stop_on_faults(findings)
 
 
-def model_info(predictor: Any, package: Path, images: list[Path], given: dict[str, float]) -> dict[str, Any]:
+def model_info(
+    predictor: Any, package: Path, images: Iterator[Path], given: dict[str, float]
+) -> dict[str, Any]:
     flags = ", ".join(f"--{figure.replace('_', '-')}" for figure in FIGURES)
     if len(given) == len(FIGURES):
         found, source = {}, "your flags"
     elif "torch" in sys.modules:
         try:
-            profile = profile_package(package, images[:MEASURED_IMAGES])
+            profile = profile_package(package, list(islice(images, MEASURED_IMAGES)))
         except RunError as error:
             raise SubmissionError(f"{error}\nMend that, or declare the figures with {flags}.") from error
         found, source = {figure: getattr(profile, figure) for figure in FIGURES}, f"a run on {profile.device}"
@@ -95,51 +122,91 @@ def model_info(predictor: Any, package: Path, images: list[Path], given: dict[st
     return figures
 
 
-def predict(predictor: Any, image_id: str, path: Path, rules: Rules) -> tuple[dict[str, Any], bool]:
-    """One checked prediction, and whether its caption had to be shortened."""
+def checked_model_info(figures: dict[str, Any], rules: Rules) -> ModelInfo:
+    findings = Findings()
+    header = {"schema_version": SCHEMA_VERSION, "model_info": figures, "predictions": []}
+    info = check_header(header, rules.limits, findings)
+    stop_on_faults(findings)
+    assert info is not None
+    return info
+
+
+@contextmanager
+def blaming_predictor(message: str) -> Iterator[None]:
     try:
-        answer = json.loads(json.dumps(predictor.predict(str(path)), default=plain))
+        yield
     except Exception as error:
+        if cause := machine_fault(error):
+            raise MumuError(f"{message} {cause}") from error
         traceback.print_exc()
-        raise SubmissionError(f"predict() failed on {path}.") from error
-    if not isinstance(answer, dict):
-        raise SubmissionError(f"predict() must return a dict with tags, detections and caption, for {path}.")
-    prediction = answer | {"image_id": image_id}
-    caption = prediction.get("caption")
-    if isinstance(caption, str):
-        limits = rules.limits
-        prediction["caption"] = shorten_caption(caption, limits.caption_tokens, limits.caption_characters)
-    if faults := prediction_faults(prediction, rules):
-        raise SubmissionError("\n".join((f"predict() broke the rules on {path}:", *faults)))
-    return prediction, isinstance(caption, str) and prediction["caption"] != " ".join(caption.split())
+        raise SubmissionError(message) from error
 
 
-def write_predictions(
-    file: IO[bytes], header: dict[str, Any], predictor: Any, images: dict[str, Path], rules: Rules
-) -> None:
-    file.write(json.dumps(header)[:-1].encode() + b', "predictions": [\n')
-    shortened, last_line = 0, time.monotonic()
-    for done, (image_id, path) in enumerate(images.items()):
-        prediction, was_long = predict(predictor, image_id, path, rules)
-        shortened += was_long
-        file.write(b",\n" * bool(done) + json.dumps(prediction, separators=(",", ":")).encode())
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            print(f"Predicted {done + 1:,} of {len(images):,} images.", flush=True)
-    file.write(b"\n]}\n")
-    if shortened:
-        print(
-            f"Shortened {shortened:,} caption(s) to the limits. Do that in predict(), so that a rerun agrees."
-        )
-
-
-def load(package: Path) -> Any:
-    sys.dont_write_bytecode = True
+def checked_image(path: Path) -> Path:
     try:
-        return load_predictor(package, None)
-    except Exception as error:
-        traceback.print_exc()
-        raise SubmissionError(f"The predictor in {package} could not be loaded.") from error
+        with open_image(path) as image:
+            image.load()
+    except Exception as error:  # Pillow's decoders raise more than OSError.
+        raise MumuError(f"Cannot read the image {path}: {error}.") from error
+    return path
+
+
+def readable(images: dict[str, Path]) -> Iterator[Path]:
+    for path in images.values():
+        with suppress(MumuError):
+            yield checked_image(path)
+
+
+class Runner:
+    """Calls the predictor, and checks each answer at once."""
+
+    def __init__(self, predictor: Any, rules: Rules) -> None:
+        self.predictor, self.rules = predictor, rules
+        self.findings, self.last_line = Findings(), time.monotonic()
+        self.batches = callable(getattr(predictor, "predict_batch", None))
+
+    def predict(self, batch: dict[str, Path]) -> Iterator[Prediction]:
+        paths = list(map(str, batch.values()))
+        call = "predict_batch()" if self.batches else "predict()"
+        with blaming_predictor(f"{call} failed on {', '.join(paths)}. The predictions so far are kept."):
+            given = (
+                self.predictor.predict_batch(paths) if self.batches else map(self.predictor.predict, paths)
+            )
+            answers = json.loads(json.dumps(list(given), default=plain))
+        if len(answers) != len(paths) or not all(isinstance(answer, dict) for answer in answers):
+            raise SubmissionError(f"{call} must give each image a dict with tags, detections and caption.")
+        for (image_id, path), answer in zip(batch.items(), answers, strict=True):
+            if isinstance(caption := answer.get("caption"), str):
+                limits = self.rules.limits
+                answer["caption"] = shorten_caption(caption, limits.caption_tokens, limits.caption_characters)
+                if answer["caption"] != " ".join(caption.split()):
+                    advice = "Do that in predict(), so that a rerun agrees."
+                    self.findings.warn("shortened", f"Shortened the caption of {path.name}.", advice)
+            answer["image_id"] = image_id
+            if faults := prediction_faults(answer, self.rules):
+                raise SubmissionError("\n".join((f"{call} broke the rules on {path}:", *faults)))
+            yield salvage_prediction(answer, path.name, self.findings)[0]
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
+            self.last_line = time.monotonic()
+            print(f"{stage}: {done:,} of {total:,}", flush=True)
+
+
+def predict_all(runner: Runner, images: dict[str, Path], journal: Path, options: Any) -> Iterator[Prediction]:
+    problems = predict_into(
+        journal,
+        missing_images(journal, images),
+        checked_image,
+        runner.predict,
+        batch_size=options.batch_size if runner.batches else 1,
+        progress=runner.report,
+    )
+    for warning in runner.findings.warnings.values():
+        print(f"Warning: {warning}")
+    check_unreadable(list(problems), len(images), options.allow_unreadable)
+    empty = (Prediction(image_id, Tags([], [], []), [], "Image.") for image_id in problems)
+    return chain(finished_predictions(journal, images), empty)
 
 
 def main() -> int:
@@ -154,27 +221,22 @@ def main() -> int:
     files = package_files(package, out, folder)
     check_files(files)
 
-    predictor = load(package)
-    given = {figure: getattr(options, figure) for figure in FIGURES if getattr(options, figure) is not None}
-    header = {
-        "schema_version": SCHEMA_VERSION,
-        "model_info": model_info(predictor, package, list(images.values()), given),
-    }
-    findings = Findings()
-    check_header({**header, "predictions": []}, rules.limits, findings)
-    stop_on_faults(findings)
-
-    with atomic_file(out) as scratch:
-        with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            for name, path in files.items():
-                archive.write(path, name)
-            with archive.open(PREDICTIONS_FILE, "w", force_zip64=True) as file:
-                write_predictions(file, header, predictor, images, rules)
-        validation = validate_submission(scratch, image_ids=list(images), rules=rules)
-        if not validation.ok:
-            kept = out.with_name(f"{out.stem}-rejected.zip")
-            scratch.replace(kept)
-            raise SubmissionError(f"{validation.report()}\nThe predictions are kept in {kept}.")
+    with claim_output(out, SUBMISSION, [package, folder]) as output:
+        sys.dont_write_bytecode = True
+        with blaming_predictor(f"The predictor in {package} could not be loaded."):
+            predictor = load_predictor(package, None)
+        given = {name: getattr(options, name) for name in FIGURES if getattr(options, name) is not None}
+        info = checked_model_info(model_info(predictor, package, readable(images), given), rules)
+        # Predictions are resumed only for the same model and code.
+        stamps = [file_stamp(path) for path in files.values() if path.suffix != ".md"]
+        journal = output.work_folder / value_digest([stamps, rules])[:16]
+        predictions = predict_all(Runner(predictor, rules), images, journal, options)
+        write_predictions(journal / PREDICTIONS_FILE, info, predictions)
+        with output.replacing() as scratch:
+            write_zip(scratch, files | {PREDICTIONS_FILE: journal / PREDICTIONS_FILE}, comment=ZIP_COMMENT)
+            validation = validate_submission(scratch, image_ids=list(images), rules=rules)
+            if not validation.ok:
+                raise SubmissionError(f"{validation.report()}\nThe predictions are kept in {journal}.")
     print(validation.report())
     phases = [path.stem for path in kit.KIT.glob("image_ids/*.txt") if set(kit.read_ids(path)) == set(images)]
     use = f"Upload it to the {phases[0]} phase." if phases else "For an upload, use all of a phase's images."

@@ -42,7 +42,8 @@ def validate(
     changes: list[str] = []
     if out is not None:
         try:
-            changes, submission = mend_submission(submission, out, chosen_rules, image_ids), out
+            changes = mend_submission(submission, out, chosen_rules, image_ids, [rules])
+            submission = out
         except SubmissionError:
             note(f"--fix cannot mend a submission with these faults, so it did not write {out}.")
     validation = validate_submission(submission, image_ids=image_ids, rules=chosen_rules)

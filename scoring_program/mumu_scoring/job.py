@@ -2,7 +2,6 @@
 
 import logging
 import time
-import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
+from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError, explain_fault
 from mumu_scoring.common.images import find_images
+from mumu_scoring.common.outputs import claim_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.metrics.matching import UNKNOWN, label_categories
 from mumu_scoring.reference.stored import Reference, checked_skip, load_reference
-from mumu_scoring.report.files import clear_results, write_failure, write_result
+from mumu_scoring.report.files import RESULTS, clear_results, write_failure, write_result
 from mumu_scoring.report.gallery import check_gallery_images, gallery
 from mumu_scoring.scoring import Engine, Result, score_validated
 from mumu_scoring.submission.columns import Submission
@@ -39,7 +39,8 @@ def run_scoring(
 ) -> Result:
     """Validate, score and write the results. A failure leaves a page that explains it, and no scores.json."""
     deadline = None if time_limit_s is None else time.monotonic() + time_limit_s
-    with organizer_faults(out):
+    inputs = submission_path, reference_folder, image_folder
+    with claim_output(out, RESULTS, inputs), organizer_faults(out):
         clear_results(out)
         checked_skip(skip)
         reference = load_reference(reference_folder)
@@ -84,24 +85,11 @@ def organizer_faults(out: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, MumuError) and not isinstance(error, OrganizerError):
             raise
-        message = _safe_message(error)
+        message = explain_fault(error)
         with suppress(OSError):
             clear_results(out)
             write_failure(out, failure=message)
         raise OrganizerError(message) from None
-
-
-def _safe_message(error: Exception) -> str:
-    if isinstance(error, OrganizerError):
-        return str(error)
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror + (f": {error.filename}" if error.filename else ".")
-    if isinstance(error, MemoryError):
-        return "This machine ran out of memory."
-    # An unforeseen error's own text can quote a secret label, so only its kind and place are told.
-    frames = traceback.extract_tb(error.__traceback__)[-4:]
-    places = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
-    return f"The scorer failed with {type(error).__name__} at {places}. Please report this as a bug in MUMU."
 
 
 def _unknown_labels(submission: Submission, reference: Reference) -> list[str]:

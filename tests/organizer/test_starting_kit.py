@@ -89,7 +89,7 @@ def test_the_validator_rejects_another_phases_upload(python, kit):
 
 
 def test_a_missing_install_is_named(kit):
-    assert "pip install -r" in run(sys.executable, "-S", "validate.py", "x.zip", cwd=kit, status=1).stderr
+    assert "pip install -r" in run(sys.executable, "-S", "validate.py", "x.zip", cwd=kit, status=2).stderr
 
 
 def test_numpy_values_long_captions_and_litter_are_handled(python, kit):
@@ -97,7 +97,7 @@ def test_numpy_values_long_captions_and_litter_are_handled(python, kit):
     for litter in (".env", "venv/pyvenv.cfg", "__pycache__/x.pyc", "predictions.json", "old.zip"):
         (kit / "template" / litter).parent.mkdir(exist_ok=True)
         (kit / "template" / litter).write_text("litter")
-    assert "Shortened 4 caption(s)" in pack(python, kit, *FIGURES).stdout
+    assert "1 more like this. Do that in predict()" in pack(python, kit, *FIGURES).stdout
     files = read_zip(kit / "submission.zip")
     assert b"litter" not in files.values()
     assert json.loads(files["predictions.json"])["predictions"][0]["detections"][0]["bbox_xyxy"] == [

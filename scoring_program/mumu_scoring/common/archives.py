@@ -1,10 +1,9 @@
 """Writing ZIP files that are the same bytes for the same content."""
 
 import io
-import shutil
 import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -34,9 +33,14 @@ def size_of(content: Content) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
+def _chunks(content: Content) -> Iterator[bytes]:
+    with open_content(content) as source:
+        yield from iter(lambda: source.read(1 << 20), b"")
+
+
 def write_zip(
     target: Path | IO[bytes],
-    files: Mapping[str, Content],
+    files: Mapping[str, Content | Iterator[bytes]],
     progress: Progress = no_progress,
     *,
     comment: str = "",
@@ -48,11 +52,13 @@ def write_zip(
             entry = zipfile.ZipInfo(name, _EARLIEST_ZIP_DATE)
             entry.create_system = _UNIX
             entry.external_attr = (stat.S_IFREG | 0o644) << 16
-            entry.file_size = size_of(files[name])  # Decides on ZIP64.
+            content = files[name]
+            # This decides on ZIP64, which a stream of unknown length may need.
+            entry.file_size = size_of(content) if isinstance(content, Content) else zipfile.ZIP64_LIMIT
             if PurePosixPath(name).suffix.lower() not in _STORED_SUFFIXES:
                 entry.compress_type = zipfile.ZIP_DEFLATED
-            with open_content(files[name]) as source, archive.open(entry, "w") as destination:
-                shutil.copyfileobj(source, destination, 1 << 20)
+            with archive.open(entry, "w") as destination:
+                destination.writelines(_chunks(content) if isinstance(content, Content) else content)
             progress("Writing the ZIP", done, len(files))
 
 

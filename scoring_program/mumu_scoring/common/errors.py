@@ -3,12 +3,14 @@
 import errno
 import importlib
 import os
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
 NOT_TO_BLAME = "The submission is not to blame."
+REPORT_BUG = "Please report this as a bug."
 
 _MOST_NAMED = 20
 _STORAGE_ADVICE = {
@@ -64,6 +66,17 @@ def machine_fault(error: BaseException | None) -> str | None:
                 return f"{os.strerror(number)}. {advice}"
         error = error.__cause__ or error.__context__
     return None
+
+
+def explain_fault(error: BaseException) -> str:
+    """Any error in one line. An unforeseen one's own text can quote a secret label, so it is left out."""
+    if isinstance(error, MumuError | ImportError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror + (f": {error.filename}" if error.filename else ".")
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    places = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return machine_fault(error) or f"MUMU failed with {type(error).__name__} at {places}. {REPORT_BUG}"
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mumu_scoring.common.atomic import write_json, write_text
+from mumu_scoring.common.outputs import SharedFolderKind, head_has, json_has
 from mumu_scoring.html import render_page
 from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.reference.stored import Reference
@@ -18,12 +19,26 @@ SCORES_FILE = "scores.json"
 DETAILS_FILE = "details.json"
 PAGE_FILE = "detailed_results.html"
 
+_PAGE_TITLES = ("MUMU results", "The submission was rejected", "Scoring failed")
 _TEMPLATES = Path(__file__).parent
+
+
+def _holds_results(folder: Path) -> bool:
+    """Each file is judged alone, since a failed run leaves only its page."""
+    tests = {
+        SCORES_FILE: lambda path: json_has(path, "efficiency", "gflops_224"),
+        DETAILS_FILE: lambda path: json_has(path, "format_version", "scores", "signature"),
+        PAGE_FILE: lambda path: any(head_has(path, f"<title>{title}</title>") for title in _PAGE_TITLES),
+    }
+    return all(test(folder / name) for name, test in tests.items() if (folder / name).exists())
+
+
+RESULTS = SharedFolderKind("scores", _holds_results, (SCORES_FILE, DETAILS_FILE, PAGE_FILE))
 
 
 def clear_results(folder: Path) -> None:
     """Remove an earlier run's files, which a failed run must not seem to have written."""
-    for name in (SCORES_FILE, DETAILS_FILE, PAGE_FILE):
+    for name in RESULTS.members:
         (folder / name).unlink(missing_ok=True)
 
 

@@ -2,34 +2,62 @@
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.archives import write_zip
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FileKind, Inputs, write_output
 from mumu_scoring.rules import NAMESPACES, Rules
 from mumu_scoring.submission.checks import intended_tag
 from mumu_scoring.submission.document import Document, parse_exactly, read_document
 from mumu_scoring.submission.findings import Findings, Rejected, place, quoted
 from mumu_scoring.submission.identifiers import IdGuesser
 from mumu_scoring.submission.layout import check_layout, outer_folder
-from mumu_scoring.submission.package import Package, open_package
+from mumu_scoring.submission.package import PREDICTIONS_FILE, Package, open_package
 from mumu_scoring.submission.shapes import check_header
 from mumu_scoring.submission.validation import check_record_size
 from mumu_scoring.text_rules import CONTROL, LINE_BREAK, caption_tokens, shorten_caption
 
+# A mended copy is known by these. JSON has no comments, but no usual writer ends a file like this.
+_ZIP_COMMENT = "Mended by mumu validate --fix"
+_JSON_END = b"\n] }\n"
+
+
+def _is_mended_copy(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            file.seek(-len(_JSON_END), os.SEEK_END)
+            return file.read() == _JSON_END
+    with zipfile.ZipFile(path) as archive:
+        # The first release wrote no comment, and gave every entry this date, version and mode.
+        marks = {
+            (entry.date_time[0], entry.extract_version, entry.external_attr) for entry in archive.infolist()
+        }
+        released = (
+            marks == {(1980, zipfile.ZIP64_VERSION, 0o600 << 16)} and PREDICTIONS_FILE in archive.namelist()
+        )
+        return released or archive.comment == _ZIP_COMMENT.encode()
+
+
+MENDED_COPY = FileKind("mended copy", _is_mended_copy)
+
 
 def mend_submission(
-    path: Path, out: Path, rules: Rules, image_ids: Collection[str] | None = None
+    path: Path, out: Path, rules: Rules, image_ids: Collection[str] | None = None, inputs: Inputs = ()
 ) -> list[str]:
     """Write a mended copy to `out`, a .zip or a .json, and return a line for each change."""
     if out.resolve().is_relative_to(path.resolve()):
         raise MumuError(f"--out must lie outside {path}, so that the original stays as it is.")
     findings = Findings()
     mender = _Mender(rules, image_ids)
-    with open_package(path, rules.upload, findings) as package:
+    with (
+        write_output(out, MENDED_COPY, [path, *inputs]) as scratch,
+        open_package(path, rules.upload, findings) as package,
+    ):
         as_zip = out.suffix.lower() == ".zip"
         if as_zip and package.bare:
             raise MumuError(f"{path} holds only predictions, so --out must be a .json file.")
@@ -43,12 +71,11 @@ def mend_submission(
             check_header(header, rules.limits, findings)
         if findings.faults:
             raise Rejected(list(findings.faults.values()))
-        with atomic_file(out) as scratch:
-            if as_zip:
-                mender.write_zip(scratch, package, name, mender.file(header, document))
-            else:
-                with scratch.open("wb") as file:
-                    file.writelines(mender.file(header, document))
+        if as_zip:
+            mender.write_zip(scratch, package, name, mender.file(header, document))
+        else:
+            with scratch.open("wb") as file:
+                file.writelines(mender.file(header, document))
     return mender.changes
 
 
@@ -76,10 +103,8 @@ class _Mender:
             root = ""
         if root:
             self.changes.append(f"Moved the files out of the outer folder {quoted(root)}.")
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            for name in package.files:
-                with archive.open(name.removeprefix(root), "w", force_zip64=True) as entry:
-                    entry.writelines(predictions if name == predictions_name else package.chunks(name))
+        files = {name: package.chunks(name) for name in package.files} | {predictions_name: predictions}
+        write_zip(path, {name.removeprefix(root): files[name] for name in files}, comment=_ZIP_COMMENT)
 
     def file(self, header: dict[str, Any], document: Document) -> Iterator[bytes]:
         fields = [
@@ -98,7 +123,7 @@ class _Mender:
                 continue
             yield (b",\n" if written else b"\n") + text
             written.add(digest)
-        yield b"\n]}\n"
+        yield _JSON_END
 
     def _record(self, text: bytes, position: int) -> bytes:
         findings = Findings()

@@ -11,6 +11,7 @@ from mumu_scoring.rules import NAMESPACES, Limits, Rules
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.document import NOT_FINITE
 from mumu_scoring.submission.findings import EXAMPLES_KEPT, FIX, Findings, place, quoted
+from mumu_scoring.submission.language import seems_foreign
 from mumu_scoring.submission.shapes import salvage_prediction
 
 
@@ -82,7 +83,8 @@ def _check_caption(caption: str, where: str, limits: Limits, findings: Findings)
     elif control := text_rules.CONTROL.search(caption):
         example = f"{where}: caption holds the control character U+{ord(control[0]):04X}."
         findings.fault("caption_control", example, f"{FIX} turns them into spaces.")
-    tokens = len(text_rules.caption_tokens(caption))
+    words = text_rules.caption_tokens(caption)
+    tokens = len(words)
     if tokens == 0:
         findings.fault(
             "caption_empty", f"{where}: caption {quoted(caption)} is empty.", "Each needs at least a word."
@@ -96,6 +98,9 @@ def _check_caption(caption: str, where: str, limits: Limits, findings: Findings)
     elif not caption.isascii() and _is_mostly_another_script(caption):
         example = f"{where}: caption {quoted(caption)} is mostly in another script."
         findings.warn("caption_script", example, "It is compared with English references.")
+    elif seems_foreign(words):
+        example = f"{where}: caption {quoted(caption)} does not look English."
+        findings.warn("caption_language", example, "Captions must be English, as their references are.")
 
 
 def _is_mostly_another_script(caption: str) -> bool:

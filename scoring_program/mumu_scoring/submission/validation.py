@@ -9,12 +9,13 @@ import msgspec
 from mumu_scoring.predictions import Prediction
 from mumu_scoring.rules import Rules, UploadLimits, load_rules
 from mumu_scoring.submission.checks import check_contents
+from mumu_scoring.submission.collapse import collapse_warnings
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.document import Document, parse_exactly, read_document, too_deep
 from mumu_scoring.submission.findings import Finding, Findings, Rejected, Unreadable, place
 from mumu_scoring.submission.identifiers import check_image_ids
-from mumu_scoring.submission.layout import check_layout
-from mumu_scoring.submission.package import MB, PREDICTIONS_FILE, open_package
+from mumu_scoring.submission.layout import WEIGHT_SUFFIXES, check_layout
+from mumu_scoring.submission.package import GB, MB, PREDICTIONS_FILE, Package, open_package
 from mumu_scoring.submission.shapes import check_header, salvage_prediction
 
 _DECODER = msgspec.json.Decoder(Prediction)
@@ -64,6 +65,7 @@ def validate_submission(
     submission = None
     try:
         with open_package(Path(path), rules.upload, findings) as package:
+            _check_upload_size(Path(path), package, findings)
             name = check_layout(package, findings)
             if name is not None:
                 document = read_document(package, name, rules.upload, findings)
@@ -81,6 +83,15 @@ def read_submission(
     return validate_submission(path, image_ids=image_ids, rules=rules).accepted()
 
 
+def _check_upload_size(path: Path, package: Package, findings: Findings) -> None:
+    """In a folder, only what will not shrink in a ZIP is counted: the weights."""
+    weights = (name for name in package.files if name.lower().endswith(WEIGHT_SUFFIXES))
+    size = path.stat().st_size if package.archive else sum(map(package.size, weights))
+    if size > GB:
+        example = f"The upload has {size / GB:.2f} GB, and uploads over 1 GB can hang on Codabench."
+        findings.warn("large_upload", example, "Store the weights in 16 bits, and leave checkpoints out.")
+
+
 def _check_document(
     document: Document, image_ids: Collection[str] | None, rules: Rules, findings: Findings
 ) -> Submission | None:
@@ -96,6 +107,8 @@ def _check_document(
     document.records = None  # Frees the file's bytes before the array checks need room.
     check_image_ids(given_ids, image_ids, findings)
     check_contents(submission, rules, findings)
+    if not findings.faults:
+        findings.warnings |= {warning.kind: warning for warning in collapse_warnings(submission)}
     return submission
 
 
