@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from mumu_scoring.common.degradations import eight_bit_rgb
+from mumu_scoring.common.images import open_image
 
 # The name holds the format version. A release that hashes otherwise reads the images again.
 FINGERPRINTS_FILE = "fingerprints-1.bin"
@@ -70,7 +71,7 @@ def take_fingerprint(path: str) -> Fingerprint | str:
     """Decode an image to its end. Returns the reason if that fails."""
     try:
         stamp, content = file_stamp(path), Path(path).read_bytes()
-        with Image.open(io.BytesIO(content)) as image:
+        with open_image(io.BytesIO(content)) as image:
             reduced = image.size, image.draft("L", (2 * _SIDE, 2 * _SIDE))
             grey = image if image.mode == "L" else eight_bit_rgb(image).convert("L")
             small = grey.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, reduced[1] and reduced[1][1])

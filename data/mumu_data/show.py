@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mumu_data.counts import LabelCounts
-from mumu_scoring.common.atomic import write_text
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FileKind, head_has, write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.html import render_page, thumbnail_uri
@@ -15,6 +15,7 @@ from mumu_scoring.rules import NAMESPACES, Rules
 from mumu_scoring.split import Record, Split
 from mumu_scoring.text_rules import normalize_label
 
+_PAGE = FileKind("page of a split", lambda path: head_has(path, "<!doctype html>", "<title>Split: "))
 _CATEGORIES_OPEN = 15
 _CATEGORIES_LISTED = 2000
 
@@ -30,6 +31,11 @@ def write_page(
     progress: Progress = no_progress,
 ) -> None:
     """With a `label`, the samples are images that have this tag or category."""
+    with write_output(out, _PAGE) as scratch:
+        scratch.write_text(_page(split, rules, samples, seed, label, progress), encoding="utf-8")
+
+
+def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None, progress: Progress) -> str:
     known = [
         *(normalize_label(c.name) for c in split.categories),
         *(normalize_label(tag) for _, tag in rules.tag_labels),
@@ -52,7 +58,7 @@ def write_page(
         samples, counted(), key=lambda r: hashlib.sha256(f"{seed}/{r.image_id}".encode()).digest()
     )
     categories = sorted(split.categories, key=lambda category: (-counts.boxes[category.name], category.name))
-    page = render_page(
+    return render_page(
         Path(__file__).with_name("show.html"),
         name=split.folder.resolve().name,
         info=split.info,
@@ -65,7 +71,6 @@ def write_page(
         novel={category.name for category in categories if category.novel},
         samples=[(record, thumbnail_uri(split.image_path(record))) for record in chosen],
     )
-    write_text(out, page)
 
 
 def _labels(record: Record) -> list[str]:

@@ -1,7 +1,7 @@
 """`mumu data import`: one command for each source format."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -24,6 +24,14 @@ Name = Annotated[str | None, typer.Option(help="The source's name in the data ca
 Licence = Annotated[str | None, typer.Option("--licence", "--license", help="Its credit and terms.")]
 MappingFile = Annotated[
     Path | None, typer.Option("--mapping", help="Your edit of a `mumu data mappings` file.")
+]
+Novel = Annotated[Path | None, typer.Option(help="A list of the categories to mark as novel.")]
+BoxesOn = Annotated[
+    Literal["stored", "upright"] | None, typer.Option(help="How photos with an EXIF rotation were labelled.")
+]
+AllTags = Annotated[
+    bool,
+    typer.Option("--all-tags-checked", help="Count a tag that no image has as absent, not as unchecked."),
 ]
 Instances = Annotated[Path, typer.Option(help="The JSON file of boxes.")]
 
@@ -50,8 +58,11 @@ def _import(
     name: str,
     licence: str | None,
     rules_file: Path | None = None,
+    novel: Path | None = None,
+    labels: Iterable[Path | None] = (),
 ) -> None:
     from mumu_data.importers.image_folder import ImageFolder
+    from mumu_data.importers.mappings import mark_novel
     from mumu_data.importers.writer import PROBLEMS_FILE, write_import
     from mumu_scoring.rules import load_rules
 
@@ -63,9 +74,13 @@ def _import(
         def read_named(report: "Report") -> "Source":
             source = read(_Job(report, folder, rules, progress))
             source.name, source.licence = name, licence or source.licence
+            if novel:
+                mark_novel(source, novel)
             return source
 
-        info = write_import(read_named, folder, out, rules, progress=progress)
+        info = write_import(
+            read_named, folder, out, rules, inputs=[rules_file, novel, *labels], progress=progress
+        )
     say(f"Wrote {out}: {', '.join(f'{count:,} {what}' for what, count in info.counts.items() if count)}.")
     say_problems(info.problems, out / PROBLEMS_FILE)
 
@@ -74,10 +89,11 @@ def coco(
     images: Images,
     instances: Annotated[Path | None, typer.Option(help="The JSON file of boxes.")] = None,
     captions: Annotated[Path | None, typer.Option(help="The JSON file of captions.")] = None,
-    boxes_on: Annotated[
-        Literal["stored", "upright"] | None,
-        typer.Option(help="How photos with an EXIF rotation were labelled."),
-    ] = None,
+    boxes_on: BoxesOn = None,
+    crowds_as_objects: Annotated[
+        bool, typer.Option("--crowds-as-objects", help="Ignore iscrowd, which CVAT sets on every mask.")
+    ] = False,
+    novel: Novel = None,
     mapping: MappingFile = None,
     out: Out = None,
     name: Name = None,
@@ -93,15 +109,16 @@ def coco(
             captions=captions,
             mapping=mapping,
             box_grid=boxes_on,
+            crowds_as_objects=crowds_as_objects,
             progress=job.progress,
         )
 
-    _import(read, images, out, name or "coco", licence)
+    _import(read, images, out, name or "coco", licence, novel=novel)
 
 
 def coco_captions(
     images: Images,
-    captions: Annotated[Path, typer.Option(help="Such as captions_train2017.json.")],
+    captions: Annotated[Path, typer.Option(help="Such as captions_train2017.json, or dataset_coco.json.")],
     out: Out = None,
     name: Name = None,
     licence: Licence = None,
@@ -114,6 +131,7 @@ def _coco_kin(format_name: str) -> Callable[..., None]:
     def command(
         images: Images,
         instances: Instances,
+        novel: Novel = None,
         mapping: MappingFile = None,
         out: Out = None,
         name: Name = None,
@@ -126,9 +144,93 @@ def _coco_kin(format_name: str) -> Callable[..., None]:
                 job.report, instances=instances, name=format_name, mapping=mapping, progress=job.progress
             )
 
-        _import(read, images, out, name or format_name, licence)
+        _import(read, images, out, name or format_name, licence, novel=novel)
 
     return command
+
+
+def yolo(
+    images: Images,
+    labels: Annotated[
+        Path | None, typer.Option(help="The folder of .txt files. Default: `labels` in place of `images`.")
+    ] = None,
+    categories: Annotated[
+        Path | None,
+        typer.Option(help="The class names. Default: a data.yaml or classes.txt near the labels."),
+    ] = None,
+    boxes_on: BoxesOn = None,
+    novel: Novel = None,
+    mapping: MappingFile = None,
+    out: Out = None,
+    name: Name = None,
+    licence: Licence = None,
+) -> None:
+    """YOLO's boxes, polygons and oriented boxes."""
+    from mumu_data.importers.yolo import read_yolo
+
+    def read(job: _Job) -> "Source":
+        return read_yolo(job.report, job.images, labels, categories, mapping, boxes_on)
+
+    _import(read, images, out, name or "yolo", licence, novel=novel, labels=[categories])
+
+
+def voc(
+    images: Images,
+    labels: Annotated[
+        Path | None, typer.Option(help="The folder of .xml files. Default: Annotations beside the images.")
+    ] = None,
+    image_list: Annotated[Path | None, typer.Option(help="Such as ImageSets/Main/train.txt.")] = None,
+    boxes_on: BoxesOn = None,
+    novel: Novel = None,
+    mapping: MappingFile = None,
+    out: Out = None,
+    name: Name = None,
+    licence: Licence = None,
+) -> None:
+    """Pascal VOC's XML files."""
+    from mumu_data.importers.voc import read_voc
+
+    def read(job: _Job) -> "Source":
+        return read_voc(job.report, job.images, labels, image_list, mapping, boxes_on)
+
+    _import(read, images, out, name or "voc", licence, novel=novel)
+
+
+def folders(
+    images: Images,
+    all_tags: AllTags = False,
+    mapping: MappingFile = None,
+    rules: RulesFile = None,
+    out: Out = None,
+    name: Name = None,
+    licence: Licence = None,
+) -> None:
+    """A folder of photos for each tag."""
+    from mumu_data.importers.own_labels import read_folders
+
+    def read(job: _Job) -> "Source":
+        return read_folders(job.report, job.images, job.rules, mapping, all_tags)
+
+    _import(read, images, out, name or "folders", licence, rules)
+
+
+def csv(
+    images: Images,
+    labels: Annotated[Path, typer.Option(help="A CSV, TSV or xlsx file, with a column `image`.")],
+    all_tags: AllTags = False,
+    mapping: MappingFile = None,
+    rules: RulesFile = None,
+    out: Out = None,
+    name: Name = None,
+    licence: Licence = None,
+) -> None:
+    """A table of your own tags or captions."""
+    from mumu_data.importers.own_labels import read_label_table
+
+    def read(job: _Job) -> "Source":
+        return read_label_table(job.report, labels, job.rules, mapping, all_tags)
+
+    _import(read, images, out, name or "csv", licence, rules)
 
 
 def visual_genome(
@@ -136,6 +238,7 @@ def visual_genome(
     objects: Annotated[Path, typer.Option(help="objects.json")],
     image_data: Annotated[Path | None, typer.Option(help="image_data.json, to check the sizes.")] = None,
     min_count: Annotated[int, typer.Option(min=1, help="Leave out categories with fewer objects.")] = 1,
+    novel: Novel = None,
     out: Out = None,
     name: Name = None,
     licence: Licence = None,
@@ -146,7 +249,7 @@ def visual_genome(
     def read(job: _Job) -> "Source":
         return read_visual_genome(job.report, objects, image_data, min_count, job.progress)
 
-    _import(read, images, out, name or "visual-genome", licence)
+    _import(read, images, out, name or "visual-genome", licence, novel=novel)
 
 
 def flickr30k(
@@ -281,6 +384,7 @@ def mumu(
         name or "mumu",
         licence,
         rules,
+        labels=files,
     )
 
 
@@ -289,7 +393,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True, help="Turn a source data set into a split. Nothing is downloaded."
     )
     captions = coco_captions, conceptual_captions, flickr30k
-    for command in (coco, *captions, visual_genome, spaq, places365, nus_wide, mumu):
+    for command in (folders, csv, yolo, voc, coco, *captions, visual_genome, spaq, places365, nus_wide, mumu):
         app.command()(command)
     app.command("lvis", help="LVIS v0.5 and v1.")(_coco_kin("lvis"))
     app.command("objects365", help="Objects365.")(_coco_kin("objects365"))

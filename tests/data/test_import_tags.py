@@ -113,6 +113,10 @@ def test_nus_wide_checks_only_what_it_knows(run_import, tmp_path, shared_data, l
         {"scene": [], "event": ["sports_event"]},
     ]
     assert len(found["1"].unchecked_tags["event"]) == 15
+    written(tmp_path / f"labels/Labels_lake{suffix}.txt", "-1130179\n0\n0")
+    out = run_import("nus-wide", *options)
+    assert [verdicts(record).get("lake") for record in records(out).values()] == [None, False]
+    assert problems(out)["unreadable cell, tag left unchecked"] == 1
     written(image_list, "x\\1.jpg\nx\\3.jpg")
     assert "matched by position" in run_import("nus-wide", *options, status=2)
 
@@ -120,7 +124,6 @@ def test_nus_wide_checks_only_what_it_knows(run_import, tmp_path, shared_data, l
 def test_a_mapping_can_be_exported_edited_and_used(run_import, data, tmp_path):
     assert all(path.read_text().startswith("# Model-labelled.") for path in MAPPINGS_FOLDER.iterdir())
     data("mappings", "--out", tmp_path / "maps")
-    assert "already exists" in data("mappings", "--out", tmp_path / "maps", status=2)
     mapping = tmp_path / "maps/live-challenge.csv"
     make_images(tmp_path / "images", ["1.bmp"])
     options = "--scores", written(tmp_path / "s.csv", "name,MOS\n1.bmp,35"), "--mapping", mapping

@@ -19,6 +19,7 @@ def split(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_page_shows_counts_and_labels_as_text(data, split, tmp_path, open_page):
     data("show", split, "--out", tmp_path / "page.html")
     for width in (1200, 360):

@@ -1,6 +1,7 @@
 """Puts a source's boxes on the pixel grid of the file as it is stored."""
 
 import math
+from collections.abc import Sequence
 
 from mumu_data.fingerprints import Fingerprint
 from mumu_data.importers.source import Entry, Report, Source
@@ -16,6 +17,22 @@ _OVERHANG_PIXELS = 1.0
 def same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool:
     """Whether two sizes can belong to resized copies of one image."""
     return math.isclose(first[0] * second[1], first[1] * second[0], rel_tol=_SHAPE_TOLERANCE)
+
+
+def box_around(points: Sequence[float]) -> Box:
+    """The box around x1, y1, x2, y2, x3, y3 and so on."""
+    return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])
+
+
+def rotated_box(box: Box, degrees: float) -> Box:
+    """The upright box around a box that is turned about its centre, as CVAT's `rotation` says."""
+    x1, y1, x2, y2 = box
+    if not degrees or x2 < x1 or y2 < y1:
+        return box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    x, y, across, down = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
+    across, down = across * cos + down * sin, across * sin + down * cos
+    return x - across, y - down, x + across, y + down
 
 
 def fit_boxes(entry: Entry, image: Fingerprint, source: Source, report: Report) -> None:

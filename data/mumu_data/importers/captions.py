@@ -1,21 +1,22 @@
 """Flickr30k and Conceptual Captions."""
 
+import csv
+import logging
 import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
+from statistics import mode
 
-import msgspec
-
+from mumu_data.importers.coco import read_coco
 from mumu_data.importers.image_folder import ImageFolder
 from mumu_data.importers.lines import UNREADABLE_ROW, matching_lines, numbered_lines, unquoted
-from mumu_data.importers.source import Entry, Report, Source
-from mumu_data.importers.writer import MISSING_IMAGE
-from mumu_data.json_stream import stream_items
+from mumu_data.importers.source import MISSING_IMAGE, UNKNOWN_LICENCE, Entry, Report, Source
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.images import IMAGE_SUFFIXES
-from mumu_scoring.common.textfiles import convert, open_text, read_json
+from mumu_scoring.common.textfiles import open_text, read_json
 
 _FLICKR_LICENCE = (
     "Flickr30k (Young et al. 2014). Research and education only; photos keep their Flickr licences."
@@ -28,37 +29,29 @@ _FLICKR_LINE = (
     r'"?([^\t|,;#"]+\.(?:jpe?g|png))'
     r'(?:#\d+"?\s*[\s|,;]|"?\s*([\t|,;])\s*(?:"?\d+"?\s*(?:\2|\s{2}))?)(.*)'
 )
-_CONCEPTUAL_LINE = re.compile(r'(.*?)[\t,;]\s*"?(https?://[^\t]*?)"?[\t,;\s]*', re.IGNORECASE)
+_URL = re.compile(r"https?://\S.*", re.IGNORECASE)
+_DELIMITER_AT_URL = re.compile(r'([,;])\s*"?https?://|^"?https?://[^\s,;]*([,;])', re.IGNORECASE)
+_log = logging.getLogger(__name__)
 _ROW_AND_CHECKSUM = re.compile(r"\d+_(\d+)")
-
-
-class _Sentence(msgspec.Struct):
-    raw: str
-
-
-class _KarpathyImage(msgspec.Struct):
-    filename: str
-    sentences: list[_Sentence]
 
 
 def read_flickr30k(report: Report, path: Path) -> Source:
     """The publisher's token file, or Karpathy and Fei-Fei's JSON."""
     with open_text(path) as text:
         is_json = text.read(4096).lstrip().startswith("{")
-    captions: dict[str, list[str]] = {}
     if is_json:
-        for item in (item for section, item in stream_items(path) if section == "images"):
-            image = convert(item, _KarpathyImage, f"{path} is not dataset_flickr30k.json")
-            captions.setdefault(image.filename, []).extend(sentence.raw for sentence in image.sentences)
-    else:
-        names: dict[str, str] = {}
-        for line in matching_lines(path, _FLICKR_LINE, "1000092795.jpg#0<tab>A caption .", report):
-            name = names.setdefault(line[1].strip().casefold(), line[1].strip())
-            cell = unquoted(line[3])
-            # A tab ends the caption, unless it stood within quotes.
-            captions.setdefault(name, []).append(
-                cell if cell != line[3].strip() else unquoted(cell.partition("\t")[0])
-            )
+        source = read_coco(report, captions=path)
+        source.licence = _FLICKR_LICENCE if source.licence == UNKNOWN_LICENCE else source.licence
+        return source
+    captions: dict[str, list[str]] = {}
+    names: dict[str, str] = {}
+    for line in matching_lines(path, _FLICKR_LINE, "1000092795.jpg#0<tab>A caption .", report):
+        name = names.setdefault(line[1].strip().casefold(), line[1].strip())
+        cell = unquoted(line[3])
+        # A tab ends the caption, unless it stood within quotes.
+        captions.setdefault(name, []).append(
+            cell if cell != line[3].strip() else unquoted(cell.partition("\t")[0])
+        )
     return Source(
         "flickr30k", _FLICKR_LICENCE, (Entry([name], captions=texts) for name, texts in captions.items())
     )
@@ -98,9 +91,10 @@ def _conceptual_entries(
 def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterator[tuple[int, str, str]]:
     """Rows count from 0 at the first caption. Where position ties them to images, none may be in doubt."""
     row = 0
+    layout = _Layout([line for _, line in islice(numbered_lines(path), 1000)], path)
     for number, line in numbered_lines(path):
-        if found := _CONCEPTUAL_LINE.fullmatch(line):
-            yield row, unquoted(found[1]), found[2]
+        if found := layout.caption_and_url(line):
+            yield row, *found
         elif by_position and (row or ("\t" in line and "url" not in line.lower())):
             raise MumuError(
                 f"{path}, line {number} is not `caption<tab>URL`, so the numbers of the later rows are in "
@@ -109,6 +103,58 @@ def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterat
         else:
             report(UNREADABLE_ROW, f"{path.name}, line {number}", line[:120])
         row += bool(found or row)
+
+
+class _Layout:
+    """The columns of the URL and the caption, as most of the first `lines` have them."""
+
+    def __init__(self, lines: list[str], path: Path) -> None:
+        marks = (
+            "\t" if "\t" in line else "".join(chain(*_DELIMITER_AT_URL.findall(line)[:1])) for line in lines
+        )
+        self._delimiter = mode([mark for mark in marks if mark] or "\t")
+        rows = list(map(self._cells, lines))
+        shapes = [(at, len(cells)) for cells in rows if (at := _url_column(cells)) is not None]
+        self._url, self._width = mode(shapes or [(1, 2)])
+        rows = [cells for cells in rows if len(cells) == self._width]
+        others = [at for at in range(self._width) if at != self._url] or [1]
+        headings = [cell.lower() for cell in rows[0]] if rows and _url_column(rows[0]) is None else []
+        named = [at for at in others if headings and headings[at] in ("caption", "text", "alt text")]
+        self._caption = max(
+            named or others, key=lambda at: sum(len("".join(c[at : at + 1]).split()) for c in rows)
+        )
+        if len(others) > 1 and not named:
+            _log.info(
+                "The captions are taken from column %d of %s, which has the most words.",
+                self._caption + 1,
+                path,
+            )
+
+    def _cells(self, line: str) -> list[str]:
+        if self._delimiter == "\t":  # The publisher quotes nothing, and has lone quotes.
+            return list(map(unquoted, line.split("\t")))
+        cells: list[str] = []
+        padded = re.search(r'[,;] +"?https?://|https?://[^\s,;]*[,;] ', line)
+        for cell in next(
+            csv.reader([line.rstrip(",;")], delimiter=self._delimiter, skipinitialspace=bool(padded))
+        ):
+            # In `URL,a dog, asleep` the space shows that the second comma is the caption's.
+            cells.append(cells.pop() + self._delimiter + cell if cell.startswith(" ") and cells else cell)
+        return [cell.strip() for cell in cells]
+
+    def caption_and_url(self, line: str) -> tuple[str, str] | None:
+        if (self._caption, self._url, self._width) == (0, 1, 2):  # Either may hold an unquoted delimiter.
+            found = re.fullmatch(r'(.*?)[\t,;]\s*"?(https?://[^\t]*?)"?[,;\s]*(\t.*)?', line, re.IGNORECASE)
+            return (unquoted(found[1]), found[2]) if found else None
+        cells = self._cells(line)
+        if self._width == 2:
+            cells[1:] = [self._delimiter.join(cells[1:])]
+        fits = _url_column(cells) == self._url and self._caption < len(cells) <= self._width
+        return (cells[self._caption], cells[self._url]) if fits else None
+
+
+def _url_column(cells: list[str]) -> int | None:
+    return next((at for at, cell in enumerate(cells) if _URL.fullmatch(cell)), None)
 
 
 def _url_name(url: str) -> str:

@@ -1,29 +1,29 @@
 """COCO format: COCO itself, COCO Captions, LVIS, Objects365, and what labelling tools export."""
 
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from mumu_data.importers.coco_file import CocoFile, CocoImage, Id, plain_id, read_coco_file
 from mumu_data.importers.image_folder import path_parts
-from mumu_data.importers.mappings import mapping_note, read_category_mapping
-from mumu_data.importers.source import BoxGrid, Entry, Report, Source
+from mumu_data.importers.mappings import set_categories
+from mumu_data.importers.source import UNKNOWN_LICENCE, BoxGrid, Entry, Report, Source
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import Category, LabelledObject
-from mumu_scoring.text_rules import normalize_label, single_line
 
 _log = logging.getLogger(__name__)
-_LICENCES = {
+# The labels say images/v1/patch8/x.jpg, and the download is train/patch8/x.jpg.
+_OBJECTS365_FOLDER = re.compile(r"^images/v\d/(?=patch\d)")
+LICENCES = {
     "coco": "COCO Consortium (Lin et al. 2014, Chen et al. 2015). "
     "Labels CC BY 4.0; photos keep their Flickr licences.",
     "lvis": "LVIS (Gupta, Dollár and Girshick 2019). Labels CC BY 4.0; photos keep their Flickr licences.",
     "objects365": "Objects365 (Shao et al. 2019). Labels CC BY 4.0; photos keep their Flickr licences.",
 }
-UNKNOWN_LICENCE = "Not stated. Give it with --licence."
 
 
 def read_coco(
@@ -34,6 +34,7 @@ def read_coco(
     name: str = "coco",
     mapping: Path | None = None,
     box_grid: BoxGrid | None = None,
+    crowds_as_objects: bool = False,
     progress: Progress = no_progress,
 ) -> Source:
     """`name` is coco, lvis or objects365, and picks the built-in mapping of category names."""
@@ -43,17 +44,25 @@ def read_coco(
     texts = read_coco_file(captions, report, progress) if captions else None
     if boxes and not (boxes.box_images and boxes.categories):
         hint = "It holds captions: give it as --captions." if boxes.captions else "Is it a file of labels?"
-        raise MumuError(f'{instances} has no annotations with a bbox, or no "categories". {hint}')
+        raise MumuError(
+            f'{instances} has no annotations with a bbox or a segmentation, or no "categories". {hint}'
+        )
     if texts and not texts.captions:
         hint = " It holds boxes: give it as --instances." if texts.box_images else ""
         raise MumuError(f"{captions} has no annotations with a caption.{hint}")
     files = [file for file in (boxes, texts) if file]
-    from_coco = any("cocodataset.org" in (next(iter(file.images.values())).coco_url or "") for file in files)
-    source = Source(name, _LICENCES[name] if from_coco or name != "coco" else UNKNOWN_LICENCE, ())
+    firsts = (next(iter(file.images.values())) for file in files)
+    from_coco = any("cocodataset.org" in (image.coco_url or "") or image.cocoid for image in firsts)
+    source = Source(name, LICENCES[name] if from_coco or name != "coco" else UNKNOWN_LICENCE, ())
     source.box_grid = box_grid
     entries: Iterator[Entry] = iter(())
     if boxes:
-        labels = _set_categories(source, boxes, mapping)
+        given = {
+            key: Category(found.name, found.synonyms or (), synset=found.synset)
+            for key, found in boxes.categories.items()
+        }
+        labels = set_categories(source, given, mapping, name)
+        _settle_crowds(boxes, crowds_as_objects)
         entries = _box_entries(boxes, labels, name, report)
         if boxes.has_relative_boxes():
             # Azure's labelling tool shows photos upright, and dstoolkit trains on them that way.
@@ -65,42 +74,31 @@ def read_coco(
     return source
 
 
-def _set_categories(source: Source, file: CocoFile, own: Path | None) -> dict[Id, str]:
-    """Give the source its categories, and return the name for each id."""
-    mapped = read_category_mapping(source.name, own) if own or source.name != "lvis" else {}
-    given = {normalize_label(category.name) for category in file.categories.values()}
-    # In somebody's own vocabulary, "mouse" need not be the thing that COCO means.
-    if not own and source.name == "coco" and not mapped.keys() <= given:
-        mapped = {}
-    if mapped:
-        source.notes.append(mapping_note(source.name, own))
-    categories: dict[str, Category] = {}
-    labels = {}
-    for category_id, found in file.categories.items():
-        if not (name := single_line(found.name)):
-            raise MumuError(f"{file.path}: the category {category_id} has no name.")
-        category = mapped.get(normalize_label(name)) or Category(name)
-        synonyms = dict.fromkeys((*category.synonyms, *(found.synonyms or ()), name))
-        category = replace(
-            category,
-            synonyms=tuple(s for s in synonyms if normalize_label(s) != normalize_label(category.name)),
-            sets=(source.name,),
-            synset=category.synset or found.synset,
+def _settle_crowds(file: CocoFile, as_objects: bool) -> None:
+    crowds, total = file.box_crowds.count(1), len(file.box_crowds)
+    if as_objects:
+        file.box_crowds = bytearray(total)
+    elif file.has_cvat_masks or crowds > total / 2:
+        _log.warning(
+            "%s marked as a crowd, which is neither trained on nor scored. CVAT marks all masks so. "
+            "If they are single objects, import with --crowds-as-objects.",
+            "Every box is" if crowds == total else f"Of {total:,} boxes, {crowds:,} are",
         )
-        labels[category_id] = categories.setdefault(normalize_label(category.name), category).name
-    source.categories = list(categories.values())
-    return labels
 
 
 def _entry(image: CocoImage, file: CocoFile) -> Entry:
     # LVIS v1 has only the URL, and v0.5 the 2014 name of a photo that users hold under its 2017 name.
     names = [image.file_name] if image.file_name else []
+    if image.filename and not names:
+        names = ["/".join(filter(None, (image.filepath, image.filename)))]
+    if names and _OBJECTS365_FOLDER.match(names[0]):
+        names.append(_OBJECTS365_FOLDER.sub("", names[0]))
     if image.coco_url and (not names or image.neg_category_ids is not None):
         names.append("/".join(path_parts(image.coco_url)[-2:]))
     if not names:
         raise MumuError(f"{file.path}: the image {image.id} has neither file_name nor coco_url.")
-    sized = image.width and image.height and min(image.width, image.height) > 0
-    return Entry(names, (image.width or 0, image.height or 0) if sized else None)
+    width, height = (round(side) if 0 < side < 1e9 else 0 for side in (image.width or 0, image.height or 0))
+    return Entry(names, (width, height) if width and height else None)
 
 
 def _box_entries(file: CocoFile, labels: dict[Id, str], covers: str, report: Report) -> Iterator[Entry]:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mumu_data.importers.boxes import BAD_BOX
+from mumu_data.importers.boxes import BAD_BOX, box_around, rotated_box
 from mumu_data.importers.source import Report
 from mumu_data.json_stream import stream_items
 from mumu_scoring.common.errors import MumuError
@@ -22,9 +22,13 @@ _Xywh = tuple[float, float, float, float]
 class CocoImage(msgspec.Struct, gc=False):
     id: Id
     file_name: str | None = None
+    # Karpathy and Fei-Fei's files have these three instead.
+    filename: str | None = None
+    filepath: str | None = None
+    cocoid: Id | None = None
     coco_url: str | None = None
-    width: int | None = None
-    height: int | None = None
+    width: float | None = None
+    height: float | None = None
     neg_category_ids: tuple[Id, ...] | None = None
     not_exhaustive_category_ids: tuple[Id, ...] | None = None
 
@@ -40,9 +44,46 @@ class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id | None = None
     bbox: Any = None
+    segmentation: Any = None
+    attributes: Any = None
     iscrowd: float | bool | None = None
     ignore: float | bool | None = None
     caption: str | None = None
+
+
+class _Sentence(msgspec.Struct):
+    raw: str
+
+
+def _box_xywh(annotation: _Annotation) -> _Xywh:
+    """The bbox, turned by CVAT's rotation, or else the box around the polygons or the mask."""
+    outline, attributes = annotation.segmentation, annotation.attributes
+    if outline and annotation.bbox in (None, [], [0, 0, 0, 0]):
+        if isinstance(outline, dict):
+            from hotcoco import mask
+
+            if isinstance(outline["counts"], list):
+                outline = mask.frPyObjects(outline, *outline["size"])
+            x, y, width, height = map(float, mask.toBbox(outline))
+            return x, y, width, height
+        x1, y1, x2, y2 = box_around(_points(outline))
+        return x1, y1, x2 - x1, y2 - y1
+    x, y, width, height = msgspec.convert(annotation.bbox, _Xywh, strict=False)
+    degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    # The box of a mask, or of a polygon other than the plain rectangle, has been turned already.
+    if degrees and (not outline or (isinstance(outline, list) and len(set(_points(outline))) <= 4)):
+        x1, y1, x2, y2 = rotated_box((x, y, x + width, y + height), degrees)
+        return x1, y1, x2 - x1, y2 - y1
+    return x, y, width, height
+
+
+def _points(polygons: list[Any]) -> list[float]:
+    """x1, y1, x2, y2 and so on, from one polygon or several, flat or in pairs."""
+    parts = [
+        np.asarray(part, float).ravel()
+        for part in (polygons if isinstance(polygons[0], list) else [polygons])
+    ]
+    return np.concatenate([part.reshape(-1, 2) for part in parts]).ravel().tolist()
 
 
 def plain_id(value: Id) -> Id:
@@ -65,6 +106,7 @@ class CocoFile:
     boxes_xywh: "array[float]" = field(default_factory=lambda: array("d"))
     unreadable_boxes: dict[Id, list[Id]] = field(default_factory=dict)
     """The categories, for each image, of annotations without a usable bbox."""
+    has_cvat_masks: bool = False
 
     def has_relative_boxes(self) -> bool:
         """Azure Machine Learning exports shares of the image's size, and dstoolkit expects them."""
@@ -75,6 +117,10 @@ class CocoFile:
         if section == "annotations":
             self._add_annotation(msgspec.convert(item, _Annotation, strict=False), report)
         elif section == "images":
+            if isinstance(item, dict) and "sentences" in item:
+                item["id"] = len(self.images)
+                sentences = msgspec.convert(item["sentences"], list[_Sentence])
+                self.captions[item["id"]] = [sentence.raw for sentence in sentences]
             self._add_once(self.images, msgspec.convert(item, CocoImage, strict=False), section)
         elif section == "categories":
             self._add_once(self.categories, msgspec.convert(item, CocoCategory, strict=False), section)
@@ -98,8 +144,8 @@ class CocoFile:
             return
         category = plain_id(annotation.category_id)
         try:
-            box = msgspec.convert(annotation.bbox, _Xywh, strict=False)
-        except msgspec.ValidationError:
+            box = _box_xywh(annotation)
+        except (ValueError, TypeError, LookupError, msgspec.ValidationError):
             report(BAD_BOX, f"image id {image}", f"bbox is {str(annotation.bbox)[:80]}, not four numbers")
             self.unreadable_boxes.setdefault(image, []).append(category)
             return
@@ -107,6 +153,8 @@ class CocoFile:
         self.box_images.append(self.image_slots.setdefault(image, len(self.image_slots)))
         self.box_categories.append(self.category_slots.setdefault(category, len(self.category_slots)))
         self.box_crowds.append(bool(annotation.iscrowd or annotation.ignore))
+        if annotation.iscrowd and isinstance(annotation.attributes, dict):
+            self.has_cvat_masks |= "occluded" in annotation.attributes
 
 
 def read_coco_file(path: Path, report: Report, progress: Progress) -> CocoFile:

@@ -1,12 +1,25 @@
 """Finds the file that an annotation names, where the user's folders differ from the publisher's."""
 
+import logging
 import os
+import re
+import shutil
+import tarfile
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import walk_files
+from mumu_scoring.common.images import IMAGE_SUFFIXES
+from mumu_scoring.common.progress import Progress
+
+_log = logging.getLogger(__name__)
+_LOCAL_FILES = re.compile(r"local-files/?\?d=([^&]*)")
+_UPLOAD_PREFIX = re.compile(r"(?:^|(?<=/))[0-9a-f]{8}(-|__)(?=[^/]+$)")
+_PART_OF_A_SET = re.compile(r"(?<![a-z])(train|val|test)")
 
 
 def path_parts(name: str) -> list[str]:
@@ -14,16 +27,55 @@ def path_parts(name: str) -> list[str]:
     return [part for part in name.strip().replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
+def is_image(name: str) -> bool:
+    return f".{name.rpartition('.')[2].lower()}" in IMAGE_SUFFIXES
+
+
+def _behind_url(name: str) -> list[str]:
+    """What a file may be called that a labelling tool names by a URL, such as Label Studio's."""
+    local = _LOCAL_FILES.search(name)
+    path = "/".join(path_parts(unquote(local[1] if local else name.partition("?")[0])))
+    return [path, path.replace("+", " "), _UPLOAD_PREFIX.sub("", path)]
+
+
 def _folded(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
 class ImageFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, option: str = "--images") -> None:
         if not folder.is_dir():
-            raise MumuError(f"{folder} is not a folder. --images names the folder that holds the images.")
+            raise MumuError(
+                f"{folder} is not a folder. {option} names the folder that holds the {option[2:]}."
+            )
+        self.given = Path(os.path.abspath(folder))  # noqa: PTH100 - links stay, to find the labels beside it
         self.folder = folder.resolve()
         self._root = f"{self.folder}/"
+        self._warned_of_folders = False
+
+    def unpack_shards(self, target: Path, progress: Progress) -> bool:
+        """If the folder has .tar files and no images, unpack them to `target` and stand for that folder."""
+        if any(map(is_image, self.files())):
+            return False
+        shards = [file for file in self.files() if file.lower().endswith(".tar")]
+        for done, shard in enumerate(shards):
+            progress("Unpacking shards", done, len(shards))
+            try:
+                with tarfile.open(self.absolute(shard)) as archive:
+                    for member in archive:
+                        if member.isfile() and (content := archive.extractfile(member)):
+                            path = target.joinpath(shard[:-4], *path_parts(member.name.replace(":", "_")))
+                            path.parent.mkdir(parents=True, exist_ok=True)
+                            with path.open("wb") as file:
+                                shutil.copyfileobj(content, file)
+            except tarfile.TarError as error:
+                raise MumuError(
+                    f"The shard {self.absolute(shard)} is damaged or unfinished: {error}."
+                ) from error
+        if shards:
+            target.mkdir(exist_ok=True)
+            self.folder, self._root = target, f"{target}/"
+        return bool(shards)
 
     def absolute(self, relative: str) -> str:
         return self._root + relative
@@ -34,19 +86,30 @@ class ImageFolder:
         for path in paths:
             if os.path.isfile(self._root + path):  # noqa: PTH113 - pathlib is slow for a million files
                 return [path]
-        return next(filter(None, map(self._with_same_ending, paths)), [])
+        paths = list(dict.fromkeys([*paths, *(path for name in names for path in _behind_url(name))]))
+        searches = self._with_same_ending, self._with_any_suffix, self._in_a_moved_folder
+        return next((found for search in searches for path in paths if (found := search(path))), [])
 
     def files(self) -> Iterator[str]:
-        """Every file, relative to the folder. Linked folders are followed, once each."""
-        seen = set()
-        for parent, folders, names in os.walk(self._root, followlinks=True):
-            if (real := os.path.realpath(parent)) in seen:
-                folders.clear()
-                continue
-            seen.add(real)
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-            prefix = "".join(f"{part}/" for part in path_parts(parent[len(self._root) :]))
-            yield from (prefix + name for name in sorted(names) if not name.startswith("."))
+        return walk_files(self.folder)
+
+    def _with_any_suffix(self, path: str) -> list[str]:
+        suffixes = () if is_image(path) else sorted(IMAGE_SUFFIXES)
+        return [file for suffix in suffixes for file in self._with_same_ending(path + suffix)]
+
+    def _in_a_moved_folder(self, path: str) -> list[str]:
+        """The only file of that name, in a folder of that name, unless one is of train and one of test."""
+        *folders, name = _folded(path).split("/")
+        files = self._by_ending.get(name, [])
+        if not folders or len(files) != 1 or files != self._by_ending.get(f"{folders[-1]}/{name}"):
+            return []
+        parts = [set(_PART_OF_A_SET.findall(_folded(each.rpartition("/")[0]))) for each in (path, files[0])]
+        if all(parts) and parts[0] != parts[1]:
+            return []
+        if not self._warned_of_folders:
+            _log.warning("The labels name other folders, so %s is taken for %s, and so on.", files[0], path)
+            self._warned_of_folders = True
+        return files
 
     def _with_same_ending(self, path: str) -> list[str]:
         """One path must end in the whole of the other: Places365 has a 00000001.jpg in every class."""

@@ -1,24 +1,42 @@
 """The mapping files, which say what a source's labels mean in the challenge's terms."""
 
+import logging
+import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
+from msgspec.structs import replace
+
+from mumu_data.importers.source import Source
 from mumu_data.tables import Columns, Row, read_table
 from mumu_data.tags import Tag
-from mumu_scoring.common.atomic import atomic_folder
-from mumu_scoring.common.errors import MumuError
+from mumu_scoring.category_lists import read_category_list
+from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.outputs import FolderKind, write_output
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
-from mumu_scoring.text_rules import normalize_label
+from mumu_scoring.text_rules import normalize_label, single_line
 
+Key = TypeVar("Key")
+
+_log = logging.getLogger(__name__)
 MAPPINGS_FOLDER = Path(__file__).resolve().parents[1] / "mappings"
 
 
 def export_mappings(out: Path) -> list[str]:
-    """Copy the built-in files to a new folder. An existing one may hold edits, and is refused."""
-    with atomic_folder(out) as scratch:
-        return [Path(shutil.copy(path, scratch)).name for path in sorted(MAPPINGS_FOLDER.glob("*.csv"))]
+    """Copy the built-in files to a folder. One that holds an edit of them is refused."""
+    built_in = {path.name: path for path in sorted(MAPPINGS_FOLDER.glob("*.csv"))}
+    present = [name for name in built_in if (out / name).is_file()]
+    if edited := [name for name in present if file_digest(out / name) != file_digest(built_in[name])]:
+        raise MumuError(f"{out} holds your own {listed(edited)}. Nothing was changed. Name another place.")
+    with write_output(out, FolderKind("mappings", lambda folder: present)) as scratch:
+        for path in built_in.values():
+            shutil.copyfile(path, scratch / path.name)
+    return list(built_in)
 
 
 def read_mapping(name: str, own: Path | None, required: Columns) -> list[Row]:
@@ -49,7 +67,52 @@ def tags_in(row: Row, column: str, rules: Rules) -> list[Tag]:
     return tags
 
 
-def read_category_mapping(name: str, own: Path | None) -> dict[str, Category]:
+def set_categories(
+    source: Source, given: Mapping[Key, Category], own: Path | None, built_in: str
+) -> dict[Key, str]:
+    """Give the source its categories, mapped and without repeats, and return the name for each key."""
+    mapped = _read_category_mapping(built_in, own) if own or built_in != "lvis" else {}
+    # In somebody's own vocabulary, "mouse" need not be the thing that COCO means.
+    if not own and built_in == "coco" and mapped.keys() - {normalize_label(c.name) for c in given.values()}:
+        mapped = {}
+    if mapped:
+        source.notes.append(mapping_note(built_in, own))
+    categories: dict[str, Category] = {}
+    labels = {}
+    for key, found in given.items():
+        if not (name := single_line(found.name)):
+            raise MumuError(f"The category {key} has no name.")
+        category = mapped.get(normalize_label(name)) or Category(name)
+        synonyms = dict.fromkeys((*category.synonyms, *found.synonyms, name))
+        category = replace(
+            category,
+            synonyms=tuple(s for s in synonyms if normalize_label(s) != normalize_label(category.name)),
+            sets=(source.name,),
+            synset=category.synset or found.synset,
+        )
+        labels[key] = categories.setdefault(normalize_label(category.name), category).name
+    source.categories = list(categories.values())
+    return labels
+
+
+def mark_novel(source: Source, names_file: Path) -> None:
+    """Mark the categories that the file names. Names and synonyms match as labels do in scoring."""
+    names = {normalize_label(c.name): c.name for c in source.categories}
+    sharing: dict[str, set[str]] = {}
+    for category in source.categories:
+        for synonym in (*category.synonyms, re.sub(r"[ _]*\(.*\)$", "", category.name)):
+            sharing.setdefault(normalize_label(synonym), set()).add(category.name)
+    names = {synonym: owners.pop() for synonym, owners in sharing.items() if len(owners) == 1} | names
+    wanted = [category.name for category in read_category_list(names_file)]
+    novel = {names.get(normalize_label(name)) for name in wanted}
+    source.categories = [replace(c, novel=c.name in novel) for c in source.categories]
+    _log.info("%d of the %d categories are novel.", len(novel - {None}), len(source.categories))
+    if missing := [name for name in wanted if normalize_label(name) not in names]:
+        hint = did_you_mean(missing[0], names) if len(missing) < len(wanted) else ""
+        _log.warning("These names of %s match no category here: %s.%s", names_file, listed(missing), hint)
+
+
+def _read_category_mapping(name: str, own: Path | None) -> dict[str, Category]:
     """The category that each of a source's names, normalized, stands for."""
     return {
         normalize_label(row["label"]): Category(

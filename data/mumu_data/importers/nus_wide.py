@@ -7,12 +7,13 @@ from pathlib import Path
 from mumu_data.importers.lines import matching_lines, numbered_lines, unquoted
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import Entry, Report, Source
-from mumu_data.tags import Tag, Verdicts
+from mumu_data.tags import Tag
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import Rules
 
 _NAME = "nus-wide"
 _LICENCE = "NUS-WIDE (Chua et al. 2009). Research use; photos keep their Flickr licences."
+_MARKS = {"0": False, "1": True}
 _NOTE = "Tags that none of its concepts matches are unchecked."
 
 
@@ -20,7 +21,7 @@ _NOTE = "Tags that none of its concepts matches are unchecked."
 class _Concept:
     same_as: list[Tag]
     implies: list[Tag]
-    marks: list[bool]
+    marks: list[bool | None]
 
 
 def read_nus_wide(
@@ -42,17 +43,20 @@ def read_nus_wide(
                 raise MumuError(
                     f"{labels} has no {name}, which goes with {image_list.name}. Name the Groundtruth folder."
                 )
-            marks = _read_marks(files[name.lower()], len(images), image_list)
+            marks = _read_marks(files[name.lower()], len(images), image_list, report)
             concepts.append(_Concept(tags_in(row, "same as", rules), tags_in(row, "implies", rules), marks))
     return Source(_NAME, _LICENCE, _entries(images, concepts), notes=[mapping_note(_NAME, mapping), _NOTE])
 
 
-def _read_marks(path: Path, count: int, image_list: Path) -> list[bool]:
+def _read_marks(path: Path, count: int, image_list: Path, report: Report) -> list[bool | None]:
+    """None stands for a damaged cell. The publisher's Labels_lake_Train.txt has one."""
     marks = []
     for number, line in numbered_lines(path):
-        if (mark := line if line in ("0", "1") else unquoted(line)) not in ("0", "1"):
-            raise MumuError(f'{path}, line {number}: expected 0 or 1, not "{line[:40]}".')
-        marks.append(mark == "1")
+        marks.append(mark := _MARKS.get(line if line in _MARKS else unquoted(line.rstrip(",;"))))
+        if mark is None:
+            report("unreadable cell, tag left unchecked", f"{path.name}, line {number}", line[:40])
+    if marks.count(None) > len(marks) / 2:
+        raise MumuError(f"{path}: expected 0 or 1 on each line. Is it one of the files of Groundtruth?")
     if len(marks) != count:
         raise MumuError(
             f"{path} has {len(marks):,} rows, but {image_list} lists {count:,} images. They are matched by "
@@ -62,9 +66,11 @@ def _read_marks(path: Path, count: int, image_list: Path) -> list[bool]:
 
 
 def _entries(images: list[str], concepts: list[_Concept]) -> Iterator[Entry]:
-    nothing: Verdicts = {tag: False for concept in concepts for tag in concept.same_as}
+    answered = [tag for concept in concepts for tag in concept.same_as]
     for position, image in enumerate(images):
         present = (concept for concept in concepts if concept.marks[position])
+        unknown = {tag for concept in concepts if concept.marks[position] is None for tag in concept.same_as}
+        absent = {tag: False for tag in answered if tag not in unknown}
         yield Entry(
-            [image], tags=nothing | {tag: True for found in present for tag in found.same_as + found.implies}
+            [image], tags=absent | {tag: True for found in present for tag in found.same_as + found.implies}
         )

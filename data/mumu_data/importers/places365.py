@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from mumu_data.importers.image_folder import ImageFolder
+from mumu_data.importers.image_folder import ImageFolder, is_image
 from mumu_data.importers.lines import matching_lines
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.tags import Verdicts
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.images import IMAGE_SUFFIXES
 from mumu_scoring.rules import Rules, load_rules
 
 _NAME = "places365"
@@ -82,10 +81,12 @@ def _listed(
 
 def _from_folders(images: ImageFolder, verdicts: dict[str, Verdicts], report: Report) -> Iterator[Entry]:
     for file in images.files():
-        if Path(file).suffix.lower() in IMAGE_SUFFIXES:
+        if is_image(file):
             parents = file.split("/")[:-1]
             keys = (_class_key("/".join(parents[-depth:])) for depth in (2, 1))
             if name := next((key for key in keys if key in verdicts), None):
                 yield Entry([file], tags=verdicts[name])
             else:
-                report("folder is no class, left out", file, "name the list of classes with --labels")
+                report(
+                    "folder is no class, left out", file, "give --labels, or use `mumu data import folders`"
+                )

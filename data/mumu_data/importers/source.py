@@ -11,6 +11,8 @@ BoxGrid = Literal["stored", "upright"]
 """Whether boxes were drawn on the pixels as stored, or on the image turned by its EXIF orientation."""
 Report = Callable[[str, object, str], None]
 """Lists a problem: its kind, the image or row, and the details."""
+MISSING_IMAGE = "missing image, left out"
+UNKNOWN_LICENCE = "Not stated. Give it with --licence."
 
 
 @dataclass(slots=True)

@@ -13,22 +13,29 @@ import msgspec
 from mumu_data.fingerprints import FINGERPRINTS_FILE, Fingerprint, take_fingerprint
 from mumu_data.importers.boxes import CLIPPED_BOX, fit_boxes
 from mumu_data.importers.image_folder import ImageFolder, path_parts
-from mumu_data.importers.source import Entry, Report, Source
+from mumu_data.importers.source import MISSING_IMAGE, Entry, Report, Source
 from mumu_data.parallel import map_in_order
-from mumu_data.tables import table_writer
 from mumu_data.tags import set_tags
-from mumu_scoring.common.atomic import atomic_folder, write_json
+from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FolderKind, Inputs, json_has, write_output
 from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.common.tables import csv_writer
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules
-from mumu_scoring.split import Record, SplitInfo, write_split_files
+from mumu_scoring.split import (
+    ANNOTATIONS_FILE,
+    CATEGORIES_FILE,
+    INFO_FILE,
+    Record,
+    SplitInfo,
+    write_split_files,
+)
 from mumu_scoring.text_rules import single_line
 
 IMPORT_FORMAT = 1
 IMPORT_FILE = "import.json"
 PROBLEMS_FILE = "problems.csv"
-MISSING_IMAGE = "missing image, left out"
 
 _log = logging.getLogger(__name__)
 _UNSAFE_IN_ID = re.compile(r"[^\w.-]+")
@@ -54,26 +61,40 @@ def read_import_info(folder: Path) -> ImportInfo:
     return info
 
 
+def _files_of_an_import(folder: Path) -> list[str]:
+    if not json_has(folder / IMPORT_FILE, "format_version", "source", "counts", "problems"):
+        return []
+    return [
+        IMPORT_FILE,
+        PROBLEMS_FILE,
+        FINGERPRINTS_FILE,
+        ANNOTATIONS_FILE,
+        CATEGORIES_FILE,
+        INFO_FILE,
+        "images",
+    ]
+
+
 def write_import(
     read: Callable[[Report], Source],
     images: ImageFolder,
     out: Path,
     rules: Rules,
     *,
+    inputs: Inputs = (),
     progress: Progress = no_progress,
     inspect: Callable[[str], Fingerprint | str] = take_fingerprint,
 ) -> ImportInfo:
     """Write the split `out`. It replaces an earlier import there, and nothing else."""
-    if images.folder.is_relative_to(out.resolve()):
-        raise MumuError(f"The images lie inside {out}, which the import replaces. Name another --out.")
     with (
-        atomic_folder(out, replaces_marker=IMPORT_FILE) as scratch,
-        table_writer(scratch / PROBLEMS_FILE, ("problem", "item", "details")) as list_problem,
+        write_output(out, FolderKind("import", _files_of_an_import), [images.folder, *inputs]) as scratch,
+        csv_writer(scratch / PROBLEMS_FILE, ("problem", "item", "details")) as list_problem,
         (scratch / FINGERPRINTS_FILE).open("wb") as fingerprints,
     ):
         job = _Import(images, rules, list_problem, progress, inspect)
+        unpacked = images.unpack_shards(scratch / "images", progress)
         source = read(job.report)
-        records = job.records(source, _link_images(scratch, images), fingerprints)
+        records = job.records(source, "images/" if unpacked else _link_images(scratch, images), fingerprints)
         write_split_files(
             scratch, source.categories, records, SplitInfo(licences={source.name: source.licence})
         )

@@ -1,0 +1,182 @@
+"""A user's own tags and captions: a folder for each tag, or a table."""
+
+import filecmp
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from mumu_data.importers.image_folder import ImageFolder, is_image, path_parts
+from mumu_data.importers.lines import UNREADABLE_ROW
+from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
+from mumu_data.importers.source import UNKNOWN_LICENCE, Entry, Report, Source
+from mumu_data.tables import Row, read_table
+from mumu_data.tags import Tag, Verdicts
+from mumu_data.words import words
+from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.common.textfiles import did_you_mean
+from mumu_scoring.rules import NAMESPACES, Rules, load_rules
+
+_log = logging.getLogger(__name__)
+_MAPPING = "tag-names"
+_BROAD = {("scene", "indoor"), ("scene", "outdoor")}
+_IMAGE = {
+    "image": ("image path", "file path", "path", "file name", "image name", "file", "image id", "name", "id")
+}
+_CAPTION_HEADING = re.compile(r"(caption|text|description|sentence)s? ?\d*")
+_LIST_HEADING = re.compile(rf"(tag|label|class|classe|category|({'|'.join(NAMESPACES)})( tag)?)s? ?\d*")
+_MARKS = dict.fromkeys(("1", "1.0", "yes", "y", "true", "x", "是", "✓"), True)
+_MARKS |= dict.fromkeys(("0", "0.0", "no", "n", "false", "否"), False)
+
+
+class _TagNames:
+    """The tags that a typed name stands for, whatever its case, spacing and number."""
+
+    def __init__(self, rules: Rules, mapping: Path | None) -> None:
+        self._tags: dict[str, list[Tag]] = defaultdict(list)
+        for tag in rules.tag_labels:
+            name = self.key(tag[1])
+            for spelling in (name, f"{name}s", f"{name}es", re.sub("y$", "ies", name), tag[0] + name):
+                self._tags[spelling] += [tag] * (tag not in self._tags[spelling])
+        for row in read_mapping(_MAPPING, mapping, ("name", "tags")):
+            tags = tags_in(row, "tags", rules if mapping else load_rules())
+            if mapping or self.key(row["name"]) not in self._tags:
+                self._tags[self.key(row["name"])] = [tag for tag in tags if tag in rules.tag_labels]
+        self._labels = [label for _, label in rules.tag_labels]
+
+    @staticmethod
+    def key(name: str) -> str:
+        return "".join(words(name))
+
+    def __getitem__(self, name: str) -> list[Tag]:
+        key = self.key(name)
+        return self._tags.get(key) or self._tags.get(key.lstrip("0123456789"), [])
+
+    def advice(self, name: str) -> str:
+        return f'"{name}" is no tag.{did_you_mean(name, self._labels)} --mapping can give it one.'
+
+
+def _verdicts(present: Collection[Tag], checked: Iterable[Tag]) -> Verdicts:
+    return dict.fromkeys(checked, False) | dict.fromkeys(present, True)
+
+
+def _checked_beside(
+    present: Collection[Tag], used: Collection[Tag], rules: Rules, all_tags: bool
+) -> list[Tag]:
+    """A photo in `forest` is not one of `street`. It may be `outdoor` even if that has a folder too."""
+    if all_tags:
+        return [tag for tag in rules.tag_labels if any(tag[0] == own[0] for own in present)]
+    kinds = {(tag[0], tag in _BROAD) for tag in present}
+    return [tag for tag in used if (tag[0], tag in _BROAD) in kinds]
+
+
+def read_folders(
+    report: Report, images: ImageFolder, rules: Rules, mapping: Path | None, all_tags: bool = False
+) -> Source:
+    """Each folder on an image's path may name a tag. Equal files of one name are one image."""
+    names = _TagNames(rules, mapping)
+    tagged: dict[str, set[Tag]] = {}
+    by_name: dict[tuple[str, int], list[str]] = defaultdict(list)
+    unknown = set()
+    for file in images.files():
+        *folders, name = file.split("/")
+        tags = {tag for folder in folders or [images.folder.name] for tag in names[folder]}
+        if not is_image(file):
+            report("not an image, left out", file, "its suffix is that of no image format")
+        elif not tags:
+            unknown.add(folder := (folders or [images.folder.name])[-1])
+            report("folder is no tag, left out", file, names.advice(folder))
+        else:
+            path = Path(images.absolute(file))
+            alike = by_name[name, path.stat().st_size if path.exists() else id(path)]
+            first = next((other for other in alike if filecmp.cmp(path, images.absolute(other), False)), file)
+            alike += [file] * (first == file)
+            tagged.setdefault(first, set()).update(tags)
+    used = set().union(*tagged.values())
+    if unknown:
+        _log.warning("These folders name no tag: %s. --mapping can give them one.", listed(sorted(unknown)))
+    if used:
+        _log.info("The folders give these tags: %s.", ", ".join(sorted(label for _, label in used)))
+    entries = (
+        Entry([file], tags=_verdicts(tags, _checked_beside(tags, used, rules, all_tags)))
+        for file, tags in tagged.items()
+    )
+    return Source("folders", UNKNOWN_LICENCE, entries, notes=[mapping_note(_MAPPING, mapping)])
+
+
+def read_label_table(
+    report: Report, path: Path, rules: Rules, mapping: Path | None, all_tags: bool = False
+) -> Source:
+    """Columns hold captions, lists of tags, or one tag's yes and no. The rows of an image are joined."""
+    names = _TagNames(rules, mapping)
+    rows = read_table(path, _IMAGE)
+    headings = {heading: " ".join(words(heading)) for heading in (rows[0].unused if rows else ())}
+    captions = [heading for heading, key in headings.items() if _CAPTION_HEADING.fullmatch(key)]
+    lists = [heading for heading, key in headings.items() if _LIST_HEADING.fullmatch(key)]
+    marks = {heading: _marks(rows, heading) for heading in headings if names[heading]}
+    if not (captions or lists or marks):
+        raise MumuError(
+            f"{path} has no rows with a column of labels. Head one with caption, tags, "
+            f"{', '.join(NAMESPACES)} or the name of a tag. It has: {listed(headings) or 'nothing else'}."
+        )
+    if unused := [heading for heading in headings if heading not in (*captions, *lists, *marks)]:
+        _log.warning("These columns of %s are not used: %s.", path, ", ".join(unused))
+
+    entries: dict[str, Entry] = {}
+    present: dict[str, set[Tag]] = defaultdict(set)
+    answered: dict[str, set[str]] = defaultdict(set)
+    used: dict[str, set[Tag]] = defaultdict(set)
+    for position, row in enumerate(rows):
+        if not (key := "/".join(path_parts(row["image"]))):
+            report(UNREADABLE_ROW, row, "it names no image")
+            continue
+        entry = entries.setdefault(key, Entry([row["image"]], tags={}, captions=[]))
+        entry.captions = (entry.captions or []) + [row.unused[name] for name in captions if row.unused[name]]
+        for heading, column in marks.items():
+            if (mark := column[position]) is not None:
+                entry.tags = (entry.tags or {}) | dict.fromkeys(names[heading], mark)
+                present[key].update(names[heading] * mark)
+        for heading in lists:
+            tags, whole = _listed_tags(row, heading, names, report)
+            present[key] |= tags
+            used[group := headings[heading].rstrip("0123456789 ")] |= tags
+            answered[key] |= {group} if whole else set()
+
+    def finished() -> Iterator[Entry]:
+        for key, entry in entries.items():
+            checked = {tag for group in answered[key] for tag in used[group]}
+            namespaces = {tag[0] for tag in checked} | {group.split()[0] for group in answered[key]}
+            if all_tags:
+                checked = {tag for tag in rules.tag_labels if tag[0] in namespaces}
+            entry.tags = _verdicts((), checked) | (entry.tags or {}) | _verdicts(present[key], ())
+            if entry.tags or entry.captions:
+                yield entry
+            else:
+                report("image without labels, left out", key, 'write "none" where no tag applies')
+
+    notes = [mapping_note(_MAPPING, mapping)] if lists or marks else []
+    return Source("csv", UNKNOWN_LICENCE, finished(), notes=notes)
+
+
+def _marks(rows: list[Row], heading: str) -> list[bool | None]:
+    """An empty cell means no in a column of ticks, and not checked in a column that says no itself."""
+    for row in rows:
+        if row.unused[heading].lower() not in ("", *_MARKS):
+            raise MumuError(f'{row}: {heading} is "{row.unused[heading]}". Write 1 or 0, or yes or no.')
+    marks = [_MARKS.get(row.unused[heading].lower()) for row in rows]
+    return marks if False in marks or True not in marks else [bool(mark) for mark in marks]
+
+
+def _listed_tags(row: Row, heading: str, names: _TagNames, report: Report) -> tuple[set[Tag], bool]:
+    """A cell's tags, and whether it is a full answer: not empty, and with no unknown name."""
+    tags: set[Tag] = set()
+    whole = bool(row.unused[heading])
+    for part in re.split(r"[,;|/，、；\n]", row.unused[heading]):
+        spaced = part.split()
+        for name in spaced if not names[part] and all(names[word] for word in spaced) else [part]:
+            tags.update(names[name])
+            if not names[name] and names.key(name) not in ("", "none"):
+                report("unknown tag, left out", row, names.advice(name.strip()))
+                whole = False
+    return tags, whole

@@ -1,0 +1,156 @@
+"""A participant's own data: folders, tables, YOLO and Pascal VOC."""
+
+import shutil
+
+import pytest
+
+from mumu_scoring.split import load_split
+from tests.data.helpers import blank_images, make_images, problems, records, verdicts, written
+
+
+def boxes(record):
+    return [(found.label, *found.bbox_xyxy, found.crowd) for found in record.objects]
+
+
+def test_real_scene_folders(data, shared_data, tmp_path):
+    data("import", "folders", "--images", shared_data / "scene_folders", "--out", tmp_path / "out")
+    found = records(tmp_path / "out").values()
+    assert len(found) == 480 and not problems(tmp_path / "out")
+    for record in found:
+        folder = record.image.split("/")[1].replace("sea", "ocean")
+        assert verdicts(record) == {tag: tag == folder for tag in ("forest", "mountain", "ocean", "street")}
+
+
+def test_folders_as_people_name_them(run_import, tmp_path):
+    names = "train/Living Room/a.jpg", "02_beaches/b.JPG", "outdoor/c.jpg", "Blurry/d.jpg", "cats/e.jpg"
+    images = make_images(tmp_path / "images", [*names, "02_beaches/a.jpg"])
+    shutil.copy(images / "02_beaches/b.JPG", images / "Blurry")
+    out = run_import("folders")
+    assert {record.image[7:]: verdicts(record) for record in records(out).values()} == {
+        names[0]: {"living_room": True, "beach": False},
+        "02_beaches/a.jpg": {"living_room": False, "beach": True},
+        names[1]: {"living_room": False, "beach": True, "blur": True},
+        names[2]: {"outdoor": True},
+        names[3]: {"blur": True},
+    }
+    assert problems(out) == {"folder is no tag, left out": 1}
+    mapping = written(tmp_path / "m.csv", "name,tags\ncats,indoor")
+    cat = verdicts(records(run_import("folders", "--mapping", mapping, "--all-tags-checked"))["e"])
+    assert len(cat) == 35 and [tag for tag in cat if cat[tag]] == ["indoor"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image,tags\na.jpg,"Forest, motion blur"\nb.jpg,sea\nc.jpg,none',
+        "Label;File name\nforest;a.jpg\nmotion_blur;a.jpg\nocean;b\nNone;c.JPG",
+        "id\ttags\na\tforest motion_blur\nb\t['ocean']\nc\t[]",
+        "image,scene,quality\na.jpg,forest,motion-blur\nb.jpg,ocean,none\nc.jpg,none,none",
+        "image,forest,Ocean,quality:motion_blur\na.jpg,1,0,TRUE\nb.jpg,0,1,no\nc.jpg,0,0,0",
+        "image,forest,ocean,motion blur\na.jpg,x,,x\nb.jpg,,x,\nc.jpg",
+    ],
+)
+def test_tables_of_tags(run_import, tmp_path, text):
+    make_images(tmp_path / "images", ["a.jpg", "b.jpg", "c.jpg"])
+    out = run_import("csv", "--labels", written(tmp_path / "t.csv", text))
+    assert {name: verdicts(record) for name, record in records(out).items()} == {
+        name: {"forest": name == "a", "motion_blur": name == "a", "ocean": name == "b"} for name in "abc"
+    }
+    assert not problems(out)
+
+
+def test_a_table_of_captions_names_what_it_leaves(data, tmp_path):
+    images = make_images(tmp_path / "images", ["a.jpg", "b.jpg", "c.jpg"])
+    text = 'image,caption_1,Caption 2,tags,author\na.jpg,"A dog, asleep.",A pup.,forrest,x\nb.jpg,,,beach\n'
+    labels = written(tmp_path / "t.csv", text + "a.jpg,A pet.\nc.jpg")
+    assert "not used: author" in data(
+        "import", "csv", "--labels", labels, "--images", images, "--out", tmp_path / "o"
+    )
+    found = records(tmp_path / "o")
+    assert (found["a"].captions, found["a"].tags) == (["A dog, asleep.", "A pup.", "A pet."], None)
+    assert problems(tmp_path / "o") == {"unknown tag, left out": 1, "image without labels, left out": 1}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "1 0.5 0.5 0.4 0.1",
+        "1.0\t0,5\t0,5\t0,4\t0,1\t0,93",
+        "1,0.5,0.5,0.4,0.1",
+        "1 0.3 0.45 0.7 0.45 0.7 0.55 0.3 0.55",
+        "1 0.3 0.45 0.7 0.5 0.4 0.55 0.99",
+        "1 0.5 0.5 0.4 0.1 0.1 0.1 2 0.9 0.9 2",
+    ],
+)
+def test_yolo_rows(run_import, tmp_path, line):
+    blank_images(tmp_path / "images", {"val/a.b.jpg": (200, 100), "val/empty.png": (9, 9)})
+    (tmp_path / "labels/val").mkdir(parents=True)
+    written(tmp_path / "labels/val/a.b.txt", f"{line}\r\n\r\n7 0.5 0.5 0.1 0.1\nx y")
+    written(tmp_path / "labels/val/lost.txt", "")
+    written(tmp_path / "data.yaml", "names:\n  1: pen\n  0: cup")
+    out = run_import("yolo")
+    found = records(out)
+    assert boxes(found["a.b"]) == [("pen", 60, 45, 140, 55, False)] and found["empty"].objects == []
+    assert list(problems(out).values()) == [1] * 4
+
+
+def test_yolo_beside_the_images_and_novel_categories(data, run_import, tmp_path):
+    images = blank_images(tmp_path / "images", {"a.jpg": (200, 100)})
+    written(images / "a.txt", "0 0.5 0.5 1 1")
+    assert "--categories" in run_import("yolo", status=2)
+    written(images / "classes.txt", "1. cup\n2. pen")
+    assert "starts at 1" in run_import("yolo", status=2)
+    written(images / "classes.txt", "cup\nfountain_pen")
+    novel = written(tmp_path / "novel.txt", "Fountain pen, cupp")
+    printed = data("import", "yolo", "--images", images, "--novel", novel, "--out", tmp_path / "out")
+    assert 'cupp. Did you mean "cup"' in " ".join(printed.split()) and not problems(tmp_path / "out")
+    assert [(c.name, c.novel) for c in load_split(tmp_path / "out").categories] == [
+        ("cup", False),
+        ("fountain_pen", True),
+    ]
+
+
+def voc_object(name, box, extra=""):
+    edges = "".join(f"<{e}>{v}</{e}>" for e, v in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=False))
+    return f"<object><name>{name}</name>{extra}<bndbox>{edges}</bndbox></object>"
+
+
+def test_pascal_voc(run_import, tmp_path):
+    blank_images(tmp_path / "images", dict.fromkeys(("a.jpg", "b.png", "old.jpg"), (200, 100)))
+    (tmp_path / "Annotations").mkdir()
+    part = voc_object("head", (1, 1, 2, 2)).replace("object", "part")
+    turned = "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
+    files = {
+        "a": "<source><database>The VOC2007 Database</database></source>"
+        "<size><width>200</width><height>100</height></size>"
+        + voc_object("person", (1, 1, 200, 100), part)
+        + voc_object("dog", (11, 11, 20, 20), "<difficult>1</difficult>"),
+        "b": "<filename>old.jpg</filename><size><width>0</width><height>0</height></size>"
+        + voc_object("Dog", ("60,0", 45.0, 140, 55), turned)
+        + voc_object("cat", (1, 2)),
+        "c": "<object>",
+    }
+    for name, text in files.items():
+        written(tmp_path / f"Annotations/{name}.xml", f"<annotation>{text}</annotation>")
+    out = run_import("voc")
+    found = records(out)
+    assert boxes(found["a"]) == [("person", 0, 0, 200, 100, False), ("Dog", 10, 10, 20, 20, True)]
+    assert (boxes(found["b"]), found["b"].partial) == ([("Dog", 95, 10, 105, 90, False)], ["cat"])
+    assert problems(out) == {"bad box, left out": 1, "unreadable file, left out": 1}
+    assert list(records(run_import("voc", "--image-list", written(tmp_path / "val.txt", "b  1\n")))) == ["b"]
+
+
+def test_outputs_never_replace_the_users_files(data, run_import, tmp_path):
+    make_images(tmp_path / "images", ["forest/a.jpg"])
+    out = run_import("folders")
+    page = tmp_path / "page.html"
+    for _ in range(2):
+        data("show", out, "--out", page)
+        data("mappings", "--out", tmp_path / "maps")
+    (out / ".mumu-output.json").unlink()  # As the first release left it.
+    run_import("folders")
+    notes, edited = written(out / "notes.txt", "mine"), written(tmp_path / "maps/spaq.csv", "mine")
+    assert "notes.txt" in run_import("folders", status=2)
+    assert "spaq.csv" in data("mappings", "--out", tmp_path / "maps", status=2)
+    data("show", out, "--out", out / "categories.json", status=2)
+    assert notes.read_text() == edited.read_text() == "mine" and load_split(out).categories == ()
