@@ -1,4 +1,7 @@
-"""Reads the arrays of a JSON file of any size in one pass, an item at a time."""
+"""Reads the arrays of a JSON file of any size in one pass, an item at a time.
+
+ijson takes 2 to 4 times as long for COCO's three arrays, and refuses a whole file for one NaN in a box.
+"""
 
 import json
 import re
