@@ -45,7 +45,9 @@ def setup(
     if corenlp and "spice" in skipped:
         raise MumuError("--corenlp is for SPICE, which --skip leaves out. Drop one of them.")
 
-    outcomes = install_engines(load_rules(rules).captioning, skipped, corenlp=corenlp)
+    chosen = load_rules(rules)
+    skipped.update(() if corenlp else chosen.unweighted_metrics)
+    outcomes = install_engines(chosen.captioning, skipped, corenlp=corenlp)
     for name, outcome in outcomes.items():
         say(f"{_TITLES[name]}: {'not ready' if isinstance(outcome, MumuError) else f'ready ({outcome})'}")
     say(f"Cache: {cache_folder()}")

@@ -8,11 +8,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 import numpy as np
 
 from mumu_scoring.captions import CaptionScores, score_captions
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.metrics.audit import audited_f1, audited_precisions
 from mumu_scoring.metrics.matching import match_detections
@@ -20,7 +20,7 @@ from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.metrics.tagging import predicted_tags
 from mumu_scoring.metrics.totals import add_up
 from mumu_scoring.predictions import ModelInfo, Prediction
-from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference, checked_skip, value_digest
+from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference, checked_skip
 from mumu_scoring.submission.checks import check_contents
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.findings import Findings, Rejected
@@ -178,7 +178,7 @@ def _settle(totals: dict[str, float], skipped: Collection[str]) -> tuple[dict[st
         if witness not in scores:
             notes.append(f"The reference has no labels for {task}, so that task is skipped.")
     if skipped and "cider" in scores:
-        notes.append(f"Skipped on request, in `mumu prepare` or `mumu score`: {', '.join(skipped)}.")
+        notes.append(f"Skipped on request, or for a weight of 0: {', '.join(skipped)}.")
     if "final" in totals and "final" not in scores:
         notes.append("There is no final score, because a part of it is missing.")
     return scores, notes
@@ -186,7 +186,7 @@ def _settle(totals: dict[str, float], skipped: Collection[str]) -> tuple[dict[st
 
 def _signature(reference: Reference, engine: Engine, caption_engines: dict[str, str]) -> dict[str, str]:
     tagging, detection = (f"{library} {metadata.version(library)}" for library in _LIBRARIES[engine])
-    rules_digest = value_digest(msgspec.to_builtins(reference.rules))
+    rules_digest = value_digest(reference.rules)
     return {
         "mumu": __version__,
         "rules": f"sha256 {rules_digest[:16]}, efficiency preset {reference.rules.efficiency.preset}",

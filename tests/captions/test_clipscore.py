@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import open_clip
 import pytest
@@ -8,12 +9,16 @@ import torch
 import transformers
 from PIL import Image
 
+from mumu_scoring import prepare_reference
 from mumu_scoring.captions import CaptionedImage, clipscore, prepare_captions, score_captions
 from mumu_scoring.captions.clip_models import load_model
 from mumu_scoring.captions.watch import Watch
 from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.rules import rules_with
 from tests.captions.support import RULES, KilledError, contents, kill_at
+from tests.scoring.samples import box, record, write_split
+
+pytestmark = pytest.mark.slow
 
 NO_SPICE = ("spice",)
 SIGLIP = {"library": "transformers", "model": "google/siglip-base-patch16-224", "pretrained": None}
@@ -23,7 +28,7 @@ CAPTIONS = [
     "A dog. It runs!",
     "A dog.",
     OVER_77_TOKENS,
-    "a cat 😀 <end_of_text> sleeps",
+    "a cat 😀 sleeps",
     "João &amp; !",
 ]
 
@@ -126,6 +131,13 @@ def test_good_captions_beat_bad_ones_with_real_siglip_weights(example, need, tmp
     plain = model.network(**inputs)
     assert good[0] == pytest.approx(2.5 * float(plain.image_embeds[0] @ plain.text_embeds[0]), abs=1e-5)
     assert (good > bad).all()
+    assert (
+        model._processor(text=["a </s> dog"], return_tensors="np")
+        .input_ids[0]
+        .tolist()
+        .count(model._processor.tokenizer.eos_token_id)
+        == 1
+    )
     assert len(clipscore.clip_scores([OVER_77_TOKENS], np.ones((1, 768)), model, rules.clip, Watch())) == 1
 
 
@@ -153,10 +165,47 @@ def test_a_transformers_clip_folder_needs_no_padding_and_all_its_weights(paths, 
         [(_, fast)], [(_, plain)] = (model.text_batches(texts, plain=plain) for plain in (False, True))
         np.testing.assert_allclose(fast(), plain(), atol=1e-5)
 
+    assert model._processor(text=["a <|endoftext|> b"]).input_ids[0].count(ends["eos_token_id"]) == 1
+
     weights = {key: value for key, value in network.state_dict().items() if "text_projection" not in key}
     network.save_pretrained(tmp_path, state_dict=weights)
     with pytest.raises(OrganizerError, match="lack 1 weights"):
         load_model(rules.clip)
+
+
+@pytest.mark.parametrize(
+    "token", ["<end_of_text>", "<END_OF_TEXT>", "&lt;end_of_text&gt;", "<start_of_text>"]
+)
+def test_a_special_token_in_a_caption_stays_text(tiny, token):
+    model = load_model(tiny(0).clip)
+    [tokens] = model._tokenizer([f"a dog {token} runs"]).tolist()
+    assert tokens.count(49406) == tokens.count(49407) == 1
+    assert model._tokenizer.decode(tokens).endswith("_ of _ text > runs <end_of_text>")
+
+
+def test_a_corrected_label_is_all_that_is_prepared_again(spice_engine, tiny, paths, tmp_path, monkeypatch):
+    rules = msgspec.structs.replace(rules_with({}), captioning=tiny(0))
+    rows = [record(str(row), image=str(paths[row]), captions=[f"A dog and {row} cats."]) for row in range(3)]
+
+    def prepare(name, out="ref"):
+        return prepare_reference(write_split(tmp_path / name, records=rows), tmp_path / out, rules=rules)
+
+    prepare("first")
+    rows[0]["objects"] = [box("dog", 1, 2, 30, 40)]
+    with monkeypatch.context() as patch:
+        patch.setattr("mumu_scoring.captions.prepare.load_model", None)
+        patch.setattr("subprocess.Popen", None)
+        assert len(prepare("box").truth.object_boxes) == 1
+    rows[1] |= {"captions": ["A red bus."], "image": str(paths[7])}
+    counts = {}
+    split = write_split(tmp_path / "caption", records=rows)
+    prepare_reference(split, tmp_path / "ref", rules=rules, progress=lambda *told: counts.update([told[::2]]))
+    assert list(counts.values()) == [1, 1]
+    again, fresh = tmp_path / "ref/captions", prepare("fresh", "fresh-ref").folder / "captions"
+    np.testing.assert_allclose(
+        *(np.load(folder / "image_embeddings.npy") for folder in (again, fresh)), atol=1e-6
+    )
+    assert {**contents(again), "image_embeddings.npy": 0} == {**contents(fresh), "image_embeddings.npy": 0}
 
 
 def test_prepare_resumes_and_both_engines_agree(java, tiny, paths, tmp_path):
@@ -182,7 +231,7 @@ def test_weights_may_move_into_the_cache_but_never_change(java, tiny, paths, tmp
     prepare_captions(captioned(paths[:2]), tmp_path, rules, skip=NO_SPICE)
     expected = score_captions({0: "A dog."}, tmp_path, rules, skip=NO_SPICE).engines
     (tmp_path / "models").mkdir()
-    monkeypatch.setattr("mumu_scoring.captions.clip_models.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("mumu_scoring.captions.image_text_model.cache_folder", lambda: tmp_path)
     Path(rules.clip.pretrained).rename(tmp_path / "models" / "moving.pt")
     assert score_captions({0: "A dog."}, tmp_path, rules, skip=NO_SPICE).engines == expected
     with pytest.raises(OrganizerError, match="not those that the reference was prepared with"):

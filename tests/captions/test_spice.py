@@ -1,15 +1,21 @@
+import gzip
+import json
+import random
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks.spice_agreement import our_scores, read_ratings
-from mumu_scoring.captions import spice
+from mumu_scoring.captions import ptb, spice
+from mumu_scoring.captions.java import class_path
 from mumu_scoring.captions.watch import Watch
+from mumu_scoring.text_rules import shorten_caption
 from tests.captions.support import KilledError, contents, kill_at, prepare, score
 
-pytestmark = pytest.mark.usefixtures("spice_engine")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spice_engine")]
 
 NO_CLIP = ("clipscore",)
 NINETY_WORDS = " and ".join(["a brown dog runs on the green grass"] * 10) + " today"
@@ -81,7 +87,7 @@ def test_a_killed_prepare_resumes_and_gives_the_same_bytes(mixed, tmp_path):
     with pytest.raises(KilledError):
         prepare(tmp_path, references, NO_CLIP, progress=kill_at(3))
     with next(tmp_path.glob("*/tuples")).open("ab") as journal:
-        journal.write(b'01234567 {"tuples":[["torn')
+        journal.write(b'["a dog",[["torn')
     counts = []
     prepare(tmp_path, references, NO_CLIP, progress=lambda stage, done, total: counts.append(done))
     assert counts == [3, 4, 5, 6, 7, 8]
@@ -104,9 +110,31 @@ def test_a_small_heap_changes_no_tuple(tmp_path, monkeypatch):
     assert ["dog", "brown"] in roomy[0]
 
 
-def test_thirty_words_with_ordinary_punctuation_are_never_cut():
-    tokens = " ".join(["-lrb- dog -rrb-"] * 30)
-    assert spice.within_limit([tokens], ["(dog) " * 30]) == ([tokens], [])
+def test_no_caption_of_florence_is_cut(shared_data):
+    with gzip.open(shared_data / "florence2_outputs/florence2_base_official.jsonl.gz") as lines:
+        rows = [row for row in map(json.loads, lines) if "CAPTION" in row["prompt"]]
+    captions = [shorten_caption(row["prediction"], 30, 300) for row in rows]
+    tokens = ptb.tokenize(captions, Watch())
+    assert spice.within_limit(tokens, captions) == (tokens, [])
+
+
+def test_the_parser_never_gets_more_than_35_tokens():
+    """SPICE's own tokenizer splits what the first one left whole, such as A&B once it is in lower case."""
+    generator = random.Random(0)
+    parts = [*"[]()%$&+/<>@#*=_-.,:'’ ", "A", "B", "dog", "CANNOT", "'s", "n't", "3", "é", "中", "½", "www."]
+    captions = ["".join(generator.choices(parts, k=200))[:300] for _ in range(3000)]
+    captions = [shorten_caption(caption, 30, 300) for caption in [*captions, "A&B&C " * 10, "A_B_C_D " * 30]]
+    texts, _ = spice.within_limit(ptb.tokenize(captions, Watch()), captions)
+    command = ["java", "-cp", class_path(spice.spice_jars()), "edu.stanford.nlp.process.PTBTokenizer"]
+    done = subprocess.run(
+        [*command, "-preserveLines"],
+        input="\n".join(texts),
+        capture_output=True,
+        encoding="utf-8",
+        check=True,
+    )
+    longest = max(done.stdout.splitlines(), key=lambda line: line.count(" "))
+    assert len(longest.split(" ")) == 35
 
 
 def test_a_caption_that_the_parser_fails_on_scores_zero_with_a_warning(fake_java):

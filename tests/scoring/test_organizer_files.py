@@ -7,7 +7,17 @@ from mumu_scoring import MumuError, OrganizerError, load_reference, load_rules, 
 from mumu_scoring.common.atomic import atomic_file, atomic_folder
 from mumu_scoring.common.images import find_images
 from mumu_scoring.reference import preparing
-from tests.scoring.samples import CATEGORIES, SKIP, box, make_reference, record, write_folder, write_split
+from mumu_scoring.rules import rules_with
+from tests.scoring.samples import (
+    CATEGORIES,
+    CIDER_ONLY,
+    SKIP,
+    box,
+    make_reference,
+    record,
+    write_folder,
+    write_split,
+)
 
 LABELS = [record("a", objects=[box("dog", 0, 0, 5, 5)], tags={"scene": ["park"]}), record("é")]
 
@@ -138,13 +148,13 @@ def test_one_captioned_image_warns(tmp_path, java, caplog):
 
 def test_outputs_never_replace_other_files(tmp_path):
     split = write_split(tmp_path / "split", records=LABELS)
-    with pytest.raises(MumuError, match="not empty"):
+    with pytest.raises(MumuError, match="is an input"):
         prepare_reference(split, split, skip=SKIP)
     before = (split / "categories.json").read_text()
     with pytest.raises(KeyboardInterrupt), atomic_file(split / "categories.json") as scratch:
         scratch.write_text("half")
         raise KeyboardInterrupt
-    with pytest.raises(KeyboardInterrupt), atomic_folder(split, replaces_marker="categories.json"):
+    with pytest.raises(KeyboardInterrupt), atomic_folder(split / "new"):
         raise KeyboardInterrupt
     assert (split / "categories.json").read_text() == before
     assert sorted(path.name for path in tmp_path.rglob("*")) == [
@@ -162,3 +172,10 @@ def test_finding_images(tmp_path):
     (tmp_path / "b.png").touch()
     with pytest.raises(MumuError, match='both have the id "b"'):
         find_images(tmp_path)
+
+
+def test_a_metric_of_weight_zero_needs_no_engine(tmp_path, java):
+    reference = prepare_reference(
+        write_split(tmp_path / "split"), tmp_path / "ref", rules=rules_with(CIDER_ONLY)
+    )
+    assert reference.skipped == SKIP and reference.gives_final

@@ -1,6 +1,7 @@
 import json
 
 import jsonschema
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -236,3 +237,21 @@ def test_a_damaged_file_is_rejected_or_read_as_python_reads_it(check, start, len
         ]
     else:
         assert "Rejected" in validation.report()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b'{"a": NaN}', r"^JSON is malformed: .* \(byte 6\)$"),
+        (b'{"a": [1', "truncated"),
+        (b"{} {}", r"trailing characters \(byte 4\)"),
+    ],
+)
+def test_msgspec_words_its_syntax_errors_as_the_reader_expects(text, words):
+    with pytest.raises(msgspec.DecodeError, match=words):
+        msgspec.json.decode(text)
+
+
+def test_a_copy_of_the_predictions_under_another_key_is_only_a_warning(check):
+    validation = check({"copy": good_document()["predictions"], **good_document()})
+    assert validation.ok and len(validation.warnings) == 1

@@ -60,3 +60,10 @@ def test_an_upload_over_a_gigabyte_is_a_warning(tmp_path):
     with (folder / "model/weights.safetensors").open("ab") as weights:
         weights.truncate(2**30 + 1)
     assert [warning.kind for warning in validate_submission(folder).warnings] == ["large_upload"]
+
+
+@pytest.mark.parametrize(("word", "warned"), [("dog,", False), ("[dog]%", True), ("dog's", True)])
+def test_a_caption_that_spice_would_cut_is_a_warning(tmp_path, word, warned):
+    path = write_json(tmp_path / "p.json", document([prediction("a", caption=f"{word} " * 30)]))
+    validation = validate_submission(path)
+    assert validation.ok and [warning.kind for warning in validation.warnings] == ["caption_symbols"] * warned

@@ -1,6 +1,5 @@
 """CLIPScore (Hessel et al. 2021): the scaled cosine of an image's and a caption's embeddings."""
 
-import base64
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mumu_scoring.captions import journal
-from mumu_scoring.captions.clip_models import ImageTextModel
+from mumu_scoring.captions.image_text_model import ImageTextModel
 from mumu_scoring.captions.java import usable_cores
 from mumu_scoring.captions.store import CaptionedImage
 from mumu_scoring.captions.watch import Watch
 from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.images import open_image
+from mumu_scoring.common.journal import append_to_journal, read_journal
 from mumu_scoring.rules import ClipRules
 
 if TYPE_CHECKING:
@@ -39,19 +39,26 @@ def image_embeddings(
 ) -> np.ndarray:
     """A float32 row of unit length for each image."""
     stage = "Embedding images for CLIPScore"
-    starts = range(0, len(images), _IMAGE_BATCH)
+    vectors = {
+        digest: row for batch in read_journal(journal_path, dict[str, bytes]) for digest, row in batch.items()
+    }
+    waiting = list({image.digest: image for image in images if image.digest not in vectors}.values())
+    batches = [waiting[start : start + _IMAGE_BATCH] for start in range(0, len(waiting), _IMAGE_BATCH)]
+    total = len(vectors) + len(waiting)
 
-    def embed(start: int) -> Any:
-        return model.embed_images([_open(image.path) for image in images[start : start + _IMAGE_BATCH]])
+    def embed(batch: Sequence[CaptionedImage]) -> Any:
+        return model.embed_images([_open(image.path) for image in batch])
 
-    def embed_from(done: int) -> Generator[bytes, None, None]:
-        with closing(_unit_vectors(partial(embed, start) for start in starts[done:])) as batches:
-            for start, vectors in zip(starts[done:], batches, strict=True):
-                yield base64.b64encode(vectors.astype("<f4").tobytes())
-                watch.report(stage, start + len(vectors), len(images))
-
-    records = journal.resume(journal_path, embed_from)
-    return np.frombuffer(b"".join(map(base64.b64decode, records)), "<f4").reshape(len(images), -1)
+    with (
+        append_to_journal(journal_path) as append,
+        closing(_unit_vectors(partial(embed, batch) for batch in batches)) as results,
+    ):
+        for batch, rows in zip(batches, results, strict=True):
+            done = {image.digest: row.astype("<f4").tobytes() for image, row in zip(batch, rows, strict=True)}
+            append(done)
+            vectors |= done
+            watch.report(stage, len(vectors), total)
+    return np.stack([np.frombuffer(vectors[image.digest], "<f4") for image in images])
 
 
 def clip_scores(
@@ -112,7 +119,7 @@ def _open(path: Path) -> "Image":
     from PIL import Image
 
     try:
-        with Image.open(path) as image:
+        with open_image(path) as image:
             image.load()
             return image.copy()
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:

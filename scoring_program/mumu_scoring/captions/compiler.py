@@ -2,16 +2,17 @@
 
 import atexit
 import hashlib
-import secrets
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from mumu_scoring.captions.java import BRIEF_RUN, class_path, java_command, java_failure, run_java
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.common.errors import OrganizerError
+from mumu_scoring.common.atomic import scratch_folder
+from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.common.project_files import cache_folder
 
 _SOURCES = Path(__file__).with_name("drivers")
@@ -69,16 +70,13 @@ def _compile(
 
 def _publish(classes: Path, destination: Path) -> None:
     """Copy whole or not at all. The cache may be read-only, and another process may get there first."""
-    scratch = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
-    try:
-        shutil.copytree(classes, scratch)
+    with suppress(OSError, MumuError), scratch_folder(destination) as scratch:
+        shutil.copytree(classes, scratch, dirs_exist_ok=True)
         for path in (scratch, *scratch.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)
         if destination.exists() and not _is_whole(destination):
             shutil.rmtree(destination)
         scratch.rename(destination)
-    except OSError:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @cache

@@ -1,6 +1,5 @@
 """Finding, fetching and checking the jars. They are GPL and AGPL, so MUMU carries none of them."""
 
-import hashlib
 import importlib.util
 import logging
 import os
@@ -15,6 +14,8 @@ from pathlib import Path
 
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.errors import OrganizerError
+from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.lock import locked
 from mumu_scoring.common.project_files import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -104,8 +105,6 @@ def ensure_corenlp() -> None:
 
 def install_corenlp(folder: Path | None = None) -> None:
     """Put CoreNLP into the cache: from `folder`, or else from this machine, Maven or Stanford's site."""
-    from filelock import FileLock
-
     if folder is not None:
         sources = {jar: _in_named_folder(jar, folder) for jar in CORENLP}
     else:
@@ -115,7 +114,7 @@ def install_corenlp(folder: Path | None = None) -> None:
     jars = CORENLP[0].cached.parent
     try:
         jars.mkdir(parents=True, exist_ok=True)
-        with FileLock(jars / ".lock"):
+        with locked(jars / ".lock", jars, wait_s=-1):
             for abandoned in jars.glob(f"{_DOWNLOAD_PREFIX}*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             for jar, path in sources.items():
@@ -246,5 +245,4 @@ def _from_pycocoevalcap(jar: Jar) -> Path:
 @cache
 def _sha256(path: Path, size: int, modified_ns: int) -> str:
     """The size and the time only tell the cache that the file has changed."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)

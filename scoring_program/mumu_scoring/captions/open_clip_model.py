@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
+import regex
 import torch
 from PIL.Image import Image
 
-from mumu_scoring.captions.clip_models import ImageTextModel, TextBatch, local_copy, unavailable
+from mumu_scoring.captions.image_text_model import ImageTextModel, TextBatch, local_copy, unavailable
 from mumu_scoring.captions.prefix_tree import encode_causal_texts
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.rules import ClipRules
@@ -27,7 +28,7 @@ class OpenClipModel(ImageTextModel):
     def __init__(self, network: Any, preprocess: Any, tokenizer: Any, name: str) -> None:
         super().__init__(network, name)
         self._preprocess = preprocess
-        self._tokenizer = tokenizer
+        self._tokenizer = _without_special_tokens(tokenizer)
 
     def embed_images(self, images: Sequence[Image]) -> torch.Tensor:
         return self.network.encode_image(torch.stack(list(map(self._preprocess, images))).to(self.device))
@@ -57,6 +58,19 @@ class OpenClipModel(ImageTextModel):
             return False
         plain = self.network.encode_text(tokens.to(self.device))
         return bool((shared - plain).norm() <= 2e-5 * plain.norm())
+
+
+def _without_special_tokens(tokenizer: Any) -> Any:
+    """Make `<end_of_text>` in a caption plain text. As a token, it would hide the rest from the model."""
+    if isinstance(tokenizer, open_clip.SimpleTokenizer):
+        # The pattern is changed, and not the text, since cleaning also makes the token from `&lt;` and more.
+        special = "".join(
+            regex.escape(tokenizer.decoder[number]) + "|" for number in tokenizer.all_special_ids
+        )
+        tokenizer.pat = regex.compile(tokenizer.pat.pattern.removeprefix(special), tokenizer.pat.flags)
+    elif hasattr(tokenizer, "tokenizer"):  # One of transformers.
+        tokenizer.tokenizer.split_special_tokens = True
+    return tokenizer
 
 
 def _without_padding(tokens: torch.Tensor) -> list[list[int]]:

@@ -117,7 +117,7 @@ def _score_clip(job: _Job, rules: CaptionRules, index: store.Index, audited: boo
     if model.fingerprint != index.clip_fingerprint:
         raise OrganizerError(
             f"The weights of {rules.clip.model} on this machine are not those that the reference "
-            "was prepared with. Install the same weights, or prepare the reference again."
+            "was prepared with. Install the same weights, or prepare the reference in a new folder."
         )
     values = clipscore.clip_scores(job.captions, images, model, rules.clip, job.watch, plain=audited)
     return CaptionScores({"clipscore": values}, {"clipscore": model.engine})

@@ -10,19 +10,18 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from mumu_scoring.captions import journal
 from mumu_scoring.captions.compiler import compiled_driver
 from mumu_scoring.captions.jars import ensure_corenlp, spice_jars
 from mumu_scoring.captions.java import ask_java, class_path, java_command
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.text_rules import caption_tokens
+from mumu_scoring.common.journal import append_to_journal, read_journal
+from mumu_scoring.submission.spice_budget import within_budget
 
 logger = logging.getLogger(__name__)
 
 ENGINE = "SPICE 1.0 with CoreNLP 3.6.0"
 
-# Parsing time grows with the cube of the length, and the caption limit does not count symbols.
-MOST_EXTRA_TOKENS = 70
+# Parsing time grows with the cube of the length.
 MOST_TOKENS = 200
 
 Tuples = list[list[str]]
@@ -71,20 +70,18 @@ def driver_command(watch: Watch, *, stock: bool = False, texts: int = 0) -> list
     return java_command(*options, "-cp", path, "edu.anu.spice.Spice")
 
 
-def first_tokens(text: str, count: int = MOST_TOKENS) -> str:
-    return " ".join(text.split(" ")[:count])
+def first_tokens(text: str) -> str:
+    return " ".join(text.split(" ")[:MOST_TOKENS])
 
 
 def within_limit(tokens: Sequence[str], captions: Sequence[str]) -> tuple[list[str], list[str]]:
     """The candidates' tokens as SPICE reads them, and a warning if floods of symbols were cut."""
     texts = [
-        first_tokens(text, min(len(caption_tokens(caption)) + MOST_EXTRA_TOKENS, MOST_TOKENS))
-        for text, caption in zip(tokens, captions, strict=True)
+        first_tokens(within_budget(text, caption)) for text, caption in zip(tokens, captions, strict=True)
     ]
     cut = sum(text != whole for text, whole in zip(texts, tokens, strict=True))
     warning = (
-        f"SPICE read only the beginning of {cut:,} of the captions: they have over {MOST_EXTRA_TOKENS} "
-        f"symbols besides their words, or over {MOST_TOKENS} tokens."
+        f"SPICE read only the beginning of {cut:,} of the captions, which have too many words and symbols."
     )
     return texts, [warning] if cut else []
 
@@ -98,16 +95,15 @@ def reference_tuples(references: Sequence[Sequence[str]], journal_path: Path, wa
             "SPICE reads only the first %d tokens of %d long reference captions.", MOST_TOKENS, long
         )
 
-    def parse_from(done: int) -> Generator[bytes, None, None]:
-        requests = [msgspec.json.encode([first_tokens(text), []]) for text in texts[done:]]
-        watch.report(stage, done, len(texts))
-        with closing(_ask(requests, watch, stage)) as parsed:
-            for count, answer in enumerate(parsed, done + 1):
-                yield answer
-                watch.report(stage, count, len(texts))
-
-    answers = journal.resume(journal_path, parse_from)
-    tuples = {text: _decode(answer).tuples for text, answer in zip(texts, answers, strict=True)}
+    tuples = dict(read_journal(journal_path, tuple[str, Tuples | None]))
+    waiting = [text for text in texts if text not in tuples]
+    requests = [msgspec.json.encode([first_tokens(text), []]) for text in waiting]
+    watch.report(stage, len(tuples), len(texts))
+    with append_to_journal(journal_path) as append, closing(_ask(requests, watch, stage)) as answers:
+        for text, answer in zip(waiting, answers, strict=True):
+            tuples[text] = _decode(answer).tuples
+            append([text, tuples[text]])
+            watch.report(stage, len(tuples), len(texts))
     if failed := sum(found is None for found in tuples.values()):
         logger.warning(
             "SPICE's parser fails on %d reference captions, which add nothing to their graphs.", failed

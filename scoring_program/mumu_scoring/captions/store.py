@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ import msgspec
 import numpy as np
 
 from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.textfiles import check_format_version
 
 T = TypeVar("T")
@@ -27,12 +29,22 @@ class CaptionedImage:
     path: Path
     captions: Sequence[str]
 
+    @cached_property
+    def digest(self) -> str:
+        try:
+            return file_digest(self.path)
+        except OSError as error:
+            problem = f'Cannot read {self.path} (image "{self.image_id}"): {error.strerror}.'
+            raise MumuError(f"{problem} CLIPScore needs every captioned image.") from error
 
-class Index(msgspec.Struct, frozen=True):
+
+class Index(msgspec.Struct, frozen=True, omit_defaults=True):
     format_version: int
     images: int
     spice: bool
     clip_fingerprint: str | None
+    image_digests: list[str] = []
+    """Tells a later `prepare` which embeddings still hold. The first release wrote none."""
 
 
 class _Versioned(msgspec.Struct):

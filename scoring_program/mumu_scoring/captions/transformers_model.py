@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from mumu_scoring.captions.clip_models import ImageTextModel, TextBatch, local_copy, unavailable
+from mumu_scoring.captions.image_text_model import ImageTextModel, TextBatch, local_copy, unavailable
 from mumu_scoring.rules import ClipRules
 
 _BATCH = 16
@@ -22,6 +22,7 @@ class TransformersModel(ImageTextModel):
     def __init__(self, network: Any, processor: Any, name: str) -> None:
         super().__init__(network, name)
         self._processor = processor
+        processor.tokenizer.split_special_tokens = True  # In a caption, an end token is text.
         positions = network.config.get_text_config().max_position_embeddings
         self._context = min(positions, processor.tokenizer.model_max_length)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import jinja2
 
+from mumu_scoring.common.images import open_image
+
 
 def render_page(template: Path, /, **values: Any) -> str:
     """Render a template. It can extend "base.html" and import "plots.html"."""
@@ -35,7 +37,7 @@ def thumbnail_uri(path: Path, longest_side: int = 480) -> str | None:
     from PIL import Image
 
     try:
-        with Image.open(path) as image:
+        with open_image(path) as image:
             image.draft("RGB", (longest_side, longest_side))
             eight_bit = image.point(lambda value: value / 256) if image.mode.startswith("I;16") else image
             small = eight_bit.convert("RGB")

@@ -1,17 +1,15 @@
 """Opening a reference folder, with every file checked against the manifest."""
 
-import hashlib
-import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.files import file_digest, value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.reference.truth import GroundTruth
 from mumu_scoring.rules import Rules
@@ -83,15 +81,6 @@ def checked_skip(skip: Collection[str]) -> tuple[str, ...]:
     if unknown := set(skip).difference(SKIPPABLE):
         raise MumuError(f"Only {' and '.join(SKIPPABLE)} can be skipped, not {', '.join(sorted(unknown))}.")
     return tuple(metric for metric in SKIPPABLE if metric in skip)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def value_digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

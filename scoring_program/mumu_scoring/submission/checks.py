@@ -13,6 +13,7 @@ from mumu_scoring.submission.document import NOT_FINITE
 from mumu_scoring.submission.findings import EXAMPLES_KEPT, FIX, Findings, place, quoted
 from mumu_scoring.submission.language import seems_foreign
 from mumu_scoring.submission.shapes import salvage_prediction
+from mumu_scoring.submission.spice_budget import estimated_tokens, token_budget
 
 
 def check_contents(submission: Submission, rules: Rules, findings: Findings) -> None:
@@ -92,6 +93,12 @@ def _check_caption(caption: str, where: str, limits: Limits, findings: Findings)
     elif tokens > limits.caption_tokens:
         example = f"{where}: caption has {tokens} tokens; the limit is {limits.caption_tokens}."
         findings.fault("caption_tokens", example, f"{FIX} shortens them.")
+    elif (parsed := estimated_tokens(caption)) > token_budget(tokens):
+        example = (
+            f"{where}: caption has about {parsed} words and symbols, and SPICE reads {token_budget(tokens)}."
+        )
+        advice = "Each bracket, sign and 's counts. This limit is MUMU's own, and bounds the time to score."
+        findings.warn("caption_symbols", example, advice)
     if tokens and not text_rules.LATIN_LETTER.search(caption):
         example = f"{where}: caption {quoted(caption)} has no Latin letter, so it is not English."
         findings.fault("caption_not_english", example, "Write the captions in English.")

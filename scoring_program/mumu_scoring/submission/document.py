@@ -11,7 +11,6 @@ from itertools import chain
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from mumu_scoring.common.textfiles import detect_encoding
 from mumu_scoring.rules import UploadLimits
@@ -52,9 +51,8 @@ def read_document(package: Package, name: str, limits: UploadLimits, findings: F
     try:
         content, listed = _outline(content, findings)
         if memoryview(listed)[:1] != b"[":
-            return Document(_bounded_header(content, 0, 0, limits), None)
-        start = _address(listed) - _address(content)
-        header = _bounded_header(content, start + 1, start + len(listed) - 1, limits)
+            return Document(_header(content, memoryview(b""), limits), None)
+        header = _header(content, memoryview(listed), limits)
         _check_value_density(content, listed)
         return Document(header, msgspec.json.decode(listed, type=list[msgspec.Raw]))
     except RecursionError:
@@ -84,17 +82,19 @@ def _as_utf8(package: Package, name: str) -> bytearray:
     return content
 
 
-def _address(buffer: Any) -> int:
-    return np.frombuffer(buffer, np.uint8).ctypes.data
-
-
-def _bounded_header(content: bytearray, cut_from: int, cut_to: int, limits: UploadLimits) -> bytes:
-    if len(content) - (cut_to - cut_from) > limits.record_mb * MB:
+def _header(content: bytearray, listed: memoryview, limits: UploadLimits) -> bytes:
+    """The file without what stands between the brackets of `listed`, which is a part of it or empty."""
+    outside = len(content) - len(listed)
+    if outside > limits.record_mb * MB:
         example = (
             f"{PREDICTIONS_FILE} holds more than {limits.record_mb:g} MB outside a list named predictions."
         )
         raise Unreadable("wrong_format", example, FORMAT)
-    return bytes(content[:cut_from] + content[cut_to:])
+    if not listed:
+        return bytes(content)
+    # A beginning that is longer than all the rest of the file fits in only one place.
+    start = content.index(listed[: outside + 1])
+    return bytes(content[: start + 1] + content[start + len(listed) - 1 :])
 
 
 def _check_value_density(content: bytearray, listed: msgspec.Raw) -> None:
@@ -117,6 +117,7 @@ def _outline(content: bytearray, findings: Findings) -> tuple[bytearray, msgspec
         except UnicodeDecodeError:
             raise Unreadable("encoding", f"{PREDICTIONS_FILE} is not valid UTF-8.", NOT_TEXT) from None
         except msgspec.DecodeError as error:
+            # Only the message tells where and why. So msgspec is pinned, and a test holds its words.
             found = re.search(r"\(byte (\d+)\)", str(error))
             offset = int(found[1]) if found else len(content)
             for patch in patches:

@@ -1,6 +1,5 @@
 """One view of a submission's files, whether they are in a ZIP or in a folder."""
 
-import hashlib
 import io
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import file_digest, is_litter
 from mumu_scoring.rules import Rules, UploadLimits
 from mumu_scoring.submission.findings import Findings, Rejected, Unreadable, quoted
 
@@ -40,7 +40,7 @@ _ZIP_AGAIN = "Make the ZIP again from inside the submission's folder: `zip -r ..
 
 @dataclass
 class Package:
-    """A submission's regular files by their path from its root, without the litter that macOS adds."""
+    """A submission's regular files by their path from its root, without the litter that file browsers add."""
 
     archive: zipfile.ZipFile | None = None
     files: dict[str, zipfile.ZipInfo | Path] = field(default_factory=dict)
@@ -197,15 +197,9 @@ def _register(
     if len(path) > 1024 or any(len(os.fsencode(part)) > 255 for part in parts):
         findings.fault("long_path", f"The path {quoted(stored_name)} is too long to unpack.", "Shorten it.")
         return None
-    if (
-        not parts
-        or path.endswith("/")
-        or "__MACOSX" in parts
-        or parts[-1] == ".DS_Store"
-        or parts[-1][:2] == "._"
-    ):
-        return None
     name = "/".join(parts)
+    if not parts or path.endswith("/") or is_litter(name):
+        return None
     if name in package.files:
         findings.fault("repeated_entry", f"{quoted(name)} is in the submission more than once.", _ZIP_AGAIN)
     package.files[name] = entry
@@ -235,8 +229,7 @@ def unpack(path: Path, destination: Path, rules: Rules) -> None:
 def submission_digest(path: Path) -> str:
     """SHA-256 of a file, or of a folder's names and contents."""
     if path.is_file():
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     files = sorted(file for file in path.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
     listing = "".join(f"{submission_digest(file)} {file.relative_to(path).as_posix()}\n" for file in files)
-    return hashlib.sha256(os.fsencode(listing)).hexdigest()
+    return file_digest(os.fsencode(listing))
