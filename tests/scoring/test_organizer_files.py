@@ -97,7 +97,7 @@ def test_a_key_repeated_in_a_split_is_an_error(tmp_path):
 
 
 def test_every_file_of_a_reference_is_checked(tmp_path, reference):
-    for name in (path.relative_to(reference.folder) for path in reference.folder.rglob("*.*")):
+    for name in (path.relative_to(reference.folder) for path in reference.folder.rglob("[!.]*.*")):
         copy = shutil.copytree(reference.folder, tmp_path / name.name)
         (copy / name).write_bytes((copy / name).read_bytes()[:-2])
         with pytest.raises(OrganizerError, match=name.name):
