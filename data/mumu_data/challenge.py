@@ -1,5 +1,6 @@
-"""A challenge: a folder with challenge.json and four splits. The labels of the two tests are secret."""
+"""A challenge: a folder with challenge.json, four splits and perhaps an audit set."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import msgspec
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import check_format_version, convert, did_you_mean, read_json
-from mumu_scoring.split import ANNOTATIONS_FILE, Split, load_split
+from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE, Split, load_split
 
 CHALLENGE_FORMAT = 1
 CHALLENGE_FILE = "challenge.json"
@@ -21,6 +22,9 @@ TRAIN, VALIDATION, PUBLIC_TEST, PRIVATE_TEST = SPLIT_NAMES = (
     "private_test",
 )
 TEST_SPLITS = (PUBLIC_TEST, PRIVATE_TEST)
+AUDIT = "audit"
+"""A part of the private test's draw that nobody receives."""
+SECRET_SPLITS = (*TEST_SPLITS, AUDIT)
 
 
 class ChallengeInfo(msgspec.Struct, frozen=True):
@@ -43,11 +47,15 @@ class Challenge:
         """True for drawn images, whose scores say nothing about photos."""
         return self.info.generated
 
+    @property
+    def split_names(self) -> tuple[str, ...]:
+        return (*SPLIT_NAMES, AUDIT) if AUDIT in self.info.images else SPLIT_NAMES
+
     def split(self, name: str) -> Split:
-        if name not in SPLIT_NAMES:
+        if name not in self.split_names:
             raise MumuError(f'A challenge has no split "{name}".{did_you_mean(name, SPLIT_NAMES)}')
         if not (self.folder / name / ANNOTATIONS_FILE).is_file():
-            reason = " Only the organizer has the test labels." if name in TEST_SPLITS else ""
+            reason = " Only the organizer has the test labels." if name in SECRET_SPLITS else ""
             raise MumuError(f"{self.folder / name} has no {ANNOTATIONS_FILE}.{reason}")
         return load_split(self.folder / name)
 
@@ -69,3 +77,11 @@ def load_challenge(folder: Path | str) -> Challenge:
 def write_challenge_info(folder: Path, *, generated: bool, description: str, images: dict[str, int]) -> None:
     info = ChallengeInfo(CHALLENGE_FORMAT, generated, description, images)
     write_json(folder / CHALLENGE_FILE, msgspec.to_builtins(info))
+
+
+def split_files(folder: Path) -> Iterator[str]:
+    """The label files and images of a challenge's splits, as paths within its folder."""
+    challenge = load_challenge(folder)
+    for name in challenge.split_names:
+        yield from (f"{name}/{file}" for file in (ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE))
+        yield from (f"{name}/{record.image}" for record in challenge.split(name).records())

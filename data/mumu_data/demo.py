@@ -15,12 +15,13 @@ from mumu_data.challenge import (
     VALIDATION,
     Challenge,
     load_challenge,
+    split_files,
     write_challenge_info,
 )
 from mumu_data.drawing import BACKDROPS, EVENTS, draw_scene
-from mumu_scoring.common.atomic import atomic_folder
 from mumu_scoring.common.degradations import degrade
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FolderKind, write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import Category, LabelledObject, Record, SplitInfo, write_split_files
 
@@ -39,6 +40,7 @@ _NOVEL = {
 }
 # The faults that are still plain to see at 64 pixels.
 _FAULTS = ("blur", "low_contrast", "noise", "overexposure", "underexposure")
+_DEMO_SET = FolderKind("demo set", lambda folder: (CHALLENGE_FILE, *split_files(folder)))
 
 
 def make_demo(
@@ -56,7 +58,7 @@ def make_demo(
     _existing_demo(out)
     counts = {name: train_images if name == TRAIN else eval_images for name in SPLIT_NAMES}
     info = SplitInfo(generated=True, description=_DESCRIPTION, licences={"demo": "Apache-2.0"})
-    with atomic_folder(out, replaces_marker=CHALLENGE_FILE) as scratch:
+    with write_output(out, _DEMO_SET) as scratch:
         for position, (name, count) in enumerate(counts.items()):
             (scratch / name / "images").mkdir(parents=True)
             categories = [*map(Category, _BASE), *(Category(label, novel=True) for label in _NOVEL[name])]

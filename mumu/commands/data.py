@@ -10,6 +10,7 @@ from mumu.commands.data_import import say_problems
 from mumu.commands.options import RulesFile
 from mumu.console import say, say_table, show_progress
 
+_CHANGES_SHOWN = 50
 _Size = Annotated[int | None, typer.Option(min=0, help="Photos in this split.", show_default=False)]
 _Reserved = Annotated[list[Path] | None, typer.Option(help="A source whose images all go to this split.")]
 
@@ -29,6 +30,9 @@ def split(
     validation: _Size = None,
     public_test: _Size = None,
     private_test: _Size = None,
+    audit: Annotated[
+        int | None, typer.Option(min=0, help="Photos to keep back, drawn like the private test. Default: 0")
+    ] = None,
     novel: Annotated[float | None, typer.Option(help="The share of novel categories. Default: 0.2")] = None,
     degraded: Annotated[
         float | None, typer.Option(help="Degraded copies to add, as a share of the photos.")
@@ -41,8 +45,9 @@ def split(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the challenge in OUT.")] = False,
 ) -> None:
     """Cut train, validation, public test and private test from imported splits."""
-    from mumu_data.challenge import ORGANIZER_FOLDER
-    from mumu_data.splitting.cut import CARD_FILE, REPORT_FILE, cut_challenge
+    from mumu_data.challenge import AUDIT, ORGANIZER_FOLDER
+    from mumu_data.splitting.cut import cut_challenge
+    from mumu_data.splitting.organizer_files import CARD_FILE, REPORT_FILE
     from mumu_data.splitting.recipe import load_recipe
     from mumu_scoring.rules import NAMESPACES, load_rules
 
@@ -56,7 +61,11 @@ def split(
     flags = _given(seed=seed, scale=scale, degraded=degraded) | {
         "sources": [{"path": str(path), "use": use} for use, paths in uses.items() for path in paths or ()],
         "sizes": _given(
-            train=train, validation=validation, public_test=public_test, private_test=private_test
+            train=train,
+            validation=validation,
+            public_test=public_test,
+            private_test=private_test,
+            audit=audit,
         ),
         "novel": _given(share=novel),
     }
@@ -67,6 +76,7 @@ def split(
             key or Path(f"{out.resolve()}.key"),
             load_rules(rules),
             overwrite=overwrite,
+            inputs=[recipe, rules],
             progress=progress,
         )
     tasks = (*NAMESPACES, "detection", "captioning")
@@ -89,7 +99,38 @@ def split(
         say(f"Captions in train and validation mention a hidden category {summary.caption_mentions:,} times.")
     say_problems(summary.problems, secret / "problems.csv")
     say(f"Wrote {out}. Participants may have train, validation, {CARD_FILE} and the tests' images.")
-    say(f"The tests' labels and {secret} are secret. Read {secret / REPORT_FILE} next.")
+    withheld = f", all of {out / AUDIT}" * (AUDIT in summary.counts)
+    say(f"The tests' labels{withheld} and {secret} are secret. Read {secret / REPORT_FILE} next.")
+
+
+def correct(
+    challenge: Annotated[Path, typer.Argument(help="What `mumu data split` wrote.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the changes, and write nothing.")] = False,
+    rules: RulesFile = None,
+) -> None:
+    """Take over labels that you corrected in the sources. Images, splits and categories stay as they are."""
+    from mumu_data import load_challenge
+    from mumu_data.splitting.correcting import correct_labels
+    from mumu_data.splitting.organizer_files import CORRECTIONS
+    from mumu_scoring.rules import load_rules
+
+    with show_progress() as progress:
+        changes = correct_labels(
+            load_challenge(challenge), load_rules(rules), dry_run=dry_run, progress=progress
+        )
+    if not changes:
+        say("The sources give the labels that the challenge has. Nothing was changed.")
+        return
+    say_table(
+        ("Split", "Image", "Field", "Removed", "Added"), changes if dry_run else changes[:_CHANGES_SHOWN]
+    )
+    splits = ", ".join(dict.fromkeys(change.split for change in changes))
+    images = f"the labels of {len({change[:2] for change in changes}):,} image(s) in {splits}"
+    if dry_run:
+        say(f"This would change {images}. Nothing was written.")
+    else:
+        say(f"Changed {images}. {CORRECTIONS.path(challenge)} lists every change.")
+        say("Run `mumu prepare` or `mumu bundle` again as before: it computes only what changed.")
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -150,6 +191,6 @@ def mappings(
 def register(app: typer.Typer) -> None:
     data = typer.Typer(no_args_is_help=True, help="Import data sets, cut a challenge and look at a split.")
     data.add_typer(data_import.build_app(), name="import")
-    for command in (split, show, demo, mappings):
+    for command in (split, correct, show, demo, mappings):
         data.command()(command)
     app.add_typer(data, name="data")

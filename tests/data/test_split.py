@@ -1,13 +1,16 @@
+import errno
 import re
 import shutil
+import subprocess
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from mumu_data import load_challenge
 from mumu_data.splitting import writer
 from mumu_data.tags import set_tags
-from mumu_scoring.split import Category, LabelledObject, Record, load_split
+from mumu_scoring.split import Category, LabelledObject, Record, load_split, write_split_files
 from tests.data.helpers import RULES, contents, make_source, picture, records, table, verdicts, written
 
 ANIMALS = ["ant", "bee", "cat", "cow", "dog", "eel", "elk", "fox", "hen", "owl"]
@@ -78,9 +81,7 @@ def test_the_key_decides_the_tests_and_the_seed_validation(cut, sources):
     options = *SIZES, "--novel", 0.6, "--degraded", 0.1
     first = cut(*sources, *options, out="a")
     again, other = cut(*sources[::-1], *options, out="b"), cut(*sources, *options, out="c", key="z" * 32)
-    assert {name for name, content in contents(first).items() if (again / name).read_bytes() != content} == {
-        "organizer/recipe.json"
-    }
+    assert contents(again) == contents(first)
     assert contents(cut("--recipe", first / "organizer/recipe.json", out="d")) == contents(first)
 
     def chosen(challenge, split):
@@ -260,3 +261,126 @@ def test_keys_are_made_private_and_weak_or_misplaced_ones_refused(data, cut, sou
     )
     assert "named twice" in cut(sources[2], sources[2], status=2)
     assert "did you mean `sizes`" in cut("--recipe", written(tmp_path / "r.yaml", "size: {}"), status=2)
+
+
+def edit_source(folder, image_id, **labels):
+    changed = [replace(r, **labels) if r.image_id == image_id else r for r in records(folder).values()]
+    write_split_files(folder, load_split(folder).categories, changed)
+
+
+def origin_of(challenge, split, source):
+    found = (row for row in origins(challenge) if (row["split"], row["source"]) == (split, source))
+    return next(row for row in found if not row["degradation"])
+
+
+def test_the_audit_set_is_a_secret_part_of_the_private_tests_draw(cut, sources):
+    challenge = cut(*sources, *SIZES, "--audit", 9, "--novel", 0.6)
+    assert list(load_challenge(challenge).info.images.values()) == [155, 12, 12, 18, 9]
+    larger = cut(*sources, *SIZES[:4], "--private-test", 27, out="larger")
+
+    def drawn(folder, *splits):
+        return {row["source_id"] for row in origins(folder) if row["split"] in splits}
+
+    assert drawn(challenge, "private_test", "audit") == drawn(larger, "private_test")
+    assert load_split(challenge / "audit").categories == load_split(challenge / "private_test").categories
+    assert all(path.stat().st_nlink == 1 for path in challenge.glob("audit/images/*"))
+
+
+def test_the_audit_set_comes_from_own_photos_where_the_private_test_does(cut, sources, tmp_path):
+    own = make_source(tmp_path / "studio", {f"own{n}": {"captions": ["Ours."]} for n in range(10)})
+    challenge = cut(*sources, *SIZES[:4], "--private-test-from", own, "--private-test", 6, "--audit", 4)
+    kept = Counter(row["split"] for row in origins(challenge) if row["source"] == "studio")
+    assert kept == {"private_test": 6, "audit": 4} and len(records(challenge / "private_test")) == 6
+
+
+def test_a_given_validation_set_is_topped_up_only_on_request(cut, sources):
+    options = *sources[:2], "--validation-from", sources[2], "--public-test", 0, "--private-test", 0
+    assert list(load_challenge(cut(*options)).info.images.values()) == [160, 6, 0, 0]
+    assert load_challenge(cut(*options, "--validation", 20, out="more")).info.images["validation"] == 20
+
+
+def test_a_split_that_leaves_a_task_without_training_labels_is_refused(cut, sources, tmp_path):
+    assert "no training labels for captioning" in cut(sources[0], sources[2], "--validation", 102, status=2)
+    assert not (tmp_path / "challenge").exists()
+
+
+def test_a_corrected_label_changes_that_label_and_nothing_else(cut, data, sources, tmp_path):
+    rows = {f"={n}": {"objects": objects(*ANIMALS[n % 3 :: 3])} for n in range(60)}
+    farm = make_source(tmp_path / "farm", rows, ANIMALS)
+    options = farm, *sources[1:], *SIZES, "--novel", 0.3, "--degraded", 0.2, "--audit", 6
+    challenge = cut(*options)
+    before = contents(challenge)
+    assert "Nothing was changed" in data("correct", challenge)
+
+    [hidden] = novel(challenge, "private_test")
+    base = min(c.name for c in load_split(challenge / "train").categories)
+    tested = records(challenge / "private_test")
+    boxed = {key for key, record in tested.items() if hidden in (o.label for o in record.objects or ())}
+    for source_id in (row["source_id"][1:] for row in origins(challenge) if row["image_id"] in boxed):
+        labels = [base if o.label == hidden else o.label for o in rows[source_id]["objects"]]
+        edit_source(farm, source_id, objects=objects(*labels))
+    refusal = cut(*options, "--overwrite", status=2)
+    assert f"novel categories change from {hidden} to" in refusal and "mumu data correct" in refusal
+    assert hidden in data("correct", challenge, "--dry-run") and contents(challenge) == before
+
+    data("correct", challenge)
+    after = contents(challenge)
+    changed = {name for name in after if after[name] != before[name]}
+    assert changed == {"private_test/annotations.jsonl", "organizer/corrections.csv"}
+    assert {key for key, new in records(challenge / "private_test").items() if new != tested[key]} == boxed
+    box = " [4.0, 4.0, 20.0, 20.0]"
+    logged = {
+        (r["image_id"], r["removed"], r["added"]) for r in table(challenge / "organizer/corrections.csv")
+    }
+    assert logged == {(key, hidden + box, base + box) for key in boxed}
+
+
+def test_corrections_keep_hidden_names_out_of_train_and_every_image_in(cut, data, sources, tmp_path):
+    zoo = shutil.copytree(sources[0], tmp_path / "zoo")
+    challenge = cut(zoo, *SIZES, "--novel", 0.3)
+    [hidden] = novel(challenge, "private_test")
+    trained, tested = origin_of(challenge, "train", "zoo"), origin_of(challenge, "public_test", "zoo")
+    edit_source(zoo, trained["source_id"], objects=objects(hidden))
+    edit_source(zoo, tested["source_id"], objects=None)
+    data("correct", challenge)
+    assert records(challenge / "train")[trained["image_id"]].objects == []
+    assert records(challenge / "public_test")[tested["image_id"]].objects is None
+    assert not re.search(rf"\b{hidden}\b", public_text(challenge))
+    edit_source(zoo, trained["source_id"], captions=[f"Two {hidden}s."])
+    assert "mentions a hidden category" in data("correct", challenge)
+    assert {row["field"] for row in table(challenge / "organizer/corrections.csv")} >= {"objects", "captions"}
+    (zoo / f"images/{trained['source_id']}.jpg").unlink()
+    assert "Its images are frozen" in data("correct", challenge, status=2)
+
+
+def test_a_users_file_in_a_challenge_is_never_lost(cut, sources):
+    challenge = cut(sources[2])
+    for inventory in ("kept", "as the first release wrote it"):
+        written(challenge / "train/images/mine.jpg", "A photo.")
+        assert "train/images/mine.jpg" in cut(sources[2], "--overwrite", status=2), inventory
+        (challenge / "train/images/mine.jpg").unlink()
+        cut(sources[2], "--overwrite")
+        (challenge / ".mumu-output.json").unlink()
+
+
+def test_a_key_is_written_whole_and_an_empty_one_blocks_nothing(data, sources, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", full_disk)
+        assert "No space left" in data("split", sources[2], "--out", tmp_path / "new", status=2)
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "new.key").touch()
+    data("split", sources[2], "--out", tmp_path / "new")
+    assert len((tmp_path / "new.key").read_text()) > 64
+
+
+def test_git_stages_no_secret(data, sources, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    own = shutil.copytree(sources[2], tmp_path / "our [own] photos")
+    data("split", sources[1], "--private-test-from", own, "--out", tmp_path / "work/challenge")
+    shutil.copytree(tmp_path / "work/challenge/private_test", tmp_path / "moved")
+    written(tmp_path / "work/notes.txt", "Mine.")
+    staged = subprocess.run(["git", "add", "-A", "-n"], cwd=tmp_path, capture_output=True, text=True)
+    assert staged.stdout.splitlines() == ["add 'work/notes.txt'"]

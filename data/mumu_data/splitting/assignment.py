@@ -1,18 +1,19 @@
-"""Deals the families to the four splits."""
+"""Deals the families to the splits."""
 
 import logging
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, SPLIT_NAMES, TRAIN, VALIDATION
+from mumu_data.challenge import AUDIT, PRIVATE_TEST, PUBLIC_TEST, SPLIT_NAMES, TRAIN, VALIDATION
 from mumu_data.importers.source import Report
 from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.duplicates import DuplicateClusters, Photo
 from mumu_data.splitting.pool import Pool
 from mumu_data.splitting.recipe import Recipe
-from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.errors import MumuError, listed
 
 # Validation comes first, so that it does not depend on the key.
 DEFAULT_SIZES = {VALIDATION: 20_000, PUBLIC_TEST: 20_000, PRIVATE_TEST: 30_000}
@@ -44,14 +45,55 @@ def assign_photos(
             if dealer.missing:
                 _log.warning("%s is %d photos short, because lookalikes stay together.", name, dealer.missing)
     _fill_train(pool, families, place, recipe, draws)
+    _check_training_labels(pool, place[families.of_image] == SPLIT_NAMES.index(TRAIN))
+    if recipe.sizes.audit:
+        _keep_back_audit(pool, families, place, recipe.sizes.audit, draws)
     return {
         name: [
             photo
             for family in np.flatnonzero(place == position).tolist()
             for photo in families.photos(family)
         ]
-        for position, name in enumerate(SPLIT_NAMES)
+        for position, name in enumerate((*SPLIT_NAMES, AUDIT) if recipe.sizes.audit else SPLIT_NAMES)
     }
+
+
+def _keep_back_audit(
+    pool: Pool, families: DuplicateClusters, place: np.ndarray, size: int, draws: Draws
+) -> None:
+    """Move a random part of the private test's draw, so that only chance tells the two sets apart."""
+    private = (place == SPLIT_NAMES.index(PRIVATE_TEST)) & (families.sizes > 0)
+    if families.sizes[private].sum() <= size:
+        raise MumuError("The audit set would leave no photo for the private test. Lower --audit.")
+    chosen = np.flatnonzero(private)
+    queue = chosen[np.argsort(_ranks(pool, families, private, draws, AUDIT)[chosen])]
+    for family in queue.tolist():
+        if families.sizes[family] <= size:
+            place[family], size = len(SPLIT_NAMES), size - families.sizes[family]
+    if size:
+        _log.warning("%s is %d photos short, because lookalikes stay together.", AUDIT, size)
+
+
+def _images_by_task(pool: Pool) -> dict[str, np.ndarray]:
+    """Each tag namespace counts as a task."""
+    strata = defaultdict(list)
+    for (task, namespace, _, _), images in sorted(pool.strata.items()):
+        strata[f"{namespace} tags" if namespace else task].append(np.frombuffer(images, np.intc))
+    return {task: np.concatenate(images) for task, images in strata.items()}
+
+
+def _check_training_labels(pool: Pool, is_in_train: np.ndarray) -> None:
+    may_train = np.array([source.use in ("any", TRAIN) for source in pool.sources])[pool.source_of]
+    lacking = {
+        task: images for task, images in _images_by_task(pool).items() if not is_in_train[images].any()
+    }
+    if lost := [task for task, images in lacking.items() if may_train[images].any()]:
+        raise MumuError(
+            f"This split would leave no training labels for {listed(lost)}. Lower --validation, "
+            "--public-test or --private-test, raise --train, or reserve a source with --train-from."
+        )
+    if lacking:
+        _log.warning("Only sources that are reserved for scoring have labels for %s.", listed(lacking))
 
 
 def _reserved_places(pool: Pool, families: DuplicateClusters, report: Report) -> np.ndarray:
@@ -75,12 +117,18 @@ def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dic
     defaults: dict[str, int] = {}
     for name, default in DEFAULT_SIZES.items():
         size = getattr(recipe.sizes, name)
+        if name == VALIDATION and held[name] and size is None and recipe.scale is None:
+            size = held[name]  # A given validation set is topped up only on request.
         chosen = defaults if size is None and recipe.scale is None else given
-        chosen[name] = max(0, (round(default * (recipe.scale or 1)) if size is None else size) - held[name])
+        size = round(default * (recipe.scale or 1)) if size is None else size
+        chosen[name] = max(0, size - held[name])
+    # The audit set is drawn with the private test. Reserved photos beyond that test's size count for it.
+    spare = held[PRIVATE_TEST] - (recipe.sizes.private_test or held[PRIVATE_TEST])
+    audit = given[AUDIT] = max(0, recipe.sizes.audit - max(0, spare))
     if sum(given.values()) > available:
         raise MumuError(
             f"The sizes ask for {sum(given.values()):,} photos, but only {available:,} can be held out. "
-            "Lower --validation, --public-test, --private-test or --scale, or add sources."
+            "Lower --validation, --public-test, --private-test, --audit or --scale, or add sources."
         )
     room = max(0, available * _HELD_OUT_SHARE - sum(given.values()))
     if sum(defaults.values()) > room:
@@ -90,7 +138,7 @@ def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dic
         _log.info(
             "With %s photos to draw on, the default sizes are scaled down: %s.", f"{available:,}", sizes
         )
-    return {name: (given | defaults)[name] for name in DEFAULT_SIZES}
+    return {name: (given | defaults)[name] + audit * (name == PRIVATE_TEST) for name in DEFAULT_SIZES}
 
 
 def _ranks(
@@ -115,6 +163,11 @@ def _fill_train(
     if recipe.sizes.train is not None:
         chosen = chosen[np.argsort(_ranks(pool, families, free, draws, TRAIN)[chosen])]
         room = recipe.sizes.train - families.sizes[place == train].sum()
+        for images in _images_by_task(pool).values():
+            # A task that the limit would cut off wholly gets one photo.
+            own = np.flatnonzero(np.isin(chosen, families.of_image[images]))
+            if len(own) and families.sizes[chosen[: own[0] + 1]].sum() > room:
+                chosen = np.concatenate([chosen[own[:1]], np.delete(chosen, own[0])])
         chosen = chosen[np.cumsum(families.sizes[chosen]) <= room]
     place[chosen] = train
 

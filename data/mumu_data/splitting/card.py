@@ -1,16 +1,13 @@
 """The data card, which participants may read, and the organizer's report, which they may not."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from mumu_data.challenge import TEST_SPLITS, TRAIN, VALIDATION
+from mumu_data.challenge import AUDIT, TEST_SPLITS, TRAIN, VALIDATION
 from mumu_data.importers.coco import UNKNOWN_LICENCE
 from mumu_data.splitting.writer import SplitWriter
+from mumu_scoring.common.tables import markdown_table, markdown_text
 from mumu_scoring.rules import NAMESPACES
-from mumu_scoring.text_rules import single_line
-
-_MARKUP = re.compile(r"[\\`*\[\]<>|&#]|(?<!\w)_")
 
 
 def data_card(splits: dict[str, SplitWriter]) -> str:
@@ -25,6 +22,7 @@ def data_card(splits: dict[str, SplitWriter]) -> str:
         "## Counts",
         _counts_table(public),
         f"The tests' labels are secret. Their images number {tests}.",
+        "The organizers also keep an audit set, which nobody receives." * (AUDIT in splits),
         *_sources(public),
         "## Novel categories",
         "A novel category has no boxes in train. Each test has hidden novel categories of its own.",
@@ -116,7 +114,7 @@ def _too_few(split: SplitWriter) -> list[str]:
 
 
 def _plain(value: object) -> str:
-    return f"{value:,}" if isinstance(value, int) else _MARKUP.sub(r"\\\g<0>", single_line(str(value)))
+    return f"{value:,}" if isinstance(value, int) else markdown_text(value)
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -124,8 +122,8 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [f"| {' | '.join(map(_plain, row))} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if lines[1:] else ""
+    body = list(rows)
+    return markdown_table(header, body, _plain) if body else ""
 
 
 def _joined(*parts: str) -> str:

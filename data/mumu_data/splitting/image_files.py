@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, JpegImagePlugin
 
 from mumu_scoring.common.degradations import degrade, eight_bit_rgb
+from mumu_scoring.common.images import open_image
 
 _JPEG_FORMATS = ("JPEG", "MPO")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
@@ -34,7 +35,7 @@ def link_image(source: str, target: str) -> None:
 
 def write_anonymous(content: bytes, stem: str) -> str:
     """Write an image's pixels and nothing else, and return the suffix that the file got."""
-    with Image.open(io.BytesIO(content)) as image:
+    with open_image(io.BytesIO(content)) as image:
         bare = _bare_jpeg(content) if image.format in _JPEG_FORMATS else None
         is_jpeg = bare is not None and _same_pixels(bare, image)
         path = Path(stem + (".jpg" if is_jpeg else ".png"))
@@ -46,7 +47,7 @@ def write_anonymous(content: bytes, stem: str) -> str:
 def degraded_file(source: str, tag: str, seed: bytes) -> bytes:
     """Encode the copy as its original is encoded, so that the header does not tell that it is one."""
     content = Path(source).read_bytes()
-    with Image.open(io.BytesIO(content)) as image:
+    with open_image(io.BytesIO(content)) as image:
         copy = degrade(image, tag, np.random.default_rng(list(seed)))
         if not isinstance(image, JpegImagePlugin.JpegImageFile) or image.mode not in ("L", "RGB"):
             return _bare_png(copy)
@@ -85,7 +86,7 @@ def _bare_jpeg(content: bytes) -> bytes | None:
 
 def _same_pixels(content: bytes, original: Image.Image) -> bool:
     try:
-        with Image.open(io.BytesIO(content)) as image:
+        with open_image(io.BytesIO(content)) as image:
             return image.mode == original.mode and image.tobytes() == original.tobytes()
     except OSError:
         return False

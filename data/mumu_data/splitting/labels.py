@@ -3,11 +3,30 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 
+from mumu_data.splitting.copies import quality_verdicts
+from mumu_data.splitting.pool import GOOD_QUALITY
 from mumu_data.tags import agreed, set_tags
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import LabelledObject, Record
 
 CategorySets = Mapping[str, frozenset[str]]
+
+
+def split_record(
+    parts: Sequence[Record],
+    sets: CategorySets,
+    kept: Set[str],
+    kept_sets: Set[str],
+    rules: Rules,
+    *,
+    assume_good: bool,
+) -> Record:
+    """A photo's labels in a split that has the categories `kept`, from its record in each source."""
+    record = merge_records(parts, sets, rules)
+    if assume_good:
+        set_tags(record, quality_verdicts(GOOD_QUALITY, rules) | record.checked_tags(rules), rules)
+    keep_categories(record, kept, kept_sets)
+    return record
 
 
 def merge_records(records: Sequence[Record], sets: CategorySets, rules: Rules) -> Record:

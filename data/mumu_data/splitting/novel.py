@@ -8,7 +8,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, TEST_SPLITS, VALIDATION
+from mumu_data.challenge import AUDIT, PRIVATE_TEST, PUBLIC_TEST, TEST_SPLITS, VALIDATION
 from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.mentions import Mentions, spellings
 from mumu_data.splitting.pool import Pool
@@ -66,7 +66,8 @@ class NovelPicker:
         }
         base -= novel.keys()
         hidden = Mentions(self._categories[name] for name, split in novel.items() if split in TEST_SPLITS)
-        return CategoryPlan(novel, {split: self._listed(split, base, novel) for split in splits}, hidden)
+        by_split = {split: self._listed(split, base, novel) for split in splits}
+        return CategoryPlan(novel, by_split | {AUDIT: by_split[PRIVATE_TEST]}, hidden)
 
     def _pick(
         self, candidates: set[str], wanted: int, boxes: Counter[str], split: str, draws: Draws

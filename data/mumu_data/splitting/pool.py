@@ -22,6 +22,7 @@ from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, load_split
 
 GOOD_QUALITY = "quality_good"
+UNLABELLED = "no label, left out"
 UNRATED, RATED_GOOD, RATED_OTHERWISE = range(3)
 
 Stratum = tuple[str, str, str, str]
@@ -127,7 +128,7 @@ class Pool:
             if is_annotated(record):
                 yield record
             else:
-                report("no label, left out", record.image, "")
+                report(UNLABELLED, record.image, "")
 
     def _add(self, position: int, record: Record, image: Fingerprint) -> None:
         for stratum in _strata(record):

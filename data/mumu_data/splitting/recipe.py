@@ -32,6 +32,7 @@ class Sizes(_Section, frozen=True):
     public_test: Size | None = None
     private_test: Size | None = None
     train: Count | None = None
+    audit: Size = 0
 
 
 class NovelRecipe(_Section, frozen=True):
@@ -60,6 +61,11 @@ class Recipe(_Section, frozen=True):
     @property
     def source_recipes(self) -> list[SourceRecipe]:
         return [SourceRecipe(source) if isinstance(source, str) else source for source in self.sources]
+
+    def settled(self) -> "Recipe":
+        """The same for every way to name the sources."""
+        paths = sorted((str(Path(source.path).resolve()), source.use) for source in self.source_recipes)
+        return msgspec.structs.replace(self, sources=tuple(SourceRecipe(*pair) for pair in paths))
 
 
 def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from mumu_data.challenge import TEST_SPLITS, TRAIN
+from mumu_data.challenge import SECRET_SPLITS, TRAIN
 from mumu_data.counts import LabelCounts
 from mumu_data.importers.source import Report
 from mumu_data.parallel import map_in_order
@@ -18,9 +18,9 @@ from mumu_data.splitting.copies import plan_copies, quality_verdicts
 from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.duplicates import Photo
 from mumu_data.splitting.image_files import degraded_file, link_image, write_anonymous
-from mumu_data.splitting.labels import keep_categories, merge_records
+from mumu_data.splitting.labels import split_record
 from mumu_data.splitting.novel import CategoryPlan
-from mumu_data.splitting.pool import GOOD_QUALITY, Pool, is_annotated
+from mumu_data.splitting.pool import Pool, is_annotated
 from mumu_data.splitting.recipe import Recipe
 from mumu_data.tags import set_tags
 from mumu_scoring.common.errors import MumuError
@@ -30,7 +30,7 @@ from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, SplitInfo, write_split_files
 
 
-class _Planned(NamedTuple):
+class PlannedImage(NamedTuple):
     image_id: str
     photo: Photo
     fault: str
@@ -40,6 +40,7 @@ class _Planned(NamedTuple):
 @dataclass
 class SplitWriter:
     folder: Path
+    photos: Sequence[Photo]
     pool: Pool
     plan: CategoryPlan
     recipe: Recipe
@@ -59,9 +60,16 @@ class SplitWriter:
     def name(self) -> str:
         return self.folder.name
 
-    def write(self, photos: Sequence[Photo]) -> None:
+    @cached_property
+    def planned(self) -> list[PlannedImage]:
+        """In the order of the ids, which tells nothing about source or task."""
+        copies = plan_copies(self.pool, self.photos, self.recipe.degraded, self.name, self.draws, self.rules)
+        self.copies = len(copies)
+        return sorted(self._planned(*each) for each in (*((photo, "") for photo in self.photos), *copies))
+
+    def write(self) -> None:
         (self.folder / "images").mkdir(parents=True)
-        self.sources = {self.pool.source_of[image] for photo in photos for image in photo}
+        self.sources = {self.pool.source_of[image] for photo in self.photos for image in photo}
         infos = [self.pool.sources[position].split.info for position in sorted(self.sources)]
         licences = {name: terms for info in infos for name, terms in info.licences.items()}
         info = SplitInfo(
@@ -69,59 +77,48 @@ class SplitWriter:
             description=self.recipe.description,
             licences=licences,
         )
-        write_split_files(self.folder, self.plan.by_split[self.name], self._with_files(photos), info)
+        write_split_files(self.folder, self.plan.by_split[self.name], self._with_files(), info)
 
-    def _with_files(self, photos: Sequence[Photo]) -> Iterator[Record]:
-        copies = plan_copies(self.pool, photos, self.recipe.degraded, self.name, self.draws, self.rules)
-        self.copies = len(copies)
+    def _with_files(self) -> Iterator[Record]:
         images = f"{self.folder}/images/"
         placed = map_in_order(
             lambda job: self._place(*job, images),
-            self._records(photos, copies),
-            is_slow=lambda job: job[1] or self.name in TEST_SPLITS,
+            self._records(),
+            is_slow=lambda job: job[1] or self.name in SECRET_SPLITS,
         )
         for (record, _), suffix in placed:
             record.image = f"images/{record.image_id}{suffix}"
             self.counts.add(record)
-            self.progress(f"Writing {self.name}", self.counts.images, len(photos) + len(copies))
+            self.progress(f"Writing {self.name}", self.counts.images, len(self.planned))
             yield record
 
-    def _records(
-        self, photos: Sequence[Photo], copies: list[tuple[Photo, str]]
-    ) -> Iterator[tuple[Record, str]]:
-        """In the order of the ids, which tells nothing about source or task."""
+    def _records(self) -> Iterator[tuple[Record, str]]:
         categories = self.plan.by_split[self.name]
         kept, kept_sets = {c.name for c in categories}, {name for c in categories for name in c.sets}
-        originals = {photo[0] for photo, _ in copies if self.recipe.originals_are_good}
-        planned = [self._planned(photo, "") for photo in photos] + [self._planned(*copy) for copy in copies]
-        for image_id, photo, fault in sorted(planned):
+        originals = {each.photo[0] for each in self.planned if each.fault and self.recipe.originals_are_good}
+        for image_id, photo, fault in self.planned:
             parts = [self.pool.record(image) for image in photo]
             origins = [(part.source, part.image_id, part.image) for part in parts]
-            record = merge_records(parts, self.pool.vocabulary.sets, self.rules)
             if fault:
-                record = Record(image_id, record.image, record.width, record.height, source="degraded")
+                record = Record(image_id, parts[0].image, parts[0].width, parts[0].height, source="degraded")
                 set_tags(record, quality_verdicts(fault, self.rules), self.rules)
-            elif photo[0] in originals:
-                set_tags(
-                    record,
-                    quality_verdicts(GOOD_QUALITY, self.rules) | record.checked_tags(self.rules),
-                    self.rules,
-                )
-            record.image_id = image_id
-            keep_categories(record, kept, kept_sets)
-            if record.captions and self.name not in TEST_SPLITS:
+            else:
+                sets, is_good = self.pool.vocabulary.sets, photo[0] in originals
+                record = split_record(parts, sets, kept, kept_sets, self.rules, assume_good=is_good)
+                record.image_id = image_id
+            if record.captions and self.name not in SECRET_SPLITS:
                 record.captions = [text for text in record.captions if self._may_stay(record, text)] or None
             if self.name == TRAIN and not is_annotated(record):
                 self.report("only novel labels, left out of train", record.image, "")
                 continue
-            if self.name in TEST_SPLITS and self.pool.fingerprints["orientation"][photo[0]] > 1:
+            if self.name in SECRET_SPLITS and self.pool.fingerprints["orientation"][photo[0]] > 1:
                 self.report("test image loses its EXIF rotation", record.image, "it is shown as stored")
             for origin in origins:
                 self.list_origin(self.name, image_id, *origin, fault)
             yield record, fault
 
-    def _planned(self, photo: Photo, fault: str) -> _Planned:
-        return _Planned(
+    def _planned(self, photo: Photo, fault: str) -> PlannedImage:
+        return PlannedImage(
             self.draws.draw(self.name, f"id/{fault}", self.pool.content(photo[0])).hex(), photo, fault
         )
 
@@ -138,7 +135,7 @@ class SplitWriter:
             if fault:
                 seed = self.draws.draw(self.name, "strength", record.image_id.encode())
                 return write_anonymous(degraded_file(record.image, fault, seed), stem)
-            if self.name in TEST_SPLITS:
+            if self.name in SECRET_SPLITS:
                 return write_anonymous(Path(record.image).read_bytes(), stem)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise MumuError(f"Cannot copy {record.image} into {self.name}: {error}") from error
