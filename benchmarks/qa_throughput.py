@@ -24,7 +24,7 @@ _RESPONSE = (
 )
 _PEER = """
 import concurrent.futures, json, sys, openai
-from mumu_tracks.mmlu_pro import ANSWER_TOOL
+from mumu_tracks.benchmarks.mmlu_pro import ANSWER_TOOL
 url, data, workers = sys.argv[1:]
 client = openai.OpenAI(base_url=url, api_key="EMPTY")
 def ask(line):

@@ -4,9 +4,9 @@ import json
 import re
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -25,6 +25,16 @@ Samples = Annotated[bool, typer.Option("--samples", help="Use the few sample que
 Revision = Annotated[str | None, typer.Option(help="The data set's revision on its hub.")]
 Setting = Annotated[str | None, typer.Option(help="MMMU-Pro: standard10 (default), standard4 or vision.")]
 Mode = Annotated[str | None, typer.Option(help="MMMU-Pro: direct (default) or cot.")]
+Split = Annotated[str | None, typer.Option(help="MMLU-Pro: test (default) or validation.")]
+Extraction = Annotated[
+    Literal["official", "strict"],
+    typer.Option(help="Read replies by the benchmark's rules, or by careful ones."),
+]
+ExtraBody = Annotated[str | None, typer.Option(help="More request fields, as a JSON object.")]
+DropParams = Annotated[
+    list[str] | None, typer.Option(help="Request fields to leave out, such as temperature,stop.")
+]
+RenameParams = Annotated[list[str] | None, typer.Option(help="Such as max_tokens=max_completion_tokens.")]
 Workers = Annotated[int, typer.Option("--workers", "--eval-batch-size", help="Requests under way at once.")]
 
 
@@ -57,6 +67,7 @@ def run(
     ] = None,
     samples: Samples = False,
     revision: Revision = None,
+    split: Split = None,
     setting: Setting = None,
     mode: Mode = None,
     shift_check: Annotated[
@@ -77,7 +88,9 @@ def run(
     workers: Workers = 8,
     retries: Annotated[int, typer.Option(help="Further tries for a request that fails.")] = 8,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for a reply.")] = 600.0,
-    extra_body: Annotated[str | None, typer.Option(help="More request fields, as a JSON object.")] = None,
+    extra_body: ExtraBody = None,
+    drop_param: DropParams = None,
+    rename_param: RenameParams = None,
     server_moved: Annotated[
         bool, typer.Option("--server-moved", help="Resume although --api-url has changed.")
     ] = False,
@@ -87,38 +100,38 @@ def run(
     processor_args: Annotated[
         str | None, typer.Option(help="Options for a transformers model's processor, as a JSON object.")
     ] = None,
+    extraction: Extraction = "official",
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: under outputs/qa.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask a model a track's questions. The same command resumes a run and retries its failed requests."""
     import mumu_tracks as tracks
-    from mumu_tracks.catalog import track_named
+    from mumu_tracks.benchmarks.catalog import track_named
 
     variant = tracks.Variant(
         setting=setting,
         mode=mode,
         protocol=protocol,
+        split=split,
         shift_check=shift_check or None,
         tools=False if no_tools else None,
     )
     track_named(track).checked(variant)  # Before a model takes its time to load.
     source = _data_source(data, samples)
+    for_endpoints = {
+        "api_key": api_key,
+        "extra_body": extra_body,
+        "drop_param": drop_param,
+        "rename_param": rename_param,
+    }
     asked: Model
     if baseline_run and not model:
-        _refuse(
-            "--run",
-            api_url=api_url,
-            api_key=api_key,
-            extra_body=extra_body,
-            device=device,
-            processor_args=processor_args,
-        )
+        _refuse("--run", api_url=api_url, device=device, processor_args=processor_args, **for_endpoints)
         asked = _baseline_model(baseline_run, before)
     elif not model or baseline_run:
         raise MumuError("Name one model: --model NAME, --model NAME --api-url URL, or --run FOLDER.")
     elif api_url is not None:
         _refuse("--api-url", before=before, device=device, processor_args=processor_args)
-        body = _json_object(extra_body, "--extra-body")
         asked = tracks.EndpointModel(
             model,
             api_url,
@@ -126,15 +139,10 @@ def run(
             workers=workers,
             retries=retries,
             timeout_s=timeout,
-            extra_body=body,
+            **_request_edits(extra_body, drop_param, rename_param),
         )
     else:
-        _refuse(
-            "a transformers model (there is no --api-url)",
-            before=before,
-            api_key=api_key,
-            extra_body=extra_body,
-        )
+        _refuse("a transformers model (there is no --api-url)", before=before, **for_endpoints)
         options = _json_object(processor_args, "--processor-args")
         asked = tracks.TransformersModel(model, device=device, processor_args=options)
 
@@ -146,10 +154,11 @@ def run(
             revision=revision,
             variant=variant,
             generation=tracks.Generation(max_tokens=max_tokens, temperature=temperature, seed=seed),
-            subsets=_subject_names(subsets),
+            subsets=_names(subsets),
             limit=limit,
             out=out,
             server_moved=server_moved,
+            extraction=extraction,
             progress=progress,
         )
     show_results([result], as_json)
@@ -168,6 +177,8 @@ def score(
     ] = None,
     samples: Samples = False,
     revision: Revision = None,
+    split: Split = None,
+    extraction: Extraction = "official",
     setting: Annotated[
         str | None, typer.Option(help="MMMU-Pro's setting, if the name does not tell.")
     ] = None,
@@ -183,6 +194,9 @@ def score(
     judge_api_key: Annotated[
         str | None, typer.Option(help="Default: MUMU_API_KEY, then OPENAI_API_KEY.")
     ] = None,
+    judge_extra_body: ExtraBody = None,
+    judge_drop_param: DropParams = None,
+    judge_rename_param: RenameParams = None,
     workers: Workers = 8,
     out: Annotated[
         Path | None, typer.Option(help="Save the result, with each question's mark, as JSON.")
@@ -194,26 +208,37 @@ def score(
 
     import mumu_tracks as tracks
     from mumu_scoring.common.atomic import write_json
+    from mumu_scoring.common.outputs import claim_output
+    from mumu_tracks.grading.results import SAVED_RESULT
 
     if bool(judge_model) != bool(judge_api_url):
         raise MumuError("A judge needs both --judge-model and --judge-api-url.")
     judge = None
     if judge_model and judge_api_url:
-        judge = tracks.EndpointModel(judge_model, judge_api_url, api_key=judge_api_key, workers=workers)
-    _check_output(out, ".json")
-    with show_progress() as progress:
+        edits = _request_edits(judge_extra_body, judge_drop_param, judge_rename_param, "--judge-")
+        judge = tracks.EndpointModel(
+            judge_model, judge_api_url, api_key=judge_api_key, workers=workers, **edits
+        )
+    elif judge_extra_body or judge_drop_param or judge_rename_param:
+        raise MumuError("The judge's request fields need --judge-model and --judge-api-url.")
+    _check_suffix(out, ".json")
+    with (
+        claim_output(out, SAVED_RESULT, [answers, data]) if out else nullcontext(),
+        show_progress() as progress,
+    ):
         results = tracks.score_all(
             track,
             answers,
             data=_data_source(data, samples),
             revision=revision,
-            variant=tracks.Variant(setting=setting, mode=mode, protocol=protocol),
+            variant=tracks.Variant(setting=setting, mode=mode, protocol=protocol, split=split),
             guess_seed=guess_seed,
             judge=judge,
+            extraction=extraction,
             progress=progress,
         )
-    if out:
-        write_json(out, one_or_several(msgspec.to_builtins(results)))
+        if out:
+            write_json(out, one_or_several(msgspec.to_builtins(results)))
     show_results(results, as_json)
 
 
@@ -225,9 +250,12 @@ def report(
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("outputs/qa-report.html"),
 ) -> None:
     """Put runs side by side on a page."""
+    from mumu_scoring.common.outputs import check_output
     from mumu_tracks import load_results, write_report
+    from mumu_tracks.grading.report import REPORT
 
-    _check_output(out, ".html")
+    _check_suffix(out, ".html")
+    check_output(out, REPORT, runs)
     results = [result for path in runs for result in load_results(path)]
     write_report(results, out)
     show_overview(results)
@@ -258,10 +286,20 @@ def _stopping_gently() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
-def _subject_names(subsets: list[str] | None) -> list[str]:
+def _names(given: list[str] | None) -> list[str]:
     """From repeated flags, a list with commas, or evalscope's JSON list."""
-    pieces = re.split(r"""[,\[\]"']""", ",".join(subsets or ()))
+    pieces = re.split(r"""[,\[\]"']""", ",".join(given or ()))
     return [piece.strip() for piece in pieces if piece.strip()]
+
+
+def _request_edits(
+    extra_body: str | None, drop: list[str] | None, rename: list[str] | None, prefix: str = "--"
+) -> dict[str, Any]:
+    pairs = [[name.strip() for name in pair.split("=")] for pair in _names(rename)]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise MumuError(f"{prefix}rename-param takes OLD=NEW, such as max_tokens=max_completion_tokens.")
+    body = _json_object(extra_body, f"{prefix}extra-body")
+    return {"extra_body": body, "drop_params": _names(drop), "rename_params": dict(pairs)}
 
 
 def _refuse(backend: str, **options: object) -> None:
@@ -287,9 +325,6 @@ def _json_object(text: str | None, flag: str) -> dict[str, Any]:
     return value
 
 
-def _check_output(out: Path | None, suffix: str) -> None:
-    """An output must not land on a file of answers or on a run's settings."""
+def _check_suffix(out: Path | None, suffix: str) -> None:
     if out and out.suffix.lower() != suffix:
         raise MumuError(f"--out must name a {suffix} file.")
-    if out and suffix == ".json" and out.is_file() and b'"graded_by_version"' not in out.read_bytes():
-        raise MumuError(f"{out} exists and is not a saved result. Name another file.")

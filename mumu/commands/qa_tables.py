@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from mumu.console import note, say, say_json, say_table
 
 if TYPE_CHECKING:
-    from mumu_tracks.results import Result, Tally
+    from mumu_tracks.grading.results import Result, Tally
 
 _COLUMNS = ("Accuracy", "95% interval", "Chance", "Correct", "Total", "Unparsed", "Failed")
 

@@ -1,10 +1,9 @@
-import time
 from types import SimpleNamespace
 
 import pytest
 
 from mumu.cli import main
-from mumu_tracks.models import endpoint, retrying
+from mumu_tracks.models import endpoint
 from tests.tracks.helpers import ChatServer
 
 
@@ -34,7 +33,7 @@ def serve():
 def waits(monkeypatch):
     """The waits between tries, which are noted and not sat out."""
     noted = []
-    monkeypatch.setattr(retrying, "time", SimpleNamespace(sleep=noted.append, time=time.time))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=noted.append))
     return noted
 
 

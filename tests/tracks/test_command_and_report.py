@@ -5,7 +5,7 @@ import pytest
 
 from mumu_scoring.version import __version__
 from mumu_tracks import SAMPLES, Variant, load_results, run_track
-from mumu_tracks.report import paired_difference
+from mumu_tracks.grading.report import paired_difference
 from tests.tracks.helpers import ScriptedModel, completion, mmlu_rows, write_lines
 
 
@@ -54,7 +54,7 @@ def test_a_result_carries_its_context(qa, serve):
         ("run mmmu-pro --samples --model m --api-url URL --mode fast", "Choose from: direct, cot"),
         ("score cmmu nowhere.jsonl", "does not exist"),
         ("score cmmu a.jsonl --judge-model m", "needs both"),
-        ("score mmlu-pro a.json --out a.json", "is not a saved result"),
+        ("score mmlu-pro a.json --out a.json", "which is an input"),
         ("report a.json --out a.json", "must name a .html file"),
     ],
 )
@@ -65,6 +65,7 @@ def test_wrong_calls_send_nothing(qa, serve, arguments, message):
     assert not server.requests
 
 
+@pytest.mark.slow
 def test_report(qa, open_page):
     data = write_lines(Path("test.jsonl"), mmlu_rows(40))
     hostile = "<script>alert(1)</script>" + "long" * 30

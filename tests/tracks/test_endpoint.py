@@ -15,7 +15,15 @@ import pytest
 
 from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, EndpointModel, Generation, Prompt, Reply, run_track
-from tests.tracks.helpers import DROP, completion, mmlu_rows, read_lines, wait_until, write_lines
+from tests.tracks.helpers import (
+    DROP,
+    ScriptedModel,
+    completion,
+    mmlu_rows,
+    read_lines,
+    wait_until,
+    write_lines,
+)
 
 TROUBLES = [
     (429, {"error": "slow down"}, {"Retry-After": "0"}),
@@ -71,6 +79,7 @@ def test_a_reply_that_ran_out_of_tokens_is_an_answer(serve):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_troubles_and_a_stop_lose_no_answer_and_repeat_none(serve, data, waits, stop):
     given, held, release = Counter(), [], threading.Event()
 
@@ -243,3 +252,45 @@ def test_requests_carry_images_tools_and_settings(serve):
 def test_a_bad_address_is_refused(url):
     with pytest.raises(MumuError, match="--api-url must"):
         EndpointModel("m", url)
+
+
+@pytest.fixture
+def reasoning_server(serve):
+    """Refuses what OpenAI's reasoning models refuse, in their words."""
+
+    def respond(text, tries):
+        for field in server.requests[-1]["body"].keys() & {"max_tokens", "temperature", "stop"}:
+            return 400, {"error": {"message": f"Unsupported parameter: '{field}' is not supported."}}, {}
+        return completion('The answer is (A). {"correct": 1}')
+
+    server = serve(respond)
+    return server
+
+
+def test_the_refusal_of_a_parameter_gives_flags_that_work(qa, reasoning_server):
+    command = "run", "mmlu-pro", "--protocol", "cot", "--samples", "--model", "o", "--workers", 1
+    command += "--api-url", reasoning_server.url, "--max-tokens", 4096, "--json"
+    flags = re.search(r"models\s+need\s+(.*?),\s+and", qa(*command, status=2).err, re.S)[1].split()
+    assert len(reasoning_server.requests) == 1
+    result = json.loads(qa(*command, *flags).out)
+    assert reasoning_server.requests[-1]["body"].keys() == {"model", "messages", "max_completion_tokens"}
+    assert result["context"]["generation"] == {"max_tokens": 4096, "temperature": None, "seed": None}
+    assert "cannot be dropped" in qa(*command, "--drop-param", "temprature", status=2).err
+
+    run_track("cmmu", ScriptedModel("答案(1): x"), data=SAMPLES, out="run")
+    judge = "--judge-model", "o", "--judge-api-url", reasoning_server.url, "--workers", 1
+    assert "--judge-drop-param" in qa("score", "cmmu", "run", *judge, status=2).err
+    assert "judge o" in qa("score", "cmmu", "run", *judge, *(f.replace("--", "--judge-") for f in flags)).out
+
+
+def test_a_run_records_the_limit_that_was_sent_and_an_older_one_resumes(serve, data):
+    body = {"max_tokens": None, "max_completion_tokens": 4096}
+    model = EndpointModel("m", serve(lambda text, tries: right_answer(text)).url, extra_body=body)
+    assert (
+        "max_tokens 4096" in run_track("mmlu-pro", model, data=data, limit=1, out="r").facts()["Generation"]
+    )
+    stored = json.loads(Path("r/run.json").read_text())
+    assert stored["generation"]["max_tokens"] == 4096
+    stored["generation"]["max_tokens"] = 256
+    Path("r/run.json").write_text(json.dumps(stored))
+    assert run_track("mmlu-pro", model, data=data, limit=2, out="r").correct == 2

@@ -16,8 +16,8 @@ from PIL import Image
 
 from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, Generation, Variant, run_track, score_all, score_answers
-from mumu_tracks.pictures import Picture
-from mumu_tracks.records import read_record_files
+from mumu_tracks.files.pictures import Picture
+from mumu_tracks.files.records import read_record_files
 from tests.tracks.helpers import ScriptedModel, mmlu_rows, read_lines, sample_rows, write_lines
 
 ANSWERS = [row | {"model_outputs": "一\u2028the answer is (A)"} for row in mmlu_rows(8)]
@@ -253,7 +253,7 @@ def test_limits_are_for_each_subject_and_a_run_can_grow():
         ({"variant": Variant(tools=False)}, "tools was True and is now False"),
         ({"model": ScriptedModel("A", "other")}, "model was scripted and is now other"),
         ({"data": "more.jsonl"}, "data checksum was"),
-        ({"out": "."}, "is not a QA run"),
+        ({"out": "."}, "Name another place"),
     ],
 )
 def test_changed_settings_are_refused_and_nothing_is_lost(change, message):

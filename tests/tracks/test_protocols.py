@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, MmluProEnvironment, Reply, ToolCall, Variant, run_track, score_answers
-from mumu_tracks.results import wilson_interval
+from mumu_tracks.grading.results import wilson_interval
 from tests.tracks.helpers import ScriptedModel, completion, read_lines, sample_rows, write_lines
 
 FORMAT = (

@@ -29,6 +29,7 @@ def test_mmmu_pro(shared_data, name, setting, mode, correct, unparsed):
     assert all(mark.prediction in (None, published[mark.id]) for mark in result.marks)
 
 
+@pytest.mark.slow
 def test_a_folder_of_settings_is_never_averaged(shared_data):
     results = score_all("mmmu-pro", shared_data / "qa" / "mmmu_pro")
     assert [result.correct for result in results] == [952, 694, 866, 725]

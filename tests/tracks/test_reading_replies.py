@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mumu_tracks import Reply, ToolCall
-from mumu_tracks.cmmu_blanks import read_blanks, share_right
-from mumu_tracks.cmmu_choices import read_choices
-from mumu_tracks.mmlu_pro import read_reasoned_letter, read_tool_letter
-from mumu_tracks.mmmu_pro import read_letter
+from mumu_tracks.benchmarks.cmmu_blanks import read_blanks, share_right
+from mumu_tracks.benchmarks.cmmu_choices import read_choices
+from mumu_tracks.benchmarks.mmlu_pro import read_reasoned_letter, read_tool_letter
+from mumu_tracks.benchmarks.mmmu_pro import read_letter
 from mumu_tracks.models.local import written_tool_calls
 
 OPTIONS = {"A": "red", "B": "green", "C": "deep blue", "D": "CO2"}

@@ -13,6 +13,7 @@ from mumu_scoring.common.errors import MumuError
 from mumu_tracks import SAMPLES, EndpointModel, Generation, TransformersModel, run_track
 from tests.tracks.helpers import read_lines, wait_until
 
+pytestmark = pytest.mark.slow
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = {"mmmu-pro": "economics", "cmmu": "geography", "mmlu-pro": "physics"}
 # One tile for each image, not seventeen.

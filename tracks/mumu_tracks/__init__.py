@@ -3,19 +3,19 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
+from mumu_tracks.benchmarks.variant import Variant
 from mumu_tracks.context import ModelInfo
-from mumu_tracks.data import SAMPLES
+from mumu_tracks.datasets.loading import SAMPLES
 from mumu_tracks.environment import MmluProEnvironment, Task
+from mumu_tracks.grading.report import load_results, write_report
+from mumu_tracks.grading.results import Result
+from mumu_tracks.grading.scoring import score_all, score_answers
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ToolCall
 from mumu_tracks.models import Model
 from mumu_tracks.models.answerer import AnswererModel
 from mumu_tracks.models.endpoint import EndpointModel
 from mumu_tracks.models.local import TransformersModel
-from mumu_tracks.report import load_results, write_report
-from mumu_tracks.results import Result
-from mumu_tracks.running import run_track
-from mumu_tracks.scoring import score_all, score_answers
-from mumu_tracks.variant import Variant
+from mumu_tracks.runs.running import run_track
 
 __all__ = [
     "SAMPLES",

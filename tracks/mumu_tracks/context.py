@@ -1,12 +1,13 @@
 """What a run or a result says of how it came about."""
 
+import re
 from typing import Any
 
 import msgspec
 
 from mumu_scoring.common.textfiles import check_format_version, convert
+from mumu_tracks.benchmarks.variant import Variant
 from mumu_tracks.messages import Generation
-from mumu_tracks.variant import Variant
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -40,6 +41,23 @@ class Context(msgspec.Struct, frozen=True, kw_only=True):
     """The version that asked the questions."""
 
 
+def as_sent(context: Context) -> Context:
+    """The context with the generation settings that are left once an endpoint's requests are edited."""
+    if context.generation is None:
+        return context
+    details = context.model.details
+    sent = msgspec.structs.asdict(context.generation) | details.get("extra_body", {})
+    sent |= dict.fromkeys(details.get("drop_params", ()))
+    sent["max_tokens"] = sent.get("max_completion_tokens") or sent["max_tokens"]
+    return msgspec.structs.replace(context, generation=convert(sent, Generation, "--extra-body"))
+
+
+def short_name(model: str) -> str:
+    """A model's name as part of a file name, without its owner or its folder."""
+    last = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    return re.sub(r"[^\w.+-]+", "-", last).strip(".-")[:60] or "model"
+
+
 def context_values(context: Context) -> dict[str, Any]:
     """The content of a run's run.json."""
     return {"format_version": FORMAT_VERSION, **msgspec.to_builtins(context)}
@@ -48,4 +66,4 @@ def context_values(context: Context) -> dict[str, Any]:
 def parse_context(values: object, where: object) -> Context:
     version = values.get("format_version") if isinstance(values, dict) else None
     check_format_version(version, FORMAT_VERSION, where)
-    return convert(values, Context, where)
+    return as_sent(convert(values, Context, where))  # The first release stored the settings as asked.

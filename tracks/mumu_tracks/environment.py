@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from mumu_scoring.common.errors import MumuError
-from mumu_tracks.data import load_data
+from mumu_tracks.benchmarks.mmlu_pro import ANSWER_TOOL, MmluPro
+from mumu_tracks.benchmarks.thinking import without_thinking
+from mumu_tracks.benchmarks.variant import Variant
+from mumu_tracks.datasets.loading import load_data
 from mumu_tracks.messages import Reply, ToolCall
-from mumu_tracks.mmlu_pro import ANSWER_TOOL, MmluPro
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,15 @@ class Task:
 
 
 class MmluProEnvironment:
-    """Iterate over it for the tasks. `data` and `revision` are those of `run_track`."""
+    """Iterate over it for the tasks. `data`, `revision` and `split` are as for a run."""
 
-    def __init__(self, data: str | Path | None = None, *, revision: str | None = None) -> None:
+    def __init__(
+        self, data: str | Path | None = None, *, revision: str | None = None, split: str | None = None
+    ) -> None:
         self._track = MmluPro()
-        self._questions = load_data(self._track, data, self._track.defaults, revision).questions
+        self._questions = load_data(
+            self._track, data, self._track.checked(Variant(split=split)), revision
+        ).questions
 
     def __len__(self) -> int:
         return len(self._questions)
@@ -44,4 +50,6 @@ class MmluProEnvironment:
         reply = (
             Reply(tool_calls=(ToolCall("answer", {"answer": answer}),)) if isinstance(answer, str) else answer
         )
-        return self._track.read(self._questions[task.id], self._track.defaults, {None: reply}).score
+        return self._track.read(
+            self._questions[task.id], self._track.defaults, {None: without_thinking(reply)}
+        ).score

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from mumu_tracks.pictures import Picture
+from mumu_tracks.files.pictures import Picture
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Prompt:
 class Generation(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     """None takes the protocol's default."""
-    temperature: float = 0.0
+    temperature: float | None = 0.0
+    """None sends none, which leaves it to the server."""
     seed: int | None = None
 
 

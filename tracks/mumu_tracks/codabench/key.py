@@ -11,13 +11,13 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
-from mumu_tracks.catalog import TRACKS
+from mumu_tracks.benchmarks.catalog import TRACKS
+from mumu_tracks.benchmarks.mmmu_pro import standard_setting
+from mumu_tracks.benchmarks.track import Question, Track
+from mumu_tracks.benchmarks.variant import MODES, PROTOCOLS, SETTINGS, Variant, setting_named
 from mumu_tracks.context import FORMAT_VERSION
-from mumu_tracks.data import data_files, index_questions, load_data, setting_of
-from mumu_tracks.mmmu_pro import standard_setting
-from mumu_tracks.records import Record, json_line
-from mumu_tracks.track import Question, Track
-from mumu_tracks.variant import MODES, PROTOCOLS, SETTINGS, Variant, setting_named
+from mumu_tracks.datasets.loading import data_files, index_questions, load_data, setting_of
+from mumu_tracks.files.records import QaRecord, json_line
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def parse_key(values: Any) -> list[Column]:
     columns = []
     for part in convert(values, _Key, KEY_FILE).parts:
         track = TRACKS[part.track]
-        questions = index_questions(track, (Record(row, KEY_FILE) for row in part.rows))
+        questions = index_questions(track, (QaRecord(row, KEY_FILE) for row in part.rows))
         columns += [Column(track, variant, questions) for variant in _variants(track, part.setting)]
     return columns
 

@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
 from mumu_scoring.html import render_page
-from mumu_tracks.answer_sets import AnswerSet, answer_sets
 from mumu_tracks.codabench.key import Column, column_key, read_key
-from mumu_tracks.grading import grade
-from mumu_tracks.records import read_record_files
-from mumu_tracks.results import Result, wilson_interval
+from mumu_tracks.files.records import read_record_files
+from mumu_tracks.grading.answer_sets import AnswerSet, answer_sets
+from mumu_tracks.grading.grader import grade
+from mumu_tracks.grading.results import Result, wilson_interval
 
 UPLOAD_BYTE_LIMIT = 500 << 20
 _PAGE = Path(__file__).with_name("results.html")
@@ -93,7 +93,7 @@ def _grade_run(found: AnswerSet, columns: Sequence[Column]) -> Result | None:
         )
     for column in columns:
         if column.track.name == found.track.name and column.variant.setting == variant.setting:
-            return grade(found, column.questions)
+            return grade(found, column.questions, compare_extractions=False)
     return None
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from mumu_scoring.common.errors import MumuError
+from mumu_tracks.benchmarks.track import SHORT_REPLY_TOKENS
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.messages import Generation, Prompt, Reply
 from mumu_tracks.models.local import cut_at_stop
-from mumu_tracks.track import SHORT_REPLY_TOKENS
 
 if TYPE_CHECKING:
     from PIL import Image

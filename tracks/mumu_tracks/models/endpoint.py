@@ -1,25 +1,35 @@
 """A model behind an OpenAI-compatible Chat Completions endpoint."""
 
-import functools
+import itertools
 import json
+import logging
+import math
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
 from mumu_scoring.common.errors import MumuError, require
+from mumu_scoring.common.retries import TransientError, retry_after_s, with_retries
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed, ToolCall
-from mumu_tracks.models.retrying import Retrier, TryAgain, retry_after_s
+
+logger = logging.getLogger(__name__)
 
 KEY_VARIABLES = ("MUMU_API_KEY", "OPENAI_API_KEY")
 _NO_KEY = "EMPTY"
 _TRIES_TO_FIRST_CONTACT = 4
 _PASSING_STATUSES = (404, 408, 409, 425, 429)
 _SHOWN_CHARACTERS = 300
+_LONGEST_RETRY_AFTER_S = 900.0
+_WAIT_WORTH_A_NOTICE_S = 4.0
+_SECONDS_BETWEEN_NOTICES = 20.0
+_UNSUPPORTED = re.compile(r"unsupported|not (be )?(support|permit|allow)|unrecogni[sz]ed|unknown", re.I)
+_FOR_REASONING_MODELS = "--rename-param max_tokens=max_completion_tokens --drop-param temperature,stop"
 _TOOLS_ARE_OFF = re.compile(
     r"tool.?choice|tools?\b.{0,40}(support|requir|enabl)|(support|enabl).{0,20}tool", re.I
 )
@@ -45,9 +55,10 @@ class _Completion(msgspec.Struct):
 
 
 class EndpointModel:
-    """Asks `api_url` and no other address. `extra_body` adds request fields, and None removes one."""
+    """Asks `api_url` and no other address.
 
-    calls_tools = True
+    `extra_body` adds or replaces request fields. `drop_params` and `rename_params` apply after it.
+    """
 
     def __init__(
         self,
@@ -59,16 +70,25 @@ class EndpointModel:
         retries: int = 8,
         timeout_s: float = 600.0,
         extra_body: Mapping[str, Any] | None = None,
+        drop_params: Sequence[str] = (),
+        rename_params: Mapping[str, str] | None = None,
     ) -> None:
         if workers < 1 or retries < 0 or not timeout_s > 0:
             raise MumuError("--workers and --timeout must be above 0, and --retries at least 0.")
         self._url, query = _split_url(api_url)
         key = _find_key(api_key)
         self._secrets = [secret for secret in (key, *query.values()) if secret != _NO_KEY and len(secret) > 3]
-        self._extra_body, self._retrier = dict(extra_body or {}), Retrier(retries)
+        self._extra_body, self._renamed = dict(extra_body or {}), dict(rename_params or {})
+        self._dropped = sorted({drop_params} if isinstance(drop_params, str) else set(drop_params))
+        fields = [*Generation.__struct_fields__, "stop", "tools", *self._extra_body]
+        for field in {*self._dropped, *self._renamed}.difference(fields):
+            raise MumuError(f'"{field}" cannot be dropped or renamed. Choose from: {", ".join(fields)}.')
+        self._retries, self._last_notice = retries, -math.inf
+        self.calls_tools = "tools" not in self._dropped
         self._was_reached = self._has_answered = False
         self.workers = workers
-        details = {"url": self._url} | ({"extra_body": self._extra_body} if extra_body else {})
+        edits = {"extra_body": self._extra_body, "drop_params": self._dropped, "rename_params": self._renamed}
+        details = {"url": self._url} | {name: edit for name, edit in edits.items() if edit}
         self.info = ModelInfo(name, "endpoint", details)
         self._openai = require("openai", "qa")
         self._client = self._openai.OpenAI(
@@ -82,7 +102,22 @@ class EndpointModel:
         )
 
     def ask(self, prompt: Prompt, generation: Generation) -> Reply:
-        return self._retrier.call(functools.partial(self._request, self._body(prompt, generation)))
+        body, tries = self._body(prompt, generation), itertools.count(1)
+        try:
+            return with_retries(lambda: self._request(body, next(tries)), self._retries, self._before_wait)
+        except TransientError as trouble:
+            kind = ServerFailed if isinstance(trouble.reason, ServerFailed) else RequestFailed
+            raise kind(f"{trouble} (tries: {self._retries + 1})") from None
+
+    def _before_wait(self, trouble: TransientError, seconds: float) -> None:
+        if seconds > _LONGEST_RETRY_AFTER_S:
+            raise MumuError(
+                f"The server asks for a wait of {seconds / 60:,.0f} minutes ({trouble}). "
+                "Run the same command then, and it goes on where it stopped."
+            ) from None
+        if seconds >= _WAIT_WORTH_A_NOTICE_S and time.time() - self._last_notice > _SECONDS_BETWEEN_NOTICES:
+            self._last_notice = time.time()
+            logger.info("Trying again in %.0f s after: %s", seconds, trouble)
 
     def _body(self, prompt: Prompt, generation: Generation) -> dict[str, Any]:
         content: str | list[dict[str, Any]] = prompt.text
@@ -101,7 +136,8 @@ class EndpointModel:
             "stop": list(prompt.stop) or None,
             **self._extra_body,
         }
-        return {field: value for field, value in body.items() if value is not None}
+        sent = (field for field, value in body.items() if value is not None and field not in self._dropped)
+        return {self._renamed.get(field, field): body[field] for field in sent}
 
     def _request(self, body: dict[str, Any], tries: int) -> Reply:
         # Causes are cut off with `from None`: the client's errors can quote the key.
@@ -110,7 +146,7 @@ class EndpointModel:
             content = self._client.post("/chat/completions", body=body, cast_to=bytes)
         except self._openai.APIStatusError as error:
             self._was_reached = True
-            raise self._refusal(error.response, offered_tools="tools" in body) from None
+            raise self._refusal(error.response, body) from None
         except self._openai.APIConnectionError as error:
             raise self._silence(error.__cause__ or error, tries) from None
         self._was_reached = self._has_answered = True
@@ -119,11 +155,11 @@ class EndpointModel:
     def _silence(self, cause: BaseException, tries: int) -> Exception:
         reason = self._shown(str(cause)) or type(cause).__name__
         never_reached = type(cause).__name__ in ("ConnectError", "ConnectTimeout") and not self._was_reached
-        if never_reached and tries >= min(_TRIES_TO_FIRST_CONTACT, self._retrier.retries + 1):
+        if never_reached and tries >= min(_TRIES_TO_FIRST_CONTACT, self._retries + 1):
             return MumuError(f"Cannot reach {self._url}: {reason}. Start the server, or correct --api-url.")
-        return TryAgain(ServerFailed(f"no reply from the server: {reason}"))
+        return TransientError(ServerFailed(f"no reply from the server: {reason}"))
 
-    def _refusal(self, response: Any, offered_tools: bool) -> Exception:
+    def _refusal(self, response: Any, body: dict[str, Any]) -> Exception:
         status = response.status_code
         reason = f"HTTP {status}: {self._shown(response.text)}"
         # After a first answer the key and the address are right, and a 403 is a content filter's.
@@ -132,10 +168,17 @@ class EndpointModel:
             advice = f"Give a valid key in {KEY_VARIABLES[0]} or with --api-key."
         elif status < 400 or (first and status in (404, 405)):
             advice = "Check --model, and --api-url, which usually ends in /v1."
-        elif first and offered_tools and _TOOLS_ARE_OFF.search(response.text):
+        elif first and status in (400, 422) and (field := _unsupported_field(response.text, body)):
+            field = next((old for old, new in self._renamed.items() if new == field), field)
+            advice = (
+                f"Leave it out with --drop-param {field}, or rename it with --rename-param {field}=NAME.\n"
+                f"  OpenAI's reasoning models need {_FOR_REASONING_MODELS}, and a high --max-tokens.\n"
+                "  For a judge, the flags are --judge-drop-param and --judge-rename-param."
+            )
+        elif first and "tools" in body and _TOOLS_ARE_OFF.search(response.text):
             advice = "Turn tool calls on in the server, or ask for the bare letter with --no-tools."
         elif status >= 500 or status in _PASSING_STATUSES:
-            return TryAgain(ServerFailed(reason), retry_after_s(response.headers))
+            return TransientError(ServerFailed(reason), retry_after_s(response.headers))
         else:
             return RequestFailed(reason)
         return MumuError(f"{self._url} answered {reason}\n  {advice}")
@@ -146,14 +189,14 @@ class EndpointModel:
             choice = msgspec.convert(json.loads(content), _Completion).choices[0]
         except (ValueError, IndexError, msgspec.ValidationError):
             shown = self._shown(content.decode(errors="replace")) or "an empty body"
-            raise TryAgain(ServerFailed(f"the server sent no chat completion: {shown}")) from None
+            raise TransientError(ServerFailed(f"the server sent no chat completion: {shown}")) from None
         text = choice.message.content or choice.message.refusal or ""
         if isinstance(text, list):
             text = "".join(str(part.get("text", "")) for part in text if part.get("type") == "text")
         calls = tuple(call.function for call in choice.message.tool_calls or ())
         # A model that thought until its tokens ran out, or that was filtered, would do the same again.
         if not text.strip() and not calls and choice.finish_reason not in ("length", "content_filter"):
-            raise TryAgain(RequestFailed("the reply was empty"))
+            raise TransientError(RequestFailed("the reply was empty"))
         return Reply(text, calls, truncated=choice.finish_reason == "length")
 
     def _shown(self, text: str) -> str:
@@ -161,6 +204,12 @@ class EndpointModel:
         for secret in self._secrets:
             text = text.replace(secret, "***").replace(json.dumps(secret)[1:-1].replace("/", "\\/"), "***")
         return " ".join(text.split())[:_SHOWN_CHARACTERS]
+
+
+def _unsupported_field(refusal: str, body: Mapping[str, Any]) -> str | None:
+    optional = (field for field in body if field not in ("model", "messages", "tools"))
+    named = (field for field in optional if re.search(rf"(?<![\w.]){re.escape(field)}(?![a-z_])", refusal))
+    return next(named, None) if _UNSUPPORTED.search(refusal) else None
 
 
 def _split_url(api_url: str) -> tuple[str, dict[str, str]]:

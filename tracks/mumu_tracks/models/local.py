@@ -1,5 +1,6 @@
 """A transformers model in this process: a vision-language model, or a text-only one for MMLU-Pro."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mumu_scoring.common.errors import MumuError, require
+from mumu_tracks.benchmarks.thinking import CLOSING, OPENING, without_thinking
 from mumu_tracks.context import ModelInfo
-from mumu_tracks.data import digest_files
+from mumu_tracks.datasets.loading import digest_files
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ToolCall
 
+_TOKEN_BREAKER = "<|mumu_break|>"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
@@ -52,8 +55,8 @@ class TransformersModel:
         model = self._model
         if "pixel_values" in inputs:
             inputs = inputs.to(model.dtype)
-        options: dict[str, Any] = {"do_sample": generation.temperature > 0}
-        if generation.temperature > 0:
+        options: dict[str, Any] = {"do_sample": bool(generation.temperature)}
+        if generation.temperature:
             options["temperature"] = generation.temperature
             if generation.seed is not None:
                 # A seed for each question, so that a resumed run equals an unbroken one.
@@ -66,16 +69,62 @@ class TransformersModel:
         except (RuntimeError, IndexError, ValueError) as error:
             raise RequestFailed(f"{type(error).__name__}: {error}") from error
         new_tokens = output if model.config.is_encoder_decoder else output[inputs["input_ids"].shape[1] :]
-        text = cut_at_stop(self._tokenizer.decode(new_tokens, skip_special_tokens=True), prompt)
-        calls = written_tool_calls(text) if prompt.tools else ()
+        text = cut_at_stop(self._decode(new_tokens.tolist()), prompt)
+        # Some chat templates open the thinking. The stored reply must show that, in case it never ends.
+        ending = self._tokenizer.decode(inputs["input_ids"][0, -8:]).rstrip()
+        text = next((found[0] for found in OPENING.finditer(ending) if found.end() == len(ending)), "") + text
+        calls = written_tool_calls(without_thinking(Reply(text)).text) if prompt.tools else ()
         return Reply(text, calls, truncated=len(new_tokens) >= (generation.max_tokens or 0))
 
     @functools.cached_property
     def _model(self) -> Any:
         kind = "AutoModelForImageTextToText" if self._sees_images else "AutoModelForCausalLM"
-        return self._load(kind, dtype=self._dtype).to(self._device).eval()
+        model, report = self._load(kind, dtype=self._dtype, output_loading_info=True)
+        if missing := sorted(report["missing_keys"]):
+            prefixed = (key for key in sorted(report["unexpected_keys"]) if key.endswith(f".{missing[-1]}"))
+            prefix = next(prefixed, "").removesuffix(missing[-1])
+            raise MumuError(
+                f"{self._name} lacks {len(missing):,} weights, such as {missing[-1]}, which would be random. "
+                + (
+                    f'Its keys start with "{prefix}". Save the model without its wrapper.'
+                    if prefix
+                    else "Copy it again."
+                )
+            )
+        return model.to(self._device).eval()
+
+    def _decode(self, tokens: list[int]) -> str:
+        """Without special tokens, but for those that mark the thinking."""
+        added = self._tokenizer.added_tokens_decoder.items()
+        hidden = {number for number, token in added if token.special} | set(self._tokenizer.all_special_ids)
+        hidden -= {
+            number for number, token in added if OPENING.match(token.content) or CLOSING.match(token.content)
+        }
+        return self._tokenizer.decode([token for token in tokens if token not in hidden])
+
+    @functools.cached_property
+    def _inside_special_tokens(self) -> re.Pattern[str]:
+        """Matches the first character of each token that the chat template or the processor acts on."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        names = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
+        names.append(_TOKEN_BREAKER)
+        return re.compile(f"(?={'|'.join(re.escape(name) for name in names if len(name) > 1)}).")
 
     def _encode(self, prompt: Prompt) -> Any:
+        """A special token in a question stays text: our own token cuts it in two, and is then removed."""
+        special = self._inside_special_tokens
+        if not special.search(prompt.text):
+            return self._apply_template(prompt)
+        self._tokenizer.add_tokens([_TOKEN_BREAKER], special_tokens=True)
+        parts = [special.sub(rf"\g<0>{_TOKEN_BREAKER}", p) if isinstance(p, str) else p for p in prompt.parts]
+        inputs = self._apply_template(dataclasses.replace(prompt, parts=tuple(parts)))
+        kept = inputs["input_ids"] != self._tokenizer.convert_tokens_to_ids(_TOKEN_BREAKER)
+        for name, values in list(inputs.items()):
+            if not name.startswith("pixel") and getattr(values, "shape", ())[:2] == kept.shape:
+                inputs[name] = values[:, kept[0]]
+        return inputs
+
+    def _apply_template(self, prompt: Prompt) -> Any:
         content: str | list[dict[str, Any]] = prompt.text
         if self._sees_images:
             content = [
@@ -104,7 +153,7 @@ class TransformersModel:
         try:
             loader = getattr(self._transformers, kind)
             return loader.from_pretrained(self._name, trust_remote_code=False, **options)
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise MumuError(
                 f"Cannot load {self._name} with transformers: {reason}.\n"

@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import msgspec
+
 from mumu_scoring.common.errors import MumuError
+from mumu_tracks.benchmarks.variant import Variant
+from mumu_tracks.files.pictures import Picture
+from mumu_tracks.files.records import QaRecord
 from mumu_tracks.messages import Prompt, Reply
-from mumu_tracks.pictures import Picture
-from mumu_tracks.records import Record
-from mumu_tracks.variant import Variant
 
 SHORT_REPLY_TOKENS = 256
 REASONING_TOKENS = 2048
@@ -33,12 +35,16 @@ class Question:
     """The right letters, or the right text for each sub-question. Empty if it is not known."""
     groups: Mapping[str, str]
     """The subject, and whatever else the results are broken down by."""
-    record: Record
+    record: QaRecord
     sub_questions: tuple[str, ...] = ()
 
     @property
     def letters(self) -> str:
         return string.ascii_uppercase[: len(self.options)]
+
+    @property
+    def options_by_letter(self) -> dict[str, str]:
+        return dict(zip(self.letters, self.options, strict=True))
 
     @property
     def is_sample(self) -> bool:
@@ -65,14 +71,13 @@ class Track(ABC):
     title: ClassVar[str]
     hub_names: ClassVar[Mapping[str, str]]
     """The benchmark's data sets, each with its hub. The first is the default."""
-    split: ClassVar[str]
-    size: ClassVar[int]
-    """The number of questions in the published split."""
+    splits: ClassVar[Mapping[str, int]]
+    """The published splits that have answers, each with its number of questions. The first is the default."""
     defaults: ClassVar[Variant]
     """Holds a value for each field that this track takes."""
 
     @abstractmethod
-    def question(self, record: Record) -> Question:
+    def question(self, record: QaRecord) -> Question:
         """Parse a row of the data, or a stored answer that carries its row."""
 
     @abstractmethod
@@ -81,15 +86,21 @@ class Track(ABC):
     ) -> Prompt: ...
 
     @abstractmethod
-    def read(self, question: Question, variant: Variant, replies: Mapping[Shift, Reply]) -> Reading: ...
+    def read(
+        self, question: Question, variant: Variant, replies: Mapping[Shift, Reply], strict: bool = False
+    ) -> Reading:
+        """By the benchmark's own rules, or by the strict ones. The replies hold no thinking."""
 
     @abstractmethod
     def file_name(self, model: str, variant: Variant) -> str:
         """The name of the file that holds a run's answers."""
 
     @abstractmethod
-    def identify(self, file_stem: str, records: Sequence[Record]) -> tuple[str, Variant]:
+    def identify(self, file_stem: str, records: Sequence[QaRecord]) -> tuple[str, Variant]:
         """The model and the variant, as far as a file of answers shows them."""
+
+    def split(self, variant: Variant) -> str:
+        return variant.split or next(iter(self.splits))
 
     def shifts(self, question: Question, variant: Variant) -> Sequence[Shift]:
         return (None,)
@@ -107,14 +118,21 @@ class Track(ABC):
 
     def checked(self, variant: Variant) -> Variant:
         """Spell a variant out, and refuse what belongs to another track."""
-        for field in variant.given().keys() - self.defaults.given().keys():
+        for field in variant.given().keys() - self.defaults.given().keys() - {"split"}:
             flag = "no-tools" if field == "tools" else field.replace("_", "-")
             raise MumuError(f"--{flag} does not apply to {self.title}. Leave it out.")
-        return variant.spelled_out()
+        names = {split_word(name): name for name in self.splits}
+        if (split := names.get(split_word(self.split(variant)))) is None:
+            raise MumuError(
+                f'{self.title} has no split "{variant.split}". Choose from: {", ".join(self.splits)}.'
+            )
+        return msgspec.structs.replace(
+            variant.spelled_out(), split=None if split == self.split(Variant()) else split
+        )
 
 
-def is_image_column(name: str) -> bool:
-    return re.fullmatch(r"images?|image_\d+", name) is not None
+def split_word(name: str) -> str:
+    return "val" if name.lower() == "validation" else name.lower()
 
 
 def id_text(value: object) -> str:

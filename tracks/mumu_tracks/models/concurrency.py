@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mumu_scoring.common.errors import MumuError
+from mumu_tracks.files.pictures import UnreadablePicture
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed
 from mumu_tracks.models import Model
-from mumu_tracks.pictures import UnreadablePicture
 
 logger = logging.getLogger(__name__)
 

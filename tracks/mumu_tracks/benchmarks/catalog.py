@@ -3,11 +3,11 @@
 import re
 
 from mumu_scoring.common.errors import MumuError
-from mumu_tracks.cmmu import SUBJECTS, TYPES, Cmmu
-from mumu_tracks.mmlu_pro import MmluPro
-from mumu_tracks.mmmu_pro import MmmuPro
-from mumu_tracks.records import Record
-from mumu_tracks.track import Track
+from mumu_tracks.benchmarks.cmmu import SUBJECTS, TYPES, Cmmu
+from mumu_tracks.benchmarks.mmlu_pro import MmluPro
+from mumu_tracks.benchmarks.mmmu_pro import MmmuPro
+from mumu_tracks.benchmarks.track import Track
+from mumu_tracks.files.records import QaRecord
 
 TRACKS: dict[str, Track] = {track.name: track for track in (MmmuPro(), Cmmu(), MmluPro())}
 
@@ -19,7 +19,7 @@ def track_named(name: str) -> Track:
     return track
 
 
-def track_of(record: Record, file_name: str = "") -> Track | None:
+def track_of(record: QaRecord, file_name: str = "") -> Track | None:
     """The track that a record's columns or its id point to, or else the name of its file."""
     values = record.values
     record_id = str(values.get("id", values.get("question_id")))

@@ -9,10 +9,13 @@ from typing import Any
 import msgspec
 
 from mumu_scoring.common.atomic import write_json
-from mumu_scoring.common.textfiles import check_format_version, convert
-from mumu_tracks.catalog import track_named
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FileKind
+from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_tracks.benchmarks.catalog import track_named
 from mumu_tracks.context import FORMAT_VERSION, Context
 
+EXTRACTIONS = ("official", "strict")
 Z_95 = NormalDist().inv_cdf(0.975)
 
 
@@ -54,6 +57,9 @@ class Result(Tally, frozen=True, kw_only=True):
     samples: bool
     blanks_graded_by: str | None
     guess_seed: int | None
+    extraction: str = "official"
+    read_differently: int | None = None
+    """The questions on which the official and the strict rules read different answers."""
     source: str
     context: Context
     graded_by_version: str
@@ -90,7 +96,9 @@ class Result(Tally, frozen=True, kw_only=True):
         if self.unparsed - self.errors > self.total / 2:
             lines.append("Most replies could not be read, so the score says little about what is known.")
         if self.truncated:
-            lines.append(f"Replies that ran into the token limit (--max-tokens): {self.truncated:,}.")
+            lines.append(
+                f"Replies cut off by the token limit (--max-tokens) or in thinking: {self.truncated:,}."
+            )
         if self.guess_seed is not None:
             lines.append(f"Unparsed replies got a random guess (seed {self.guess_seed}).")
         return lines + self.notes
@@ -103,6 +111,7 @@ class Result(Tally, frozen=True, kw_only=True):
             "Backend": _listed(model.details, model.backend) if model.backend else "not recorded",
             "Data": "the rows in the file of answers",
             "Generation": _listed(msgspec.structs.asdict(generation)) if generation else "not recorded",
+            "Extraction": self._extraction_in_words(),
             "Blanks graded by": self.blanks_graded_by,
             "MUMU": _listed({"asked by": self.context.mumu_version, "graded by": self.graded_by_version}),
             "Answers": self.source,
@@ -110,6 +119,18 @@ class Result(Tally, frozen=True, kw_only=True):
         if data:
             facts["Data"] = _listed({"revision": data.revision, "sha256": data.sha256[:12]}, data.source)
         return {name: text for name, text in facts.items() if text}
+
+    def _extraction_in_words(self) -> str:
+        if self.read_differently is None:
+            return self.extraction
+        [other] = set(EXTRACTIONS) - {self.extraction}
+        return f"{self.extraction} ({other} reads {self.read_differently:,} of {self.total:,} differently)"
+
+
+def check_extraction(name: str) -> str:
+    if name not in EXTRACTIONS:
+        raise MumuError(f'There is no extraction "{name}". Choose from: {", ".join(EXTRACTIONS)}.')
+    return name
 
 
 def _listed(values: dict[str, Any], first: str | None = None) -> str:
@@ -136,6 +157,14 @@ def tally(marks: Sequence[Mark], graded: bool = True) -> Tally:
         interval=wilson_interval(correct, len(marks)) if graded else None,
         chance=fmean(mark.chance for mark in marks),
     )
+
+
+def _holds_results(path: Path) -> bool:
+    values = read_json(path)
+    return values.get("results", [values])[0].keys() >= {"graded_by_version", "breakdowns"}
+
+
+SAVED_RESULT = FileKind("saved QA result", _holds_results)
 
 
 def write_result(result: Result, path: Path) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.textfiles import detect_encoding
+from mumu_scoring.common.files import is_concealed, walk_files
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".zip")
 _DEFAULT_BYTE_LIMIT = 8 << 30
@@ -23,7 +23,7 @@ _ARCHIVE_FAULTS = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, R
 
 
 @dataclass(frozen=True)
-class Record:
+class QaRecord:
     values: dict[str, Any]
     where: str
     """The file and the line, for messages."""
@@ -35,13 +35,17 @@ class Record:
 class RecordFile:
     name: PurePosixPath
     """The file's path. For a member of a ZIP it runs through the archive."""
-    records: list[Record]
+    records: list[QaRecord]
     notes: list[str]
     cut_short: bool = False
 
 
-def is_concealed(relative: PurePosixPath | Path) -> bool:
-    return any(part == "__MACOSX" or (part.startswith(".") and part != "..") for part in relative.parts)
+def files_with_suffix(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files in and below a folder. Linked folders are not entered."""
+    files = (
+        folder / name for name in walk_files(folder, follow_links=False) if name.lower().endswith(suffixes)
+    )
+    return sorted(filter(Path.is_file, files))
 
 
 def read_record_files(path: Path, byte_limit: int = _DEFAULT_BYTE_LIMIT) -> Iterator[RecordFile]:
@@ -50,11 +54,7 @@ def read_record_files(path: Path, byte_limit: int = _DEFAULT_BYTE_LIMIT) -> Iter
         raise MumuError(f"{path} does not exist.")
     files = [path]
     if path.is_dir():
-        files = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in SUFFIXES and file.is_file() and not is_concealed(file.relative_to(path))
-        ]
+        files = files_with_suffix(path, SUFFIXES)
     unpacker = _Unpacker(byte_limit)
     for file in files:
         with file.open("rb") as stream:
@@ -89,7 +89,7 @@ class _Unpacker:
     ) -> Iterator[tuple[PurePosixPath, bytes]]:
         for entry in sorted(archive.infolist(), key=lambda entry: entry.filename):
             inner = PurePosixPath(entry.filename.replace("\\", "/").lstrip("/"))
-            if inner.suffix.lower() in SUFFIXES and not entry.is_dir() and not is_concealed(inner):
+            if inner.suffix.lower() in SUFFIXES and not entry.is_dir() and not is_concealed(str(inner)):
                 with archive.open(entry) as stream:
                     yield from self.members(name / inner, stream, depth)
 
@@ -108,7 +108,7 @@ class _Unpacker:
 def _decode(name: PurePosixPath, content: bytes) -> str:
     if content.startswith(b"PAR1"):
         raise MumuError(f"{name} is a Parquet file, which holds questions (--data) and not answers.")
-    encoding = detect_encoding(content[:4])
+    encoding = json.detect_encoding(content[:4])
     try:
         # Not final: a file that was cut short may end inside a character.
         return codecs.getincrementaldecoder(encoding)().decode(content, final=False)
@@ -125,7 +125,7 @@ def _parse(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
         return _parse_lines(name, text, folder)
     entries = whole if isinstance(whole, list) else [whole]
     records = [
-        Record(entry, f"{name}, record {number}", folder)
+        QaRecord(entry, f"{name}, record {number}", folder)
         for number, entry in enumerate(entries, start=1)
         if isinstance(entry, dict)
     ]
@@ -138,7 +138,7 @@ def _parse(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
 def _parse_lines(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
     # Not splitlines(), which also cuts at U+2028 inside a reply.
     lines = text.rstrip("\0\x1a \t\r\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    records: list[Record] = []
+    records: list[QaRecord] = []
     for number, line in enumerate(lines, start=1):
         if not (content := line.lstrip("\ufeff").strip()):
             continue
@@ -155,7 +155,7 @@ def _parse_lines(name: PurePosixPath, text: str, folder: Path) -> RecordFile:
             ) from error
         if not isinstance(values, dict):
             raise MumuError(f"{where} is not a JSON object. Each line must hold one record.")
-        records.append(Record(values, where, folder))
+        records.append(QaRecord(values, where, folder))
     return RecordFile(name, records, [])
 
 

@@ -9,14 +9,13 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import read_json
-from mumu_tracks import cmmu_original
-from mumu_tracks.catalog import track_of
-from mumu_tracks.cmmu import Cmmu
-from mumu_tracks.context import EVALUATOR_FOLDER, RUN_FILE, Context, ModelInfo, parse_context
-from mumu_tracks.records import Record, RecordFile, read_record_files
-from mumu_tracks.run_folder import RunFolder
-from mumu_tracks.stored import REPLY_FIELDS, StoredAnswer, latest_answers, parse_answer
-from mumu_tracks.track import Track
+from mumu_tracks.benchmarks.catalog import track_of
+from mumu_tracks.benchmarks.cmmu import Cmmu
+from mumu_tracks.benchmarks.track import Track
+from mumu_tracks.context import EVALUATOR_FOLDER, RUN_FILE, Context, ModelInfo, parse_context, short_name
+from mumu_tracks.files.records import QaRecord, RecordFile, read_record_files
+from mumu_tracks.grading import cmmu_original, lm_eval
+from mumu_tracks.grading.stored import REPLY_FIELDS, StoredAnswer, latest_answers, parse_answer
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def find_answer_sets(path: Path, track: Track | None) -> list[AnswerSet]:
     if path.is_file() and (beside := path.parent / RUN_FILE).is_file() and beside != path:
         values = read_json(beside)
         if isinstance(values, dict):
-            files.append(RecordFile(PurePosixPath(beside.as_posix()), [Record(values, str(beside))], []))
+            files.append(RecordFile(PurePosixPath(beside.as_posix()), [QaRecord(values, str(beside))], []))
     return answer_sets(files, track, str(path))
 
 
@@ -45,6 +44,7 @@ def answer_sets(files: Sequence[RecordFile], track: Track | None, where: str) ->
         for file in files
         if file.name.name == RUN_FILE and file.records and "track" in file.records[0].values
     }
+    files = [lm_eval.as_answers(file) if lm_eval.is_sample_log(file) else file for file in files]
     sets, others = [], []
     for name, parts in _group(_answer_files(files, runs)).items():
         found = track_of(parts[0].records[0], name.name) or track
@@ -95,11 +95,15 @@ def _answer_set(track: Track, name: PurePosixPath, parts: list[RecordFile], run:
     answers = latest_answers(
         parse_answer(record, ("answer",) if original else REPLY_FIELDS) for record in records
     )
-    if run is None or RunFolder(Path(), run).answers_file.name != name.name.removesuffix(".gz"):
+    if run is None or track.file_name(short_name(run.model.name), run.variant) != name.name.removesuffix(
+        ".gz"
+    ):
         stem = re.sub(
             r"(?i)(\.(jsonl?|ndjson|gz|zip))+$", "", name.name if len(parts) == 1 else _folder_of(name)
         )
         model, variant = track.identify(stem, records)
+        if name.name.startswith("samples_"):  # lm-evaluation-harness names the folder after the model.
+            model = name.parent.name
         run = Context(track=track.name, variant=variant, model=ModelInfo(model or stem))
     run = msgspec.structs.replace(run, variant=track.checked(run.variant))
     notes = [note for part in parts for note in part.notes]

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mumu_scoring.common.atomic import write_text
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FileKind, head_has, write_output
 from mumu_scoring.html import render_page
-from mumu_tracks.answer_sets import find_answer_sets
-from mumu_tracks.grading import grade
-from mumu_tracks.records import read_record_files
-from mumu_tracks.results import Z_95, Result, parse_result
+from mumu_tracks.files.records import read_record_files
+from mumu_tracks.grading.answer_sets import find_answer_sets
+from mumu_tracks.grading.grader import grade
+from mumu_tracks.grading.results import Z_95, Result, parse_result
+
+REPORT = FileKind("QA report", lambda path: head_has(path, "<!doctype html>", "<title>MUMU QA tracks<"))
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def write_report(results: Sequence[Result], out: str | Path) -> None:
     page = render_page(
         Path(__file__).with_name("report.html"), sections=sections, paired_difference=paired_difference
     )
-    write_text(Path(out), page)
+    with write_output(out, REPORT) as scratch:
+        scratch.write_text(page, encoding="utf-8")
 
 
 def _heading(result: Result) -> str:
@@ -71,6 +74,7 @@ def _heading(result: Result) -> str:
         f"blanks graded by {result.blanks_graded_by}"
         if result.blanks_graded_by not in (None, "match")
         else None,
+        "strict extraction" if result.extraction == "strict" else None,
         "with guessing" if result.guess_seed is not None else None,
         "samples" if result.samples else None,
     )

@@ -8,9 +8,10 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert
+from mumu_tracks.benchmarks.track import Question, Shift, id_text
+from mumu_tracks.files.pictures import is_image_column
+from mumu_tracks.files.records import QaRecord
 from mumu_tracks.messages import Reply, ToolCall
-from mumu_tracks.records import Record
-from mumu_tracks.track import Question, Shift, id_text, is_image_column
 
 REPLY_FIELDS = ("response", "generated_text", "model_outputs")
 # A result file can serve as data. What it says of the earlier model must not pass into the new answers.
@@ -25,7 +26,7 @@ class StoredAnswer:
     shift: Shift
     reply: Reply | None
     """None if the request failed."""
-    record: Record
+    record: QaRecord
 
 
 class _Extras(msgspec.Struct):
@@ -48,7 +49,7 @@ def answer_values(question: Question, shift: Shift, outcome: Reply | Exception) 
     return values | {"response": outcome.text} | {name: value for name, value in extras.items() if value}
 
 
-def parse_answer(record: Record, reply_fields: Sequence[str] = REPLY_FIELDS) -> StoredAnswer:
+def parse_answer(record: QaRecord, reply_fields: Sequence[str] = REPLY_FIELDS) -> StoredAnswer:
     values = record.values
     found_id = values.get("question_id", values.get("id"))
     if not isinstance(found_id, str | int | float):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import did_you_mean
-from mumu_tracks.track import Question
+from mumu_tracks.benchmarks.track import Question
 
 
 def select(questions: Collection[Question], subsets: Sequence[str], limit: float | None) -> list[Question]:

@@ -2,17 +2,23 @@
 
 import base64
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.images import open_image
 
 if TYPE_CHECKING:
     from PIL import Image
 
 _EXIF_ORIENTATION = 0x0112
 _LONGEST_FILE_NAME = 255
+
+
+def is_image_column(name: str) -> bool:
+    return re.fullmatch(r"images?|image_\d+", name) is not None
 
 
 class UnreadablePicture(MumuError):
@@ -46,7 +52,7 @@ class Picture:
         from PIL import Image
 
         try:
-            image = Image.open(io.BytesIO(content))
+            image = open_image(io.BytesIO(content))
             image.load()
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise UnreadablePicture(f"{self.where} is not an image that can be read.") from error

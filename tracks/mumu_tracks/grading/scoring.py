@@ -8,15 +8,15 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress, no_progress
-from mumu_tracks.answer_sets import AnswerSet, find_answer_sets
-from mumu_tracks.catalog import track_named
-from mumu_tracks.cmmu import Cmmu
-from mumu_tracks.data import load_data, setting_of
-from mumu_tracks.grading import grade
-from mumu_tracks.judge import Judge
+from mumu_tracks.benchmarks.catalog import track_named
+from mumu_tracks.benchmarks.cmmu import Cmmu
+from mumu_tracks.benchmarks.variant import Variant
+from mumu_tracks.datasets.loading import load_data, setting_of
+from mumu_tracks.grading.answer_sets import AnswerSet, find_answer_sets
+from mumu_tracks.grading.grader import grade
+from mumu_tracks.grading.judge import Judge
+from mumu_tracks.grading.results import Result
 from mumu_tracks.models import Model
-from mumu_tracks.results import Result
-from mumu_tracks.variant import Variant
 
 
 def score_all(
@@ -28,12 +28,14 @@ def score_all(
     variant: Variant | None = None,
     guess_seed: int | None = None,
     judge: Model | None = None,
+    extraction: str = "official",
     progress: Progress = no_progress,
 ) -> list[Result]:
     """Grade each run in a file, a folder or an archive, which are only read.
 
     The right answers come from `data` if it is given, and else from the records themselves.
     `variant` states what the files do not. With `guess_seed`, an unparsed reply gets a random guess.
+    `extraction` is "official" for the benchmark's own rules for reading a reply, or "strict".
     """
     benchmark = track_named(track)
     if judge and benchmark.name != Cmmu.name:
@@ -49,10 +51,12 @@ def score_all(
             setting = found.context.variant.setting or setting_of(data)
             if benchmark.defaults.setting and not setting and not Path(data).is_file():
                 raise MumuError(f"The name of {found.source} does not tell its setting. Add --setting.")
-            wanted = Variant(setting=setting if benchmark.defaults.setting else None)
+            wanted = Variant(
+                setting=setting if benchmark.defaults.setting else None, split=found.context.variant.split
+            )
             loaded = load_data(benchmark, data, wanted, revision)
             found, key = _replace_context(_with_stated(found, wanted), data=loaded.info), loaded.questions
-        results.append(grade(found, key, guess_seed=guess_seed, judge=grader))
+        results.append(grade(found, key, guess_seed=guess_seed, judge=grader, extraction=extraction))
     return results
 
 

@@ -1,5 +1,6 @@
 """From stored answers and the right ones to a result."""
 
+import dataclasses
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,18 +10,22 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.version import __version__
-from mumu_tracks import cmmu_original
-from mumu_tracks.answer_sets import AnswerSet
-from mumu_tracks.cmmu import BLANKS
+from mumu_tracks.benchmarks.cmmu import BLANKS
+from mumu_tracks.benchmarks.mmlu_pro import EXAMPLE_SPLIT
+from mumu_tracks.benchmarks.thinking import was_opened_in_prompt, without_thinking
+from mumu_tracks.benchmarks.track import Question, Shift, Track
+from mumu_tracks.benchmarks.variant import Variant
 from mumu_tracks.context import Context
-from mumu_tracks.judge import Judge
-from mumu_tracks.records import Record
-from mumu_tracks.results import Mark, Result, Tally, tally
-from mumu_tracks.stored import StoredAnswer, latest_answers
-from mumu_tracks.track import Question, Shift, Track
-from mumu_tracks.variant import Variant
+from mumu_tracks.files.records import QaRecord
+from mumu_tracks.grading import cmmu_original
+from mumu_tracks.grading.answer_sets import AnswerSet
+from mumu_tracks.grading.judge import Judge
+from mumu_tracks.grading.results import Mark, Result, Tally, check_extraction, tally
+from mumu_tracks.grading.stored import StoredAnswer, latest_answers
+from mumu_tracks.messages import Reply
 
 _SHOWN_IDS = 3
+_FEWEST_TO_TELL_THE_TEMPLATE = 10
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,13 @@ def grade(
     *,
     guess_seed: int | None = None,
     judge: Judge | None = None,
+    extraction: str = "official",
+    compare_extractions: bool = True,
 ) -> Result:
     """With a `key`, only ids and replies are taken from the answers. Without, they carry their rows."""
     track, notes = found.track, list(found.notes)
-    answers = found.answers
+    strict = check_extraction(extraction) == "strict"
+    answers = _after_thinking(found.answers, notes)
     if found.original_cmmu and key is not None:
         answers = list(latest_answers(cmmu_original.regroup(answers, key)).values())
     context = _with_variant_settled(found.context, track, answers)
@@ -51,7 +59,13 @@ def grade(
     if not answered:
         raise MumuError(f"{found.source} holds no question with all of its answers.")
 
-    marks = [_mark(track, context.variant, item, guess_seed) for item in answered]
+    marks = [_mark(track, context.variant, item, guess_seed, strict) for item in answered]
+    differing = None
+    if compare_extractions:
+        others = (_mark(track, context.variant, item, None, not strict) for item in answered)
+        differing = sum(
+            mark.prediction != other.prediction for mark, other in zip(marks, others, strict=True)
+        )
     blanks = [item for item in answered if item.question.groups.get("type") == BLANKS]
     graded = any(item.question.answer for item in answered)
     if judge and graded:
@@ -60,16 +74,19 @@ def grade(
         marks = [_judged(mark, scores[mark.id]) if mark.id in scores else mark for mark in marks]
 
     samples = any(item.question.is_sample for item in answered)
-    expected = len(key) if key else context.data.questions if context.data else track.size
+    size = track.splits[track.split(context.variant)]
+    expected = len(key) if key else context.data.questions if context.data else size
+    if context.variant.split == EXAMPLE_SPLIT and context.variant.protocol == "cot" and context.model.backend:
+        notes.append(
+            "The validation questions are the five-shot examples, so each was shown only the other four."
+        )
     if not graded:
         expected = len(marks)
         notes.append(
             "The file holds no right answers, so its replies are only read. Pass --data to grade them."
         )
-    elif (key or context.data) and expected != track.size and not samples:
-        notes.append(
-            f"The data has {expected:,} questions, and the published {track.title} has {track.size:,}."
-        )
+    elif (key or context.data) and expected != size and not samples:
+        notes.append(f"The data has {expected:,} questions, and the published {track.title} has {size:,}.")
     overall = tally(marks, graded)
     received = [mark.score for mark in marks if not mark.failed]
     return Result(
@@ -81,6 +98,8 @@ def grade(
         samples=samples,
         blanks_graded_by=(judge.label if judge else "match") if blanks and graded else None,
         guess_seed=guess_seed,
+        extraction=extraction,
+        read_differently=differing,
         source=found.source,
         context=context,
         graded_by_version=__version__,
@@ -88,6 +107,20 @@ def grade(
         breakdowns=_breakdowns(answered, marks, graded),
         marks=marks,
     )
+
+
+def _after_thinking(answers: Sequence[StoredAnswer], notes: list[str]) -> list[StoredAnswer]:
+    """If the chat template opens the thinking, a reply that is cut off in it has no tag. The others tell."""
+    replies = [answer.reply for answer in answers if answer.reply]
+    opened = sum(map(was_opened_in_prompt, replies))
+    all_think = opened >= _FEWEST_TO_TELL_THE_TEMPLATE and opened > len(replies) / 2
+    if all_think and opened < len(replies):
+        notes.append("Most replies only close their thinking, so those that do not are counted as cut off.")
+
+    def final(reply: Reply) -> Reply:
+        return without_thinking(reply, opened_in_prompt=all_think or (opened > 0 and reply.truncated))
+
+    return [dataclasses.replace(answer, reply=answer.reply and final(answer.reply)) for answer in answers]
 
 
 def _with_variant_settled(context: Context, track: Track, answers: Sequence[StoredAnswer]) -> Context:
@@ -129,7 +162,7 @@ def _has_other_options(track: Track, answer: StoredAnswer, question: Question) -
     shown = answer.record.values.get("options")
     if not shown or not question.options or shown == question.record.values.get("options"):
         return False
-    record = Record(question.record.values | {"options": shown}, answer.record.where)
+    record = QaRecord(question.record.values | {"options": shown}, answer.record.where)
     return track.question(record).options != question.options
 
 
@@ -157,14 +190,14 @@ def _fully_answered(
     return whole
 
 
-def _mark(track: Track, variant: Variant, item: _Answered, guess_seed: int | None) -> Mark:
+def _mark(track: Track, variant: Variant, item: _Answered, guess_seed: int | None, strict: bool) -> Mark:
     question = item.question
     guesses = track.possible_guesses(question)
     chance = (1 / len(guesses)) ** len(item.answers) if guesses else 0.0
     replies = {shift: answer.reply for shift, answer in item.answers.items() if answer.reply}
     if len(replies) < len(item.answers):
         return Mark(question.id, None, 0.0, chance, failed=True)
-    reading = track.read(question, variant, replies)
+    reading = track.read(question, variant, replies, strict)
     score = reading.score
     if reading.prediction is None and guess_seed is not None and guesses:
         # Seeded by the id, so that a guess does not depend on the other questions or on their order.

@@ -11,19 +11,19 @@ import msgspec
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.version import __version__
-from mumu_tracks.asking import ask_all
-from mumu_tracks.catalog import track_named
-from mumu_tracks.context import RESULT_FILE, Context
-from mumu_tracks.data import Data, load_data, setting_of
+from mumu_tracks.benchmarks.catalog import track_named
+from mumu_tracks.benchmarks.track import Question, Shift, Track
+from mumu_tracks.benchmarks.variant import Variant
+from mumu_tracks.context import RESULT_FILE, Context, as_sent, short_name
+from mumu_tracks.datasets.loading import Data, load_data, setting_of
+from mumu_tracks.datasets.selection import select
+from mumu_tracks.grading.results import Result, check_extraction, write_result
+from mumu_tracks.grading.scoring import score_answers
+from mumu_tracks.grading.stored import answer_values
 from mumu_tracks.messages import Generation, Prompt, Reply
 from mumu_tracks.models import Model
-from mumu_tracks.results import Result, write_result
-from mumu_tracks.run_folder import RunFolder, open_run, short_name
-from mumu_tracks.scoring import score_answers
-from mumu_tracks.selection import select
-from mumu_tracks.stored import answer_values
-from mumu_tracks.track import Question, Shift, Track
-from mumu_tracks.variant import Variant
+from mumu_tracks.models.concurrency import ask_all
+from mumu_tracks.runs.folder import RunFolder, open_run
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ def run_track(
     limit: float | None = None,
     out: str | Path | None = None,
     server_moved: bool = False,
+    extraction: str = "official",
     progress: Progress = no_progress,
 ) -> Result:
     """Ask the questions that the run folder `out` has no answer to yet, and grade all that it holds.
@@ -49,6 +50,7 @@ def run_track(
     `data` is a file, a folder, `SAMPLES`, `hf:NAME`, `modelscope:NAME`, or None for the benchmark's hub.
     """
     benchmark = track_named(track)
+    check_extraction(extraction)
     variant = _full_variant(benchmark, variant or Variant(), model, data)
     generation = _full_generation(benchmark, variant, generation or Generation())
     loaded = load_data(benchmark, data, variant, revision)
@@ -67,10 +69,10 @@ def run_track(
         mumu_version=__version__,
     )
     folder = Path(out) if out else _default_folder(context, samples=questions[0].is_sample)
-    with open_run(folder, context, server_moved) as run:
+    with open_run(folder, as_sent(context), server_moved, [data]) as run:
         _ask_the_rest(run, model, requests, generation, progress)
         _put_in_order(run, loaded)
-        result = score_answers(benchmark.name, run.answers_file)
+        result = score_answers(benchmark.name, run.answers_file, extraction=extraction)
         write_result(result, folder / RESULT_FILE)
     return result
 
@@ -84,7 +86,9 @@ def _full_variant(track: Track, asked: Variant, model: Model, data: str | Path |
 
 
 def _full_generation(track: Track, variant: Variant, asked: Generation) -> Generation:
-    if not 0 <= asked.temperature < math.inf or (asked.max_tokens is not None and asked.max_tokens < 1):
+    if not 0 <= (asked.temperature or 0) < math.inf or (
+        asked.max_tokens is not None and asked.max_tokens < 1
+    ):
         raise MumuError("--max-tokens must be at least 1, and --temperature at least 0.")
     return msgspec.structs.replace(asked, max_tokens=asked.max_tokens or track.max_tokens(variant))
 

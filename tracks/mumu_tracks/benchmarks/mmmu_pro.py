@@ -9,10 +9,8 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert
-from mumu_tracks.messages import Prompt, Reply
-from mumu_tracks.pictures import Picture
-from mumu_tracks.records import Record
-from mumu_tracks.track import (
+from mumu_tracks.benchmarks.strict import read_strictly
+from mumu_tracks.benchmarks.track import (
     REASONING_TOKENS,
     SHORT_REPLY_TOKENS,
     Question,
@@ -23,7 +21,10 @@ from mumu_tracks.track import (
     parse_letter,
     parse_options,
 )
-from mumu_tracks.variant import SETTINGS, Variant, setting_named
+from mumu_tracks.benchmarks.variant import SETTINGS, Variant, setting_named
+from mumu_tracks.files.pictures import Picture
+from mumu_tracks.files.records import QaRecord
+from mumu_tracks.messages import Prompt, Reply
 
 _DIRECT = "Answer with the option letter from the given choices directly."
 _FORMAT = (
@@ -58,11 +59,10 @@ class MmmuPro(Track):
     name = "mmmu-pro"
     title = "MMMU-Pro"
     hub_names: ClassVar = {"MMMU/MMMU_Pro": "hf"}
-    split = "test"
-    size = 1730
+    splits: ClassVar = {"test": 1730}
     defaults = Variant(setting=SETTINGS["standard10"], mode="direct")
 
-    def question(self, record: Record) -> Question:
+    def question(self, record: QaRecord) -> Question:
         row = convert(record.values, _Row, record.where)
         groups = {"subject": row.subject or "unknown"}
         if row.topic_difficulty:
@@ -88,8 +88,10 @@ class MmmuPro(Track):
         ]
         return Prompt(tuple(part for part in parts if part))
 
-    def read(self, question: Question, variant: Variant, replies: Mapping[Shift, Reply]) -> Reading:
-        letter = read_letter(replies[None].text, dict(zip(question.letters, question.options, strict=True)))
+    def read(
+        self, question: Question, variant: Variant, replies: Mapping[Shift, Reply], strict: bool = False
+    ) -> Reading:
+        letter = (read_strictly if strict else read_letter)(replies[None].text, question.options_by_letter)
         return Reading(letter, float((letter,) == question.answer))
 
     def max_tokens(self, variant: Variant) -> int:
@@ -98,7 +100,7 @@ class MmmuPro(Track):
     def file_name(self, model: str, variant: Variant) -> str:
         return f"{model}_{variant.setting}_{variant.mode}.jsonl"
 
-    def identify(self, file_stem: str, records: Sequence[Record]) -> tuple[str, Variant]:
+    def identify(self, file_stem: str, records: Sequence[QaRecord]) -> tuple[str, Variant]:
         if not (found := _FILE_NAME.match(file_stem)):
             return file_stem, Variant()
         setting = setting_named(found["setting"])

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from mumu_scoring.common.errors import MumuError, require
-from mumu_tracks.records import Record
-from mumu_tracks.track import is_image_column
+from mumu_tracks.files.pictures import is_image_column
+from mumu_tracks.files.records import QaRecord
 
 _one_reader = threading.Lock()
 
 
-def read_parquet(path: Path) -> list[Record]:
+def read_parquet(path: Path) -> list[QaRecord]:
     arrow, parquet = require("pyarrow", "qa"), require("pyarrow.parquet", "qa")
-    path, records = path.absolute(), list[Record]()
+    path, records = path.absolute(), list[QaRecord]()
     try:
         with parquet.ParquetFile(path) as file:
             image_columns = [name for name in file.schema_arrow.names if is_image_column(name)]
@@ -23,7 +23,7 @@ def read_parquet(path: Path) -> list[Record]:
                 for row, values in enumerate(file.read_row_group(group, text_columns).to_pylist()):
                     for column in image_columns:
                         values[column] = functools.partial(_cell, path, group, column, row)
-                    records.append(Record(values, f"{path}, row {len(records) + 1}", path.parent))
+                    records.append(QaRecord(values, f"{path}, row {len(records) + 1}", path.parent))
     except (arrow.ArrowException, OSError) as error:
         raise MumuError(
             f"{path} is not a Parquet file that can be read ({error}). "

@@ -24,6 +24,8 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """MMLU-Pro: "tool" or "cot"."""
     tools: bool | None = None
     """MMLU-Pro's tool protocol: False asks for the bare letter and offers no tool."""
+    split: str | None = None
+    """MMLU-Pro: "validation" for its 70 questions, in place of "test"."""
 
     def given(self) -> dict[str, str | bool]:
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -52,6 +54,7 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             self.protocol,
             "ShiftCheck" if self.shift_check else None,
             "bare letter" if self.tools is False else None,
+            self.split,
         )
         return ", ".join(filter(None, words))
 

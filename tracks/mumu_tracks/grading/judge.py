@@ -1,7 +1,6 @@
 """Grading CMMU's blanks with a judge model, by evalscope's rule: the share of expected answers given."""
 
 import contextlib
-import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +9,15 @@ import msgspec
 
 from mumu_scoring.common.atomic import write_text
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.project_files import cache_folder
-from mumu_tracks.asking import ask_all
-from mumu_tracks.cmmu import full_text
+from mumu_tracks.benchmarks.cmmu import full_text
+from mumu_tracks.benchmarks.thinking import without_thinking
+from mumu_tracks.benchmarks.track import Question
 from mumu_tracks.messages import Generation, Prompt, Reply
 from mumu_tracks.models import Model
-from mumu_tracks.track import Question
+from mumu_tracks.models.concurrency import ask_all
 
 _GENERATION = Generation(max_tokens=1024)
 _VERDICT = re.compile(r'"correct"\s*:\s*"?(0(?:\.\d+)?|1(?:\.0+)?)"?\s*[,}]')
@@ -57,10 +58,12 @@ class Judge:
         def keep(question_id: str, outcome: Reply | Exception) -> None:
             if isinstance(outcome, Exception):
                 failures.append(str(outcome))
-            elif verdicts := _VERDICT.findall(outcome.text):
+            elif verdicts := _VERDICT.findall(without_thinking(outcome).text):
                 scores[question_id] = float(verdicts[-1])
                 with contextlib.suppress(OSError):  # The cache may be read-only.
                     write_text(self._kept_verdict(prompts[question_id]), verdicts[-1])
+            elif without_thinking(outcome).truncated:
+                failures.append("""it ran out of tokens. Add --judge-extra-body '{"max_tokens": 8192}'.""")
             else:
                 failures.append(f"its reply holds no verdict: {outcome.text[:200]!r}")
             self._progress("Judging", len(scores), len(prompts))
@@ -76,7 +79,7 @@ class Judge:
 
     def _kept_verdict(self, prompt: Prompt) -> Path:
         identity = msgspec.json.encode([self._model.info, ascii(prompt.text)], order="sorted")
-        return cache_folder() / "qa-verdicts" / hashlib.sha256(identity).hexdigest()
+        return cache_folder() / "qa-verdicts" / file_digest(identity)
 
 
 def _prompt(question: Question, reply: Reply) -> Prompt:

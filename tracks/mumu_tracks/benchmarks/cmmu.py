@@ -10,12 +10,13 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert
-from mumu_tracks.cmmu_blanks import read_blanks, share_right
-from mumu_tracks.cmmu_choices import read_choices
+from mumu_tracks.benchmarks.cmmu_blanks import read_blanks, share_right
+from mumu_tracks.benchmarks.cmmu_choices import read_choices
+from mumu_tracks.benchmarks.strict import read_strictly
+from mumu_tracks.benchmarks.track import Question, Reading, Shift, Track, id_text, parse_options
+from mumu_tracks.benchmarks.variant import Variant
+from mumu_tracks.files.records import QaRecord
 from mumu_tracks.messages import Prompt, Reply
-from mumu_tracks.records import Record
-from mumu_tracks.track import Question, Reading, Shift, Track, id_text, parse_options
-from mumu_tracks.variant import Variant
 
 SINGLE, MULTIPLE, BLANKS = TYPES = ("multiple-choice", "multiple-response", "fill-in-the-blank")
 SUBJECTS = ("biology", "chemistry", "geography", "history", "math", "physics", "politics")
@@ -50,11 +51,10 @@ class Cmmu(Track):
     name = "cmmu"
     title = "CMMU"
     hub_names: ClassVar = {"evalscope/CMMU": "modelscope", "BAAI/CMMU": "hf"}
-    split = "val"
-    size = 1800
+    splits: ClassVar = {"val": 1800}
     defaults = Variant(shift_check=False)
 
-    def question(self, record: Record) -> Question:
+    def question(self, record: QaRecord) -> Question:
         row = convert(record.values, _Row, record.where)
         if row.type not in TYPES:
             raise MumuError(f"{record.where}: `type` must be one of {', '.join(TYPES)}.")
@@ -90,13 +90,16 @@ class Cmmu(Track):
         columns = [column for column in ("image", "images") if question.record.values.get(column)]
         return Prompt((text, *map(question.picture, columns[:1])))
 
-    def read(self, question: Question, variant: Variant, replies: Mapping[Shift, Reply]) -> Reading:
+    def read(
+        self, question: Question, variant: Variant, replies: Mapping[Shift, Reply], strict: bool = False
+    ) -> Reading:
         if question.groups["type"] == BLANKS:
             given = read_blanks(replies[None].text, len(question.sub_questions))
             shown = " | ".join(f"({number}) {text}" for number, text in sorted(given.items()))
             return Reading(shown or None, share_right(given, question.answer))
         chosen = [
-            _chosen_letters(question, shift, replies[shift].text) for shift in self.shifts(question, variant)
+            _chosen_letters(question, shift, replies[shift].text, strict)
+            for shift in self.shifts(question, variant)
         ]
         if None in chosen:
             return Reading(None, 0.0)
@@ -111,7 +114,7 @@ class Cmmu(Track):
     def file_name(self, model: str, variant: Variant) -> str:
         return f"{model}_cmmu{'_shiftcheck' if variant.shift_check else ''}.jsonl"
 
-    def identify(self, file_stem: str, records: Sequence[Record]) -> tuple[str, Variant]:
+    def identify(self, file_stem: str, records: Sequence[QaRecord]) -> tuple[str, Variant]:
         shifted = "_cmmu_shiftcheck" in file_stem or any(r.values.get("shift") is not None for r in records)
         return re.sub(r"_cmmu.*|_results.*", "", file_stem), Variant(shift_check=shifted or None)
 
@@ -130,9 +133,9 @@ def _rotated(question: Question, shift: Shift) -> Question:
     return dataclasses.replace(question, options=question.options[cut:] + question.options[:cut])
 
 
-def _chosen_letters(question: Question, shift: Shift, reply: str) -> str | None:
+def _chosen_letters(question: Question, shift: Shift, reply: str, strict: bool) -> str | None:
     """The letters that a reply chooses, turned back into those of the options' own order."""
     letters = question.letters
-    shown = dict(zip(letters, _rotated(question, shift).options, strict=True))
-    chosen = read_choices(reply, shown, single=question.groups["type"] == SINGLE)
+    shown, single = _rotated(question, shift).options_by_letter, question.groups["type"] == SINGLE
+    chosen = (read_strictly if strict else read_choices)(reply, shown, single=single) or ""
     return "".join(sorted(letters[letters.index(letter) - (shift or 0)] for letter in chosen)) or None

@@ -1,23 +1,23 @@
 """A benchmark's questions: from its hub, from a local copy, or the samples."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mumu_scoring.common.errors import MumuError
-from mumu_tracks import hubs
-from mumu_tracks.catalog import track_of
+from mumu_scoring.common.files import file_digest
+from mumu_tracks.benchmarks.catalog import track_of
+from mumu_tracks.benchmarks.mmlu_pro import EXAMPLE_SPLIT
+from mumu_tracks.benchmarks.mmmu_pro import standard_setting
+from mumu_tracks.benchmarks.track import Question, Track, split_word
+from mumu_tracks.benchmarks.variant import SETTINGS, Variant, setting_named
 from mumu_tracks.context import DataInfo
-from mumu_tracks.mmlu_pro import EXAMPLE_SPLIT
-from mumu_tracks.mmmu_pro import standard_setting
-from mumu_tracks.parquet import read_parquet
-from mumu_tracks.records import SUFFIXES, Record, is_concealed, read_record_files
-from mumu_tracks.track import Question, Track
-from mumu_tracks.variant import SETTINGS, Variant, setting_named
+from mumu_tracks.datasets import hubs
+from mumu_tracks.files.parquet import read_parquet
+from mumu_tracks.files.records import SUFFIXES, QaRecord, files_with_suffix, read_record_files
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 """Pass it as `data` for the few questions that ship with MUMU. They are not the benchmarks' own."""
 
 _SPLITS = ("train", "dev", "val", "validation", "test")
@@ -43,6 +43,8 @@ def load_data(track: Track, source: str | Path | None, variant: Variant, revisio
     _check_setting(files[0], questions, variant.setting)
     example_files = _example_files(path, files) if variant.protocol == "cot" else []
     examples = [track.question(record) for record in _read(example_files)]
+    if variant.split == EXAMPLE_SPLIT:
+        examples = list(questions.values())
     info = DataInfo(
         source=name,
         revision=revision,
@@ -52,7 +54,7 @@ def load_data(track: Track, source: str | Path | None, variant: Variant, revisio
     return Data(questions, examples, info)
 
 
-def index_questions(track: Track, records: Iterable[Record]) -> dict[str, Question]:
+def index_questions(track: Track, records: Iterable[QaRecord]) -> dict[str, Question]:
     questions: dict[str, Question] = {}
     for record in records:
         if not questions and (other := track_of(record)) and other.name != track.name:
@@ -76,11 +78,7 @@ def setting_of(source: str | Path | None) -> str | None:
 
 def digest_files(files: Iterable[Path]) -> str:
     """One checksum of the files' content, wherever they lie."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
+    return file_digest(b"".join(bytes.fromhex(file_digest(file)) for file in files))
 
 
 def _locate(
@@ -100,34 +98,33 @@ def _locate(
 
 
 def data_files(folder: Path) -> list[Path]:
-    return [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in (*SUFFIXES, ".parquet")
-        and file.name not in _NOT_DATA
-        and file.is_file()
-        and not is_concealed(file.relative_to(folder))
-    ]
+    return [file for file in files_with_suffix(folder, (*SUFFIXES, ".parquet")) if file.name not in _NOT_DATA]
 
 
 def _split_of(relative: Path) -> str | None:
     words = re.split(r"[^a-z]+", relative.as_posix().lower())
-    return next((word for word in reversed(words) if word in _SPLITS), None)
+    return next((split_word(word) for word in reversed(words) if word in _SPLITS), None)
 
 
 def _question_files(track: Track, path: Path, variant: Variant) -> list[Path]:
     """In a folder, the files that are named for the setting and the split, or else for none."""
+    split = split_word(track.split(variant))
     if path.is_file():
+        if variant.split and _split_of(Path(path.name)) not in (split, None):
+            raise MumuError(
+                f"{path} is not named for the split `{variant.split}`. Name its folder with --data."
+            )
         return [path]
     names = [file.relative_to(path) for file in data_files(path)]
     if variant.setting and any(setting_named(name.as_posix()) for name in names):
         names = [name for name in names if setting_named(name.as_posix()) == variant.setting]
-    splits = ("val", "validation") if track.split == "val" else (track.split,)
-    chosen = [name for name in names if _split_of(name) in splits]
-    chosen = chosen or [name for name in names if _split_of(name) is None]
+    chosen = [name for name in names if _split_of(name) == split]
+    chosen = chosen or [name for name in names if _split_of(name) is None and not variant.split]
     if not chosen:
         setting = f' of the setting "{variant.setting}"' if variant.setting else ""
-        raise MumuError(f"{path} holds no Parquet or JSON Lines file for the split `{track.split}`{setting}.")
+        raise MumuError(
+            f"{path} holds no Parquet or JSON Lines file for the split `{track.split(variant)}`{setting}."
+        )
     return [path / name for name in chosen]
 
 
@@ -137,11 +134,11 @@ def _example_files(path: Path, question_files: Sequence[Path]) -> list[Path]:
     return [
         file
         for file in near
-        if _split_of(file.relative_to(folder)) in (EXAMPLE_SPLIT, "val") and file not in question_files
+        if _split_of(file.relative_to(folder)) == split_word(EXAMPLE_SPLIT) and file not in question_files
     ]
 
 
-def _read(files: Sequence[Path]) -> list[Record]:
+def _read(files: Sequence[Path]) -> list[QaRecord]:
     records = []
     for file in files:
         if file.suffix.lower() == ".parquet":

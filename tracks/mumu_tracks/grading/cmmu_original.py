@@ -9,16 +9,16 @@ import string
 from collections.abc import Iterable, Mapping
 
 from mumu_scoring.common.errors import MumuError
-from mumu_tracks.cmmu import BLANKS, SINGLE, TYPES
+from mumu_tracks.benchmarks.cmmu import BLANKS, SINGLE, TYPES
+from mumu_tracks.benchmarks.track import Question
+from mumu_tracks.files.records import QaRecord
+from mumu_tracks.grading.stored import StoredAnswer
 from mumu_tracks.messages import Reply
-from mumu_tracks.records import Record
-from mumu_tracks.stored import StoredAnswer
-from mumu_tracks.track import Question
 
 _USUAL_OPTIONS = ("",) * 4
 
 
-def is_original(record: Record) -> bool:
+def is_original(record: QaRecord) -> bool:
     return "question_id" in record.values and not {"id", "response"} & record.values.keys()
 
 
@@ -53,6 +53,10 @@ def regroup(answers: Iterable[StoredAnswer], key: Mapping[str, Question]) -> lis
             regrouped.append(answer)
     for question_id, parts in by_blank.items():
         lines = [f"答案({number}): {part.reply.text}" for number, part in parts.items() if part.reply]
-        joined = Reply("\n".join(lines)) if len(lines) == len(parts) else None
+        joined = (
+            Reply("\n".join(lines), truncated=any(p.reply.truncated for p in parts.values() if p.reply))
+            if len(lines) == len(parts)
+            else None
+        )
         regrouped.append(dataclasses.replace(parts[min(parts)], id=question_id, reply=joined))
     return regrouped

@@ -1,5 +1,6 @@
 """MMLU-Pro (Wang et al. 2024). The five-shot prompt and its extraction rules: TIGER-AI-Lab/MMLU-Pro."""
 
+import dataclasses
 import json
 import re
 import string
@@ -11,9 +12,8 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert
-from mumu_tracks.messages import Prompt, Reply
-from mumu_tracks.records import Record
-from mumu_tracks.track import (
+from mumu_tracks.benchmarks.strict import read_strictly
+from mumu_tracks.benchmarks.track import (
     REASONING_TOKENS,
     SHORT_REPLY_TOKENS,
     Question,
@@ -24,7 +24,9 @@ from mumu_tracks.track import (
     parse_letter,
     parse_options,
 )
-from mumu_tracks.variant import PROTOCOLS, Variant
+from mumu_tracks.benchmarks.variant import PROTOCOLS, Variant
+from mumu_tracks.files.records import QaRecord
+from mumu_tracks.messages import Prompt, Reply
 
 SHOTS = 5
 EXAMPLE_SPLIT = "validation"
@@ -64,11 +66,10 @@ class MmluPro(Track):
     name = "mmlu-pro"
     title = "MMLU-Pro"
     hub_names: ClassVar = {"TIGER-Lab/MMLU-Pro": "hf"}
-    split = "test"
-    size = 12032
+    splits: ClassVar = {"test": 12032, EXAMPLE_SPLIT: 70}
     defaults = Variant(protocol="tool", tools=True)
 
-    def question(self, record: Record) -> Question:
+    def question(self, record: QaRecord) -> Question:
         row = convert(record.values, _Row, record.where)
         options = tuple(option for option in parse_options(row.options, record.where) if option != "N/A")
         answer, groups = parse_letter(row.answer, record.where), {"subject": row.category}
@@ -85,9 +86,16 @@ class MmluPro(Track):
             return Prompt((_block(question) + _CALL_THE_TOOL,), tools=(ANSWER_TOOL,))
         return Prompt((_block(question) + _GIVE_THE_LETTER,))
 
-    def read(self, question: Question, variant: Variant, replies: Mapping[Shift, Reply]) -> Reading:
+    def read(
+        self, question: Question, variant: Variant, replies: Mapping[Shift, Reply], strict: bool = False
+    ) -> Reading:
         reply = replies[None]
-        letter = read_reasoned_letter(reply.text) if variant.protocol == "cot" else read_tool_letter(reply)
+        if strict:
+            letter = read_strictly(_tool_answer(reply), question.options_by_letter)
+        else:
+            letter = (
+                read_reasoned_letter(reply.text) if variant.protocol == "cot" else read_tool_letter(reply)
+            )
         return Reading(letter, float((letter,) == question.answer))
 
     def max_tokens(self, variant: Variant) -> int:
@@ -99,7 +107,7 @@ class MmluPro(Track):
     def file_name(self, model: str, variant: Variant) -> str:
         return f"{model}_mmlu-pro_{variant.protocol}.jsonl"
 
-    def identify(self, file_stem: str, records: Sequence[Record]) -> tuple[str, Variant]:
+    def identify(self, file_stem: str, records: Sequence[QaRecord]) -> tuple[str, Variant]:
         named = re.match(r"(.+)_mmlu-pro_(tool|cot)", file_stem)
         model = named[1] if named else re.sub(r"^model_outputs_|_\d-?shots.*", "", file_stem)
         protocol = records[0].values.get("protocol")
@@ -126,7 +134,8 @@ def _five_shot_text(question: Question, examples: Sequence[Question]) -> str:
             f"{len(shots)}. Keep the benchmark's {EXAMPLE_SPLIT} file beside its test file."
         )
     text = _FIVE_SHOT_HEADING.format(category=category)
-    for shot in shots:
+    # A validation question is one of the five examples, and must not be shown its own answer.
+    for shot in (shot for shot in shots if shot.record.where != question.record.where):
         if not isinstance(reasoning := shot.record.values.get("cot_content"), str) or not reasoning:
             raise MumuError(f"{shot.record.where} has no `cot_content`, so it cannot be an example.")
         text += _block(shot) + reasoning.replace("A: Let's think step by step.", _THINK) + "\n\n"
@@ -146,11 +155,15 @@ def read_reasoned_letter(reply: str) -> str | None:
 
 def read_tool_letter(reply: Reply) -> str | None:
     """The letter in the first call of `answer`, or else a reply that is a bare letter."""
-    calls = [call for call in reply.tool_calls if call.name == "answer"]
     # Small models such as SmolVLM put "Answer:" before the letter, whatever the prompt says.
-    text = _only_argument(calls[0].arguments) if calls else reply.text.lstrip().removeprefix("Answer:")
+    text = _tool_answer(dataclasses.replace(reply, text=reply.text.lstrip().removeprefix("Answer:")))
     letter = "".join(character for character in text if not _is_space_or_punctuation(character))
     return letter if re.fullmatch("[A-J]", letter) else None
+
+
+def _tool_answer(reply: Reply) -> str:
+    calls = [call for call in reply.tool_calls if call.name == "answer"]
+    return _only_argument(calls[0].arguments) if calls else reply.text
 
 
 def _only_argument(arguments: Any) -> str:

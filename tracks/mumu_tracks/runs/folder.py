@@ -1,21 +1,20 @@
 """A run on disk: run.json, and a file of answers that grows by one line for each reply."""
 
 import logging
-import os
-import re
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from mumu_scoring.common.atomic import atomic_file, write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.journal import append_to_journal
+from mumu_scoring.common.outputs import Inputs, SharedFolderKind, claim_output, json_has
 from mumu_scoring.common.textfiles import read_json
-from mumu_tracks.catalog import track_named
+from mumu_tracks.benchmarks.catalog import track_named
+from mumu_tracks.benchmarks.mmmu_pro import MmmuPro, evaluator_file_name
 from mumu_tracks.context import (
     EVALUATOR_FOLDER,
     RESULT_FILE,
@@ -23,20 +22,14 @@ from mumu_tracks.context import (
     Context,
     context_values,
     parse_context,
+    short_name,
 )
-from mumu_tracks.mmmu_pro import MmmuPro, evaluator_file_name
-from mumu_tracks.records import json_line, read_record_files
-from mumu_tracks.stored import AnswerKey, StoredAnswer, latest_answers, parse_answer
+from mumu_tracks.files.records import json_line, read_record_files
+from mumu_tracks.grading.stored import AnswerKey, StoredAnswer, latest_answers, parse_answer
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_SYNCS = 5.0
-
-
-def short_name(model: str) -> str:
-    """A model's name as part of a file name, without its owner or its folder."""
-    last = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
-    return re.sub(r"[^\w.+-]+", "-", last).strip(".-")[:60] or "model"
+_RUN = SharedFolderKind("QA run", lambda path: json_has(path / RUN_FILE, "format_version", "track", "model"))
 
 
 class RunFolder:
@@ -57,22 +50,9 @@ class RunFolder:
         with atomic_file(self.answers_file) as scratch, scratch.open("wb") as stream:
             stream.writelines(json_line(answer.record.values) for answer in answers)
 
-    @contextmanager
-    def appending(self) -> Iterator[Callable[[dict[str, Any]], None]]:
-        """Each line leaves the process at once, so a kill loses none. A power cut loses a few seconds."""
+    def appending(self) -> AbstractContextManager[Callable[[dict[str, Any]], None]]:
         (self.path / RESULT_FILE).unlink(missing_ok=True)
-        with self.answers_file.open("ab") as stream:
-            synced = time.monotonic()
-
-            def append(values: dict[str, Any]) -> None:
-                nonlocal synced
-                stream.write(json_line(values))
-                stream.flush()
-                if time.monotonic() - synced > _SECONDS_BETWEEN_SYNCS:
-                    os.fsync(stream.fileno())
-                    synced = time.monotonic()
-
-            yield append
+        return append_to_journal(self.answers_file, json_line)
 
     def copy_for_evaluator(self) -> None:
         if self.context.track == MmmuPro.name:
@@ -82,17 +62,9 @@ class RunFolder:
 
 
 @contextmanager
-def open_run(path: Path, context: Context, server_moved: bool) -> Iterator[RunFolder]:
+def open_run(path: Path, context: Context, server_moved: bool, inputs: Inputs) -> Iterator[RunFolder]:
     """Start a run or resume one, and keep other processes out of it meanwhile."""
-    foreign = path.is_dir() and any(not entry.name.startswith(".") for entry in path.iterdir())
-    if path.is_file() or (foreign and not (path / RUN_FILE).is_file()):
-        raise MumuError(f"{path} exists and is not a QA run. Name a new folder with --out.")
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(path / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise MumuError(f"Another process is running {path}. Wait for it, or use another --out.") from error
-    with lock:
+    with claim_output(path, _RUN, inputs):
         if (path / RUN_FILE).is_file():
             _check_resumable(path, context, server_moved)
         write_json(path / RUN_FILE, context_values(context))

@@ -1,0 +1,1 @@
+"""Each benchmark's rows, prompts and rules for reading a reply."""

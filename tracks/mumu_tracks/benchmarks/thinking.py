@@ -1,0 +1,21 @@
+"""Only what follows a reasoning model's thinking is its answer."""
+
+import dataclasses
+import re
+
+from mumu_tracks.messages import Reply
+
+OPENING = re.compile(r"<(?:\w+:)?think(?:ing)?>|\[think\]|◁think▷|<\|begin_of_thought\|>", re.IGNORECASE)
+CLOSING = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/think\]|◁/think▷|<\|end_of_thought\|>", re.IGNORECASE)
+
+
+def without_thinking(reply: Reply, *, opened_in_prompt: bool = False) -> Reply:
+    """Thinking that never ends leaves an empty reply that was cut off."""
+    *thoughts, answer = CLOSING.split(reply.text)
+    if OPENING.search(answer) or (opened_in_prompt and not thoughts):
+        return dataclasses.replace(reply, text="", truncated=True)
+    return dataclasses.replace(reply, text=answer.strip()) if thoughts else reply
+
+
+def was_opened_in_prompt(reply: Reply) -> bool:
+    return bool(CLOSING.search(reply.text)) and not OPENING.search(reply.text)

@@ -1,0 +1,1 @@
+"""Finding a benchmark's questions, and choosing among them."""

@@ -1,0 +1,1 @@
+"""Reading records and images from JSON, Parquet and archives."""

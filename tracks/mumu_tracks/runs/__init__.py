@@ -1,0 +1,1 @@
+"""Asking a model, in a folder that can be resumed."""
