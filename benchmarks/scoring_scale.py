@@ -1,19 +1,19 @@
-"""`mumu score` at the private test's size, against a tenth of it in the same run."""
+"""`mumu score` at the private test's size against a tenth of it, or on the worst legal uploads."""
 
 import argparse
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import numpy as np
+import msgspec
 
 from benchmarks.measure import Measurement, measure_process, print_table
+from benchmarks.spice_worst import DEAREST, PLAIN
 from benchmarks.workload import Workload
 from mumu_scoring import Rules, load_rules, prepare_reference
-from mumu_scoring.captions import clipscore
 from mumu_scoring.rules import rules_with
 
 MUMU = (sys.executable, "-m", "mumu")
@@ -31,21 +31,53 @@ def random_clip_rules(folder: Path) -> Rules:
 
 def score(folder: Path, workload: Workload, rules: Rules | None) -> tuple[float, Measurement]:
     """Without `rules`, SPICE and CLIPScore are skipped."""
-    embed = clipscore.image_embeddings
-
-    def embed_each_file_once(images: Any, *arguments: Any) -> np.ndarray:
-        distinct = {image.path: image for image in images}
-        embeddings = dict(zip(distinct, embed(list(distinct.values()), *arguments), strict=True))
-        return np.stack([embeddings[image.path] for image in images])
-
     split = workload.write_split(folder / "split")
-    with mock.patch.object(clipscore, "image_embeddings", embed_each_file_once):
-        prepare_reference(
-            split, folder / "reference", rules=rules, skip=() if rules else ("spice", "clipscore")
-        )
+    prepare_reference(split, folder / "reference", rules=rules, skip=() if rules else ("spice", "clipscore"))
     predictions = workload.write_submission(folder / "predictions.json")
     command = [*MUMU, "score", predictions, "--reference", folder / "reference", "--out", folder / "out"]
     return predictions.stat().st_size / 2**30, measure_process(command)
+
+
+def _one_label(prediction: dict[str, Any], row: int) -> None:
+    for detection in prediction["detections"]:
+        detection["label"] = "kind 0"
+
+
+def _different_labels(prediction: dict[str, Any], row: int) -> None:
+    """As many as are allowed on 30,000 images."""
+    for number, detection in enumerate(prediction["detections"][:66]):
+        detection["label"] = f"{row} {number} ".ljust(200, "é")
+
+
+def _unknown_keys(prediction: dict[str, Any], row: int) -> None:
+    for detection in prediction["detections"]:
+        detection |= {"a": 0, "b": 0, "c": 0}
+
+
+def _captions_like(caption: str) -> Callable[[dict[str, Any], int], None]:
+    """A number of its own keeps each caption from being parsed only once."""
+    return lambda prediction, row: prediction.update(caption=f"{row} {caption.partition(' ')[2]}"[:300])
+
+
+WORST_BOXES = {"300 boxes of one label": _one_label, "different labels": _different_labels, "unknown keys": _unknown_keys}
+WORST_CAPTIONS = {"30 plain words": _captions_like(PLAIN), "the dearest captions": _captions_like(DEAREST)}
+
+
+def score_worst(folder: Path, images: int, *, with_spice: bool) -> Iterator[tuple[Any, ...]]:
+    """With three categories, nearly every image has objects that the boxes of one label contest."""
+    workload = Workload(images, 300, 3, captioned_every=3, distinct_references=50)
+    skip = ("clipscore",) if with_spice else ("spice", "clipscore")
+    prepare_reference(workload.write_split(folder / "split"), folder / "reference", skip=skip)
+    usual, upload = workload.write_submission(folder / "usual.json"), folder / "upload.json"
+    for name, change in {"usual": None, **(WORST_CAPTIONS if with_spice else WORST_BOXES)}.items():
+        with usual.open("rb") as lines, upload.open("wb") as file:
+            for row, line in enumerate(lines):
+                if change and 0 < row <= images:
+                    change(prediction := msgspec.json.decode(line.rstrip(b",\n")), row)
+                    line = msgspec.json.encode(prediction) + b"," * (row < images)
+                file.write(line)
+        run = measure_process([*MUMU, "score", upload, "--reference", folder / "reference", "--out", folder / "out"])
+        yield name, upload.stat().st_size / 2**30, run.wall_s, run.cpu_s, run.peak_gb
 
 
 def validate_large_zip(folder: Path, weights_mb: int) -> Measurement:
@@ -63,7 +95,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=30_000)
     parser.add_argument("--all-metrics", action="store_true", help="one run with SPICE and CLIPScore too")
+    parser.add_argument("--worst", choices=("boxes", "captions"), help="the worst uploads beside a usual one")
     arguments = parser.parse_args()
+    header = ("Work", "Input GB", "Wall s", "CPU s", "Peak GB")
+    if arguments.worst:
+        with tempfile.TemporaryDirectory() as scratch:
+            with_spice = arguments.worst == "captions"
+            print_table(header, score_worst(Path(scratch), arguments.images, with_spice=with_spice))
+        return
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -75,7 +114,7 @@ def main() -> None:
         if not rules:
             run = validate_large_zip(folder, 2048)
             rows.append(("validate a ZIP", 2.0, run.wall_s, run.cpu_s, run.peak_gb))
-    print_table(("Work", "Input GB", "Wall s", "CPU s", "Peak GB"), rows)
+    print_table(header, rows)
     if not rules:
         print(f"10x the images took {rows[1][2] / rows[0][2]:.1f}x the time. Targets: 12x, and 4 GB.")
 

@@ -255,3 +255,17 @@ def test_msgspec_words_its_syntax_errors_as_the_reader_expects(text, words):
 def test_a_copy_of_the_predictions_under_another_key_is_only_a_warning(check):
     validation = check({"copy": good_document()["predictions"], **good_document()})
     assert validation.ok and len(validation.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "change", "kind"),
+    [
+        ("columns.MOST_LABELS", [box(f"dog {n}", 0, 0, 9, 9, score=1) for n in range(60)], "too_many_labels"),
+        ("validation._MOST_SPARE_VALUES", [box("dog", 0, 0, 9, 9, score=1, mask=[0] * 200)], "too_many_values"),
+    ],
+)
+def test_what_costs_time_without_bound_has_a_limit(check, monkeypatch, limit, change, kind):
+    assert check(changed((*FIRST, "detections"), change)).ok
+    monkeypatch.setattr(f"mumu_scoring.submission.{limit}", 50)
+    assert check(good_document()).ok
+    assert kinds(check(changed((*FIRST, "detections"), change)).faults) == [kind]

@@ -11,7 +11,7 @@ from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.predictions import SCHEMA_VERSION, Detection, ModelInfo, Prediction, Tags
 from mumu_scoring.rules import NAMESPACES, Limits
 from mumu_scoring.submission.document import FORMAT, NOT_FINITE
-from mumu_scoring.submission.findings import FIX, Findings, quoted
+from mumu_scoring.submission.findings import EXAMPLES_KEPT, FIX, Findings, quoted
 
 _PREDICTION = 'A prediction is {"image_id": "...", "tags": {...}, "detections": [...], "caption": "..."}.'
 _TAGS = (
@@ -39,7 +39,11 @@ class _Fields:
             if key not in value:
                 findings.fault(f"{part}_{key}_missing", f"{where}: {key} is missing.", advice)
         for key in value:
-            if key not in keys:
+            if key in keys:
+                continue
+            if (seen := findings.warnings.get("unknown_key")) and seen.count >= EXAMPLES_KEPT:
+                seen.count += 1
+            else:
                 hint = did_you_mean(key[:40], [name for name in keys if name not in value])
                 findings.warn(
                     "unknown_key", f"{where}: the key {quoted(key)} is unknown.{hint}", "It is ignored."

@@ -22,6 +22,9 @@ _DECODER = msgspec.json.Decoder(Prediction)
 _KEYS_PER_IMAGE, _KEYS_PER_DETECTION = 7, 3
 # A file that is this broken has nothing more to teach, and reading on could exhaust the memory.
 _MOST_UNIDENTIFIED_RECORDS = 100_000
+# Values under unknown keys are read in Python. This allows three more keys on each of nine million boxes.
+_MOST_SPARE_VALUES = 30_000_000
+_VALUES_PER_IMAGE, _VALUES_PER_DETECTION = 100, 8
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def _check_document(
         findings.fault("no_predictions", "predictions is empty.", "Give one prediction for each test image.")
         return None
     given_ids: dict[int, str] = {}
-    submission = collect(_decode_records(document.records, rules.upload, given_ids, findings), model_info)
+    submission = collect(_decode_records(document.records, rules, given_ids, findings), model_info)
     document.records = None  # Frees the file's bytes before the array checks need room.
     check_image_ids(given_ids, image_ids, findings)
     check_contents(submission, rules, findings)
@@ -113,8 +116,9 @@ def _check_document(
 
 
 def _decode_records(
-    records: list[msgspec.Raw], limits: UploadLimits, given_ids: dict[int, str], findings: Findings
+    records: list[msgspec.Raw], rules: Rules, given_ids: dict[int, str], findings: Findings
 ) -> Iterator[Prediction]:
+    limits, spare_values = rules.upload, 0
     for position, record in enumerate(records):
         check_record_size(record, position, limits)
         text = bytes(record)
@@ -124,6 +128,12 @@ def _decode_records(
             prediction, identified = salvage_prediction(
                 parse_exactly(text, where, limits, findings), where, findings
             )
+            boxes = min(len(prediction.detections), rules.limits.detections_per_image)
+            needed = _VALUES_PER_IMAGE + _VALUES_PER_DETECTION * boxes
+            spare_values += max(0, sum(map(text.count, (b",", b"[", b"{"))) - needed)
+            if spare_values > _MOST_SPARE_VALUES:
+                example = f"By {where}, over {_MOST_SPARE_VALUES:,} values have no place in the format."
+                raise Unreadable("too_many_values", example, "Leave out unknown keys and surplus boxes.")
         if identified:
             given_ids[position] = prediction.image_id
         elif position - len(given_ids) > _MOST_UNIDENTIFIED_RECORDS:
