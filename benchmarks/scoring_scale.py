@@ -59,7 +59,11 @@ def _captions_like(caption: str) -> Callable[[dict[str, Any], int], None]:
     return lambda prediction, row: prediction.update(caption=f"{row} {caption.partition(' ')[2]}"[:300])
 
 
-WORST_BOXES = {"300 boxes of one label": _one_label, "different labels": _different_labels, "unknown keys": _unknown_keys}
+WORST_BOXES = {
+    "300 boxes of one label": _one_label,
+    "different labels": _different_labels,
+    "unknown keys": _unknown_keys,
+}
 WORST_CAPTIONS = {"30 plain words": _captions_like(PLAIN), "the dearest captions": _captions_like(DEAREST)}
 
 
@@ -76,7 +80,9 @@ def score_worst(folder: Path, images: int, *, with_spice: bool) -> Iterator[tupl
                     change(prediction := msgspec.json.decode(line.rstrip(b",\n")), row)
                     line = msgspec.json.encode(prediction) + b"," * (row < images)
                 file.write(line)
-        run = measure_process([*MUMU, "score", upload, "--reference", folder / "reference", "--out", folder / "out"])
+        run = measure_process(
+            [*MUMU, "score", upload, "--reference", folder / "reference", "--out", folder / "out"]
+        )
         yield name, upload.stat().st_size / 2**30, run.wall_s, run.cpu_s, run.peak_gb
 
 
