@@ -1,16 +1,8 @@
-"""Fuzzes the submission reader. It is no part of the test suite.
+"""A finding is any error but a rejection, or an accepted file that Python's json reads otherwise."""
 
-    pip install atheris
-    python -m tests.fuzz.submission_reader -max_total_time=300
-
-A finding is any error but a rejection, or a file that is accepted and that Python's json reads otherwise.
-"""
-
+import io
 import json
-import sys
-import tempfile
 import zipfile
-from pathlib import Path
 
 import atheris
 
@@ -18,6 +10,7 @@ with atheris.instrument_imports(include=["mumu_scoring"]):
     from mumu_scoring import SubmissionError, load_rules, validate_submission
     from mumu_scoring.submission.autofix import mend_submission
 
+from tests.fuzz.harness import fuzz
 from tests.scoring.samples import package_files, write_zip
 
 RULES = load_rules()
@@ -41,18 +34,8 @@ def read(folder, content):
     assert not (validation.ok and changes), changes
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, files = Path(scratch), package_files()
-        corpus = folder / "corpus"
-        corpus.mkdir()
-        (corpus / "bare").write_bytes(files["predictions.json"])
-        (corpus / "wide").write_bytes(files["predictions.json"].decode().encode("utf-16"))
-        write_zip(corpus / "stored", files, zipfile.ZIP_STORED)
-        write_zip(corpus / "deflated", files)
-        atheris.Setup([*sys.argv, str(corpus)], lambda content: read(folder, content))
-        atheris.Fuzz()
-
-
 if __name__ == "__main__":
-    main()
+    files = package_files()
+    zips = [write_zip(io.BytesIO(), files, method) for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)]
+    bare = files["predictions.json"]
+    fuzz(read, [bare, bare.decode().encode("utf-16"), *(buffer.getvalue() for buffer in zips)])
