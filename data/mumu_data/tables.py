@@ -5,7 +5,6 @@ import io
 import math
 import re
 import unicodedata
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -134,7 +133,7 @@ def _sheets(path: Path) -> list[Grid]:
 
     try:
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError, ValueError, SyntaxError) as error:
+    except Exception as error:  # openpyxl raises errors of every kind on damaged XML.
         raise MumuError(f"{path} is not a workbook that can be read. Save it as .xlsx or CSV.") from error
     sheets = sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible")
     return list(map(_sheet_grid, sheets))

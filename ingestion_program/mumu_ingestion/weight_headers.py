@@ -3,7 +3,6 @@
 import json
 import math
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -55,7 +54,7 @@ def count_stored_parameters(package: Path) -> StoredWeights:
             total_bytes += size
             in_headers += values or 0
             opaque_bytes += size if values is None else 0
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile and its decoders raise errors of every kind on a damaged archive.
         raise RunError(f"Cannot read the weights of {package}: {error}.") from error
     guessed = max(0, opaque_bytes - _CONTAINER_ALLOWANCE) // _WIDEST_USUAL_VALUE
     return StoredWeights(

@@ -1,0 +1,30 @@
+"""Inputs on which the fuzzers once broke a parser."""
+
+import io
+import zipfile
+
+import openpyxl
+import pytest
+
+from mumu_data.tables import read_table
+from mumu_ingestion import RunError
+from mumu_ingestion.weight_headers import count_stored_parameters
+from mumu_scoring import MumuError
+from tests.scoring.samples import write_zip
+
+
+def test_a_workbook_with_an_unknown_attribute_is_a_clear_error(tmp_path):
+    openpyxl.Workbook().save(book := io.BytesIO())
+    with zipfile.ZipFile(book) as archive:
+        parts = {
+            name: archive.read(name).replace(b"defaultRow", b"defaultXow") for name in archive.namelist()
+        }
+    with pytest.raises(MumuError, match="not a workbook that can be read"):
+        read_table(write_zip(tmp_path / "teams.xlsx", parts), ["team"])
+
+
+def test_weights_in_a_zip_whose_names_cannot_be_read_are_a_clear_error(tmp_path):
+    path = write_zip(tmp_path / "upload.zip", {"é.pt": b"x"})
+    path.write_bytes(path.read_bytes().replace("é".encode(), b"\xff\xff"))
+    with pytest.raises(RunError, match="Cannot read the weights"):
+        count_stored_parameters(path)
