@@ -14,6 +14,7 @@ STATE_FILE = "state.json"
 ANSWERS_FILE = "answers.jsonl"
 RECORD_FILE = "rerun.json"
 LOG_FILE = "output.log"
+RERUN_FILES = (STATE_FILE, ANSWERS_FILE, RECORD_FILE, LOG_FILE)
 _RESTART = "Pass --restart to discard it, or name another --out."
 
 
@@ -21,6 +22,14 @@ def write_whole(path: Path, value: Any) -> None:
     scratch = path.with_suffix(".partial")
     scratch.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
     scratch.replace(path)
+
+
+def stored_identity(folder: Path) -> dict[str, Any]:
+    """What the run in a folder was made of, or nothing if there is none."""
+    try:
+        return dict(json.loads((folder / STATE_FILE).read_bytes())["identity"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 class Journal:

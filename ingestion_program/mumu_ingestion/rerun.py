@@ -53,14 +53,8 @@ def rerun(
 ) -> None:
     """Run the package in `workspace`, which is a copy that may be changed, and write the record to `out`.
 
-    An earlier run in `out` is continued if it has the same `identity`, images and predictor.
+    An earlier run in `out` is continued if it has the same `identity`.
     """
-    sizes = json.dumps([[image_id, path.stat().st_size] for image_id, path in sorted(plan.images.items())])
-    identity = identity | {
-        "images": hashlib.sha256(sizes.encode()).hexdigest(),
-        "predictor": plan.predictor,
-        "isolation": plan.sandboxed,
-    }
     journal = Journal(out, identity, plan.seed, secrets.randbelow(2**31))
     run = _Run(workspace, plan, journal, progress)
     try:
@@ -68,10 +62,19 @@ def rerun(
         run.probe()
     finally:
         run.driver.close()
-        run.note_conduct()
+        run.note_side_effects()
         with (out / LOG_FILE).open("a", encoding="utf-8") as file:
             file.write(run.driver.output.text())
     write_whole(out / RECORD_FILE, run.record())
+
+
+def run_identity(images: Mapping[str, Path], predictor: str | None, sandboxed: bool) -> dict[str, Any]:
+    sizes = json.dumps([[image_id, path.stat().st_size] for image_id, path in sorted(images.items())])
+    return {
+        "images": hashlib.sha256(sizes.encode()).hexdigest(),
+        "predictor": predictor,
+        "isolation": sandboxed,
+    }
 
 
 def shuffled(image_ids: Sequence[str], seed: int) -> list[str]:
@@ -130,7 +133,7 @@ class _Run:
         outcome = self.driver.answer(image, self.journal.usage.timed_predict)
         if "error" in outcome and not is_readable(image):
             outcome["error"] = {**outcome["error"], "kind": "unreadable"}
-        self.note_conduct()
+        self.note_side_effects()
         self.journal.add(image_id, outcome)
         return outcome
 
@@ -177,7 +180,7 @@ class _Run:
                     self.driver, {one: self.plan.images[one] for one in first}, scratch
                 )
 
-    def note_conduct(self) -> None:
+    def note_side_effects(self) -> None:
         self.journal.left_behind |= self.driver.left_behind
         self.journal.output_bytes = self._earlier_output + self.driver.output.size
 

@@ -72,10 +72,15 @@ def profile(
 
 def reproduce(
     submission: Annotated[Path, typer.Argument(metavar="SUB", help="A team's ZIP, or its folder.")],
-    images: Annotated[Path, typer.Option(metavar="DIR", help="The phase's images, or its split.")],
+    images: Annotated[
+        Path, typer.Option(metavar="DIR", help="The phase's images or split, or an audit set.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the verdict goes. A cut run resumes here.")],
     reference: Annotated[
         Path | None, typer.Option(metavar="REF", help="Judge by the change in A, B and C, not by agreement.")
+    ] = None,
+    test_reference: Annotated[
+        Path | None, typer.Option(metavar="REF", help="For an audit set: the test set to compare with.")
     ] = None,
     python: Annotated[
         str | None, typer.Option(metavar="EXE", help="Use this environment, and install no requirements.txt.")
@@ -98,6 +103,9 @@ def reproduce(
         float | None, _amount("GB", "Stop the predictor above this. By default, 1.5 times the rules' limit.")
     ] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Discard an earlier run in --out.")] = False,
+    rejudge: Annotated[
+        bool, typer.Option("--rejudge", help="Judge the answers stored in --out, and run nothing.")
+    ] = False,
     rules: RulesFile = None,
     skip: Skip = None,
     as_json: AsJson = False,
@@ -105,12 +113,13 @@ def reproduce(
     """Rerun a team's inference.py, measure it, and give a verdict: pass, fail or review."""
     import msgspec
 
-    from mumu.reproduce.running import PAGE_FILE, Options, reproduce_submission
+    from mumu.reproduce.running import PAGE_FILE, ReproductionOptions, reproduce_submission
     from mumu_scoring.reference.stored import load_reference
     from mumu_scoring.rules import load_rules
 
-    options = Options(
+    options = ReproductionOptions(
         reference=load_reference(reference) if reference else None,
+        test_reference=load_reference(test_reference) if test_reference else None,
         rules=load_rules(rules) if rules else None,
         skip=skipped_metrics(skip),
         python=python,
@@ -124,6 +133,7 @@ def reproduce(
         load_timeout=load_timeout,
         memory_cap_gb=memory_cap_gb,
         restart=restart,
+        rejudge=rejudge,
     )
     try:
         with show_progress() as progress:
@@ -166,15 +176,18 @@ def _say_reasons(reasons: Iterable["Reason"]) -> None:
 
 
 def _say_verdict(verdict: "Verdict") -> None:
-    if verdict.measurements and verdict.agreement and verdict.agreement.compared:
+    if verdict.measurements and verdict.run and verdict.run.answered_images:
         _say_figures(verdict.measured, verdict.declared, verdict.measurements)
-        same = verdict.agreement
+    if (same := verdict.agreement) and same.compared:
         say(
             f"The rerun agrees on {same.whole:,} of {same.compared:,} images "
             f"(tags {same.tags:,}, boxes {same.boxes:,}, captions {same.captions:,})."
         )
     for name, change in verdict.scores.items():
         say(f"{name}: {change.submitted:.4f} as submitted, {change.rerun:.4f} in the rerun.")
+    for name, score in verdict.audit.scores.items() if verdict.audit else ():
+        test = f", {score.test} on the test set. Noise explains a drop of {score.allowed_drop}"
+        say(f"{name}: {score.audit} on these images{test * (score.test is not None)}.")
     for remark in verdict.notes:
         say(f"Note: {remark}")
     say(f"\nVerdict: {verdict.verdict}")

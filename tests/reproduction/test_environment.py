@@ -5,15 +5,18 @@ import zipfile
 import pytest
 
 from mumu.reproduce import environment
-from mumu.reproduce.requirements import read_requirements
+from mumu_scoring import load_rules, validate_submission
+from mumu_scoring.submission.findings import Findings
+from mumu_scoring.submission.package import open_package
+from mumu_scoring.submission.requirements import read_requirements
 from tests.reproduction.stand_ins import PLAIN_MODEL, levels, message, predictions_of, rerun, write_package
 
 
 @pytest.mark.parametrize(
     ("line", "kept", "is_noted"),
     [
-        ("torch >= 2.1, <3  # why", ["torch>=2.1,<3"], False),
-        ("a[b,c]==1.* ; python_version < '3.12'", ["a[b,c]==1.*; python_version < '3.12'"], False),
+        ("torch >= 2.1, <3  # why", ["torch<3,>=2.1"], False),
+        ("a[b,c]==1.* ; python_version < '3.12'", ['a[b,c]==1.*; python_version < "3.12"'], False),
         ("a==1 \\\n  --hash=sha256:00 \\\n  --hash=sha256:11", ["a==1"], False),
         ("torch==2.6.0+cu124", ["torch==2.6.0"], True),
         ("numpy @ file:///croot/numpy_1/work", ["numpy"], True),
@@ -27,6 +30,15 @@ from tests.reproduction.stand_ins import PLAIN_MODEL, levels, message, predictio
         ("-e .", [], True),
         ("./local", [], True),
         ("local.tar.gz", [], True),
+        ("a; os_name != ' --no-binary=a'", [], True),
+        ("numpy=2.1.0=py311h1_0\nnumpy-base=2.1.0=py311h2_0", ["numpy==2.1.0"], True),
+        ("conda-forge::timm=1.0.9=pyhd8ed1ab_0", ["timm==1.0.9"], False),
+        ("pytorch=2.5.1=py3.11_cuda12.4_cudnn9.1.0_0", ["torch==2.5.1"], True),
+        ("torch=2.6.0+cu124=pypi_0", ["torch==2.6.0"], True),
+        ("pillow      11.0.0    py311h49e9ac3_0    conda-forge", ["pillow==11.0.0"], False),
+        ("numpy=2.1\nscipy=1.14.1\nregex=2024*", ["numpy==2.1.*", "scipy==1.14.1", "regex==2024.*"], False),
+        ("zlib=1.2.13=h5eee18b_1\npython=3.11.9=h955ad1f_0_cpython\npython=3.11\npython>=3.9", [], True),
+        ("@EXPLICIT", [], True),
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -35,8 +47,23 @@ def test_only_package_names_reach_the_installer(tmp_path, line, kept, is_noted, 
     (tmp_path / "outside.txt").write_text("outside")
     (tmp_path / "p/more/inner.txt").write_text("inner")
     (tmp_path / "p/requirements.txt").write_text(f"# Ours\n\n{line}\n", encoding, newline="\r\n")
-    found = read_requirements(tmp_path / "p")
-    assert (found.lines, bool(found.notes)) == (kept, is_noted)
+    found = requirements_of(tmp_path / "p")
+    assert (found.lines, bool(found.left_out + found.changed)) == (kept, is_noted)
+
+
+def requirements_of(folder):
+    with open_package(folder, load_rules().upload, Findings()) as package:
+        return read_requirements(package)
+
+
+def test_validate_and_reproduce_read_condas_export_alike(tmp_path, images, shared_data):
+    [sample] = (shared_data / "ordinary_files/conda-requirements").iterdir()
+    package = write_package(tmp_path / "p", images, files={"requirements.txt": sample.read_text()})
+    assert requirements_of(package).lines == ["numpy==2.1.0", "pillow==11.0.0"]
+    assert validate_submission(package).warnings == []
+    (package / "requirements.txt").write_text("git+https://example.invalid/clip.git")
+    [warning] = validate_submission(package).warnings
+    assert 'a rerun leaves out "git+https://example.invalid/clip.git"' in str(warning)
 
 
 @pytest.fixture
@@ -76,7 +103,9 @@ class UnifiedPredictor:
     def predict(self, path): return {predictions_of(PLAIN_MODEL, images)[0]!r}
 """
     package = write_package(
-        tmp_path / "p", images, files={"inference.py": code, "requirements.txt": "teamlib==1"}
+        tmp_path / "p",
+        images,
+        files={"inference.py": code, "requirements.txt": "teamlib=1=py_0\nzlib=1.3=h1_0"},
     )
     assert rerun(package, images, python=None, sandbox=True, sample=1).run.answered_images == 1
     assert (tmp_path / "p-out/rerun/output.log").read_text().startswith("installed [None, None]")

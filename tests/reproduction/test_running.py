@@ -83,27 +83,40 @@ def test_without_a_sandbox_the_command_asks_for_the_flag(tmp_path, images, mumu)
     assert json.loads(done.stdout) == json.loads((tmp_path / "out/verdict.json").read_text())
 
 
+RIVALS = "class Mine(Base): pass\nclass Other(Base): pass"
+
+
+def rerun_classes(folder, images, classes, option):
+    package = write_package(folder / "p", images, files={"inference.py": f"{PLAIN_MODEL}\n{classes}\n"})
+    return rerun(package, images, predictor=option, sample=1)
+
+
 @pytest.mark.parametrize(
     ("classes", "option", "expected"),
     [
         ("class Mine(Base): pass", None, "Mine"),
-        ("class Mine(Base): pass\nclass Other(Base): pass", "Other", "Other"),
-        (
-            "class Mine(Base): pass\nclass Other(Base): pass",
-            None,
-            "Choose one of Mine, Other with --predictor",
-        ),
-        ("class Mine(Base): pass", "Yours", "defines no Yours"),
+        (RIVALS, "Other", "Other"),
         ("class Mine(Base):\n def __init__(self, weights): open(weights).close()", None, "Mine"),
         ("class Mine(Base):\n def __init__(self, weights, settings): open(settings).close()", None, "Mine"),
-        ("import not_installed", None, "No module named 'not_installed'"),
     ],
 )
 def test_finding_and_constructing_the_predictor(tmp_path, images, classes, option, expected):
-    package = write_package(tmp_path / "p", images, files={"inference.py": f"{PLAIN_MODEL}\n{classes}\n"})
-    verdict = rerun(package, images, predictor=option, sample=1)
-    assert verdict.verdict == "review"
-    assert verdict.run.predictor == expected or expected in message(verdict, "load_failed")
+    verdict = rerun_classes(tmp_path, images, classes, option)
+    assert (verdict.run.predictor, verdict.agreement.whole, levels(verdict)) == (expected, 1, NOT_TORCH)
+
+
+@pytest.mark.parametrize(
+    ("classes", "option", "expected"),
+    [
+        (RIVALS, None, "Choose one of Mine, Other with --predictor"),
+        ("class Mine(Base): pass", "Yours", "defines no Yours"),
+        ("import not_installed", None, "No module named 'not_installed'"),
+    ],
+)
+def test_a_predictor_that_cannot_be_loaded_is_explained(tmp_path, images, classes, option, expected):
+    verdict = rerun_classes(tmp_path, images, classes, option)
+    assert levels(verdict) == {"load_failed": "review"}
+    assert expected in message(verdict, "load_failed")
 
 
 ANNOUNCING = """
@@ -193,5 +206,5 @@ def test_wrong_calls_name_the_cause_and_write_nothing(tmp_path, images):
     assert not list(tmp_path.rglob("*-out"))
     (tmp_path / "p-out").mkdir()
     (tmp_path / "p-out/thesis.tex").touch()
-    with pytest.raises(MumuError, match="holds something else"):
+    with pytest.raises(MumuError, match="thesis.tex"):
         rerun(package, images)

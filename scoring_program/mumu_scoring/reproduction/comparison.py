@@ -16,13 +16,17 @@ _CONFIDENCE_SHIFT = 0.1
 _CHANCE_MARGIN = 0.2
 
 
+def judged_scores(scores: Collection[str]) -> list[str]:
+    """A, B and C. Where a skipped metric leaves no C, the caption metrics that are there stand in."""
+    names = [*_PARTS, *(() if "captioning" in scores else ("cider", "spice", "clipscore"))]
+    return [name for name in names if name in scores]
+
+
 def score_changes(
     submitted: Mapping[str, float], rerun: Mapping[str, float], rules: ReproductionRules
 ) -> dict[str, ScoreChange]:
-    """A, B and C. Where a skipped metric leaves no C, the caption metrics that are there stand in."""
-    names = [*_PARTS, *(() if "captioning" in submitted else ("cider", "spice", "clipscore"))]
     changes = {}
-    for name in (name for name in names if name in submitted):
+    for name in judged_scores(submitted):
         allowed = max(
             rules.always_passes_points, min(rules.score_points, rules.score_share * submitted[name])
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -63,7 +64,7 @@ def judge(
     notes: Sequence[str] = (),
 ) -> Judgement:
     """Scores are compared on `scored_ids`, which default to the answered images that the reference has."""
-    submitted, record, box_iou = Predictions(submission), rerun.record, rules.reproduction.box_iou
+    submitted, box_iou = Predictions(submission), rules.reproduction.box_iou
     by_image = {
         one: compare_predictions(submitted[one], rerun.answers[one], box_iou) for one in rerun.answers
     }
@@ -79,39 +80,26 @@ def judge(
     reasons = [
         *provenance.reasons(),
         *Comparison(by_image.values(), scores, rules.reproduction, is_sample, self_similarity).reasons(),
-        *run_reasons(rerun),
-        *_cost_reasons(rerun, submission.model_info, rules),
     ]
-    if not by_image and not reasons:
-        reasons.append(review("incomplete", "No image was run."))
-    run = Run(
-        submitted_images=len(submitted),
-        planned_images=len(rerun.image_ids),
-        answered_images=len(by_image),
-        seed=record.seed,
-        python=record.python,
-        predictor=record.predictor,
-        isolation=record.isolation,
-    )
-    measured = measured_figures(record.measurements, rules) if by_image else Figures()
+    notes = list(notes)
+    if by_image and len(rerun.image_ids) < len(submitted):
+        notes.append(
+            f"The verdict rests on {len(rerun.image_ids):,} of the {len(submitted):,} submitted images."
+        )
+    if reference is not None and by_image and not scores:
+        notes.append("The reference has no labels for these images, so only agreement is judged.")
     agreement = count_agreement(by_image.values())
-    verdict = Verdict(
-        verdict=outcome_of(reasons),
-        reasons=sorted(reasons, key=lambda reason: reason.level),
-        notes=[
-            *notes,
-            *_sample_notes(run),
-            *run_notes(rerun),
-            *_reference_notes(reference, bool(scores), bool(by_image)),
-        ],
-        declared=_figures(submission.model_info),
-        measured=measured,
-        estimated=estimated_figures(record.measurements, measured),
-        coverage=Coverage(len(submitted), agreement.compared, agreement.compared - agreement.whole),
-        run=run,
+    coverage = Coverage(len(submitted), agreement.compared, agreement.compared - agreement.whole)
+    verdict = verdict_on_run(
+        rerun,
+        submission,
+        rules,
+        reference,
+        reasons,
+        notes,
+        coverage=coverage,
         agreement=agreement,
         scores=scores,
-        measurements=record.measurements,
     )
     differing = sorted(
         (one for one in by_image if not by_image[one].agrees), key=lambda one: by_image[one].similarity
@@ -120,6 +108,45 @@ def judge(
         Difference(submitted[one], rerun.answers[one], by_image[one]) for one in differing[:_DIFFERENCES_KEPT]
     ]
     return Judgement(verdict, differences, by_image)
+
+
+def verdict_on_run(
+    rerun: Rerun,
+    submission: Submission,
+    rules: Rules,
+    reference: Reference | None,
+    reasons: Iterable[Reason],
+    notes: Iterable[str],
+    **results: Any,
+) -> Verdict:
+    """Add what any run shows, which is its costs and how it went. `results` are fields of the verdict."""
+    record, answered = rerun.record, len(rerun.answers)
+    reasons = [*reasons, *run_reasons(rerun), *_cost_reasons(rerun, submission.model_info, rules)]
+    if not answered and not reasons:
+        reasons.append(review("incomplete", "No image was run."))
+    notes = [*notes, *run_notes(rerun)]
+    if answered and reference is not None and reference.generated:
+        notes.append("The images are generated, so these scores say nothing about photos.")
+    measured = measured_figures(record.measurements, rules) if answered else Figures()
+    return Verdict(
+        verdict=outcome_of(reasons),
+        reasons=sorted(reasons, key=lambda reason: reason.level),
+        notes=notes,
+        declared=_figures(submission.model_info),
+        measured=measured,
+        estimated=estimated_figures(record.measurements, measured),
+        run=Run(
+            submitted_images=len(submission.image_ids),
+            planned_images=len(rerun.image_ids),
+            answered_images=answered,
+            seed=record.seed,
+            python=record.python,
+            predictor=record.predictor,
+            isolation=record.isolation,
+        ),
+        measurements=record.measurements,
+        **results,
+    )
 
 
 def _figures(declared: ModelInfo | None) -> Figures:
@@ -150,19 +177,3 @@ def _score_both(
     if all(answers[one] == submitted[one] for one in image_ids if one in answers):
         return before, before
     return before, score((answers if one in answers else submitted)[one] for one in image_ids)
-
-
-def _sample_notes(run: Run) -> list[str]:
-    if not run.answered_images or run.planned_images >= run.submitted_images:
-        return []
-    return [f"The verdict rests on {run.planned_images:,} of the {run.submitted_images:,} submitted images."]
-
-
-def _reference_notes(reference: Reference | None, has_scores: bool, has_answers: bool) -> list[str]:
-    if reference is None or not has_answers:
-        return []
-    if not has_scores:
-        return ["The reference has no labels for these images, so only agreement is judged."]
-    return (
-        ["The images are generated, so these scores say nothing about photos."] if reference.generated else []
-    )

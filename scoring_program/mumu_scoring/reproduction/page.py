@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mumu_scoring.common.images import open_image
 from mumu_scoring.html import render_page, thumbnail_uri
 from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.predictions import Detection, Prediction
@@ -53,7 +54,7 @@ def _size(image: Path) -> tuple[int, int]:
     from PIL import Image
 
     try:
-        with Image.open(image) as opened:
+        with open_image(image) as opened:
             return opened.size
     except (OSError, ValueError, Image.DecompressionBombError):
         return 1, 1

@@ -84,7 +84,8 @@ class Provenance:
         helped = [
             image_id
             for image_id, answer in restored.items()
-            if self._similarity(answer, self._submitted[image_id]).agrees
+            if image_id in self._submitted
+            and self._similarity(answer, self._submitted[image_id]).agrees
             and (not self._similarity(answer, answers[image_id]).agrees if image_id in answers else missed_it)
         ]
         # A package that only takes a setting from the file answers a renamed copy just as well.

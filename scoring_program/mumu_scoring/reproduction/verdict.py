@@ -11,8 +11,9 @@ import numpy as np
 
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
-from mumu_scoring.reference.stored import Reference, value_digest
+from mumu_scoring.reference.stored import Reference
 from mumu_scoring.reproduction.record import BILLION, MILLION, Isolation, Measurements
 from mumu_scoring.rules import Rules
 
@@ -89,7 +90,7 @@ class Basis(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, rules: Rules, reference: Reference | None) -> "Basis":
-        return cls(value_digest(msgspec.to_builtins(rules)), reference.digest if reference else None)
+        return cls(value_digest(rules), reference.digest if reference else None)
 
 
 class Coverage(msgspec.Struct, frozen=True):
@@ -121,6 +122,12 @@ class AuditScore(msgspec.Struct, frozen=True):
     test: float | None = None
     allowed_drop: float | None = None
     """The largest drop from `test` to `audit` that sampling noise explains."""
+
+    @property
+    def has_dropped(self) -> bool:
+        if self.test is None or self.allowed_drop is None:
+            return False
+        return round(self.test - self.audit, 4) > self.allowed_drop
 
 
 class Audit(msgspec.Struct, frozen=True):
