@@ -91,7 +91,7 @@ def reproduce_submission(
     options: ReproductionOptions | None = None,
     progress: Progress = no_progress,
 ) -> Verdict:
-    """Rerun, measure and judge a submission. A run in `out` goes on, or is only judged again if it is whole."""
+    """Rerun, measure and judge a submission. A run in `out` goes on, or is judged again if it is whole."""
     try:
         return _Reproduction(submission, images, out, options or ReproductionOptions(), progress).run()
     except RunError as error:
@@ -281,6 +281,8 @@ class _Reproduction:
             Judgement(verdict, judgement.differences), self.path.resolve().name, self.images
         )
         rows = ({"image_id": key, **one._asdict()} for key, one in sorted(judgement.by_image.items()))
+        for earlier in (PAGE_FILE, AGREEMENT_FILE):
+            remove(self.out / earlier)
         write_verdict(verdict, self.out)  # First, since it marks the folder as ours.
         write_text(self.out / PAGE_FILE, page)
         write_text(self.out / AGREEMENT_FILE, msgspec.json.Encoder().encode_lines(rows).decode())

@@ -206,5 +206,5 @@ def test_wrong_calls_name_the_cause_and_write_nothing(tmp_path, images):
     assert not list(tmp_path.rglob("*-out"))
     (tmp_path / "p-out").mkdir()
     (tmp_path / "p-out/thesis.tex").touch()
-    with pytest.raises(MumuError, match="thesis.tex"):
+    with pytest.raises(MumuError, match="holds thesis"):
         rerun(package, images)

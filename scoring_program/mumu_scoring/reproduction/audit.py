@@ -61,8 +61,9 @@ def _drop_reasons(scores: dict[str, AuditScore], on_test: list[str] | None) -> l
         if score.has_dropped
     ]
     if drops:
-        cause = f"The model may have been fitted to the test images. {FALSE_ALARMS:.0%} of honest ones drop so far."
-        reasons.append(review("audit_drop", " ".join([*drops, cause])))
+        cause = "The model may have been fitted to the test images."
+        chance = f"About {FALSE_ALARMS:.0%} of honest models drop this far."
+        reasons.append(review("audit_drop", " ".join([*drops, cause, chance])))
     compared = {name for name, score in scores.items() if score.test is not None}
     if lacking := [name for name in on_test if name not in compared]:
         message = f"The images that were run allow no comparison for {' and '.join(lacking)}."

@@ -6,6 +6,7 @@ import re
 
 from mumu_scoring.submission.findings import Findings, quoted
 from mumu_scoring.submission.package import MB, PREDICTIONS_FILE, Package
+from mumu_scoring.submission.requirements import check_requirements
 
 REQUIRED_FILES = (PREDICTIONS_FILE, "model/config.yaml", "inference.py", "requirements.txt", "README.md")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
@@ -48,6 +49,7 @@ def check_layout(package: Package, findings: Findings) -> str | None:
             findings.fault("missing_file", f"{required} is missing.{_near_miss(package, required)}", _LAYOUT)
     _check_no_platform_command(package, findings)
     _check_weights(package, f"{root}model/", findings)
+    check_requirements(package, findings)
     return root + PREDICTIONS_FILE if root + PREDICTIONS_FILE in package.files else None
 
 
