@@ -17,7 +17,7 @@ from mumu.ranking.uploads import find_uploads
 from mumu.ranking.verification import measured_figures, read_verdicts
 from mumu_scoring import ModelInfo, MumuError, Reference, Rules, SubmissionError
 from mumu_scoring.common.progress import Progress, no_progress
-from mumu_scoring.metrics.bootstrap import gap_interval, interval, resample_evidence, share_ahead
+from mumu_scoring.metrics.bootstrap import draw_images, gap_interval, interval, scores_on_draws, share_ahead
 from mumu_scoring.scoring import DECIMALS
 
 _FIXED = {"efficiency", *ModelInfo.__struct_fields__}
@@ -46,7 +46,8 @@ def rank_submissions(
     admission = _admit(paths, reference, options, progress)
     best = best_in_order(admission.entries, rules)
     models = [(admission.cache.evidence(entry.digest), entry.model_info) for entry in best]
-    samples = resample_evidence(models, reference, resamples=options.resamples, seed=options.seed)
+    weights = draw_images(reference, models[0][0].scored, resamples=options.resamples, seed=options.seed)
+    samples = [scores_on_draws(stats, reference, model, weights) for stats, model in models]
     other_orders = {
         name: [entry.team for entry in best_in_order(admission.entries, rules, coefficients)]
         for name, coefficients in rules.efficiency.presets.items()

@@ -1,7 +1,7 @@
 """How much a score owes to the choice of test images."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,47 +12,71 @@ from mumu_scoring.predictions import ModelInfo
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.scoring import DECIMALS, Result, sample_scores
 
-_SAMPLES_AT_ONCE = 250
+THREADS = min(os.cpu_count() or 1, 4)
+
+_SAMPLES_AT_ONCE = 256
 _ENDS = (2.5, 97.5)
 
 
 def resample_scores(
-    results: Sequence[Result], reference: Reference, *, resamples: int = 1000, seed: int = 0
-) -> list[dict[str, np.ndarray]]:
-    """Each result's scores on the same seeded draws of images. A draw that cannot give a score has NaN."""
-    models = [(result.evidence, result.model_info) for result in results]
-    samples = resample_evidence(models, reference, resamples=resamples, seed=seed)
-    return [{name: own[name] for name in result.scores} for result, own in zip(results, samples, strict=True)]
-
-
-def resample_evidence(
-    models: Sequence[tuple[PerImageStats, ModelInfo | None]],
+    results: Sequence[Result],
     reference: Reference,
+    *,
+    resamples: int = 1000,
+    seed: int = 0,
+    groups: Mapping[str, Hashable] | None = None,
+) -> list[dict[str, np.ndarray]]:
+    """Each result's scores on the same seeded draws of images. A draw that cannot give a score has NaN.
+
+    Images whose ids `groups` maps to one value, such as a photo and its degraded copy, are drawn together.
+    """
+    if not results:
+        return []
+    scored = results[0].evidence.scored
+    if any(not np.array_equal(result.evidence.scored, scored) for result in results):
+        raise MumuError("A paired bootstrap needs results on the same images.")
+    weights = draw_images(reference, scored, resamples=resamples, seed=seed, groups=groups)
+
+    def resample(result: Result) -> dict[str, np.ndarray]:
+        samples = scores_on_draws(result.evidence, reference, result.model_info, weights)
+        return {name: samples[name] for name in result.scores}
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(resample, results))
+
+
+def draw_images(
+    reference: Reference,
+    scored: np.ndarray,
     *,
     resamples: int,
     seed: int,
-) -> list[dict[str, np.ndarray]]:
-    if not models:
-        return []
-    scored = models[0][0].scored
-    if any(not np.array_equal(evidence.scored, scored) for evidence, _ in models):
-        raise MumuError("A paired bootstrap needs results on the same images.")
-    generator = np.random.default_rng(seed)
-    rows = np.flatnonzero(scored)
-    weights = np.zeros((len(scored), resamples), np.uint8)
-    for sample in range(resamples):
-        weights[:, sample] = np.bincount(generator.choice(rows, len(rows)), minlength=len(scored))
+    groups: Mapping[str, Hashable] | None = None,
+) -> np.ndarray:
+    """(images, resamples): how often each image counts in each draw. Only `scored` images are drawn."""
+    rows, groups = np.flatnonzero(scored), groups or {}
+    numbers: dict[tuple[bool, Hashable], int] = {}
+    ids = (reference.image_ids[row] for row in rows.tolist())
+    group_of = np.array([numbers.setdefault((i in groups, groups.get(i, i)), len(numbers)) for i in ids], int)
+    generator, count = np.random.default_rng(seed), len(numbers)
+    weights = np.zeros((resamples, len(scored)), np.uint8)
+    for draw in weights:
+        draw[rows] = np.bincount(generator.choice(count, count), minlength=count)[group_of]
+    return weights.T
 
-    def resample(model: tuple[PerImageStats, ModelInfo | None]) -> dict[str, np.ndarray]:
-        (evidence, model_info), batches = model, []
-        for start in range(0, resamples, _SAMPLES_AT_ONCE):
-            batch = np.ascontiguousarray(weights[:, start : start + _SAMPLES_AT_ONCE])
-            f1, precisions = evidence.f1(reference, batch), evidence.precisions(reference, batch)
-            batches.append(sample_scores(f1, precisions, evidence, reference, model_info, batch))
-        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return list(pool.map(resample, models))
+def scores_on_draws(
+    stats: PerImageStats, reference: Reference, model_info: ModelInfo | None, weights: np.ndarray
+) -> dict[str, np.ndarray]:
+    from mumu_scoring.metrics.resampled_detection import resampled_precisions
+
+    batches = []
+    for start in range(0, weights.shape[1], _SAMPLES_AT_ONCE):
+        batch = np.ascontiguousarray(weights[:, start : start + _SAMPLES_AT_ONCE])
+        precisions = resampled_precisions(stats.matches, reference.truth, len(reference.categories), batch)
+        f1 = stats.f1(reference, batch)
+        batches.append(sample_scores(f1, precisions, stats, reference, model_info, batch))
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _plain_and_moved(value: float, samples: np.ndarray) -> np.ndarray:
