@@ -273,3 +273,8 @@ def test_what_costs_time_without_bound_has_a_limit(check, monkeypatch, limit, ch
     monkeypatch.setattr(f"mumu_scoring.submission.{limit}", 50)
     assert check(good_document()).ok
     assert kinds(check(changed((*FIRST, "detections"), change)).faults) == [kind]
+
+
+@pytest.mark.parametrize(("gflops", "faults"), [(9_999_999_999, []), (9_999_999_999.99999, ["over_limit"])])
+def test_a_figure_must_fit_the_leaderboard(check, gflops, faults):
+    assert kinds(check(changed(("model_info", "gflops_224"), gflops)).faults) == faults

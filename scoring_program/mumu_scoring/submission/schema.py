@@ -4,6 +4,7 @@ from typing import Any
 
 from mumu_scoring.predictions import SCHEMA_VERSION
 from mumu_scoring.rules import NAMESPACES, Rules
+from mumu_scoring.submission.shapes import UNSTORABLE_FIGURE
 
 _BEYOND_THE_SCHEMA = (
     "`mumu validate` also checks what a schema cannot: each test image once, no repeated key, x1 <= x2 and "
@@ -42,7 +43,7 @@ def json_schema(rules: Rules) -> dict[str, Any]:
     )
     model_info = _object(
         parameters_m=_positive(maximum=limits.parameters_m),
-        gflops_224=_positive(),
+        gflops_224=_positive(exclusiveMaximum=UNSTORABLE_FIGURE),
         peak_memory_gb=_positive(maximum=limits.peak_memory_gb),
     )
     return {

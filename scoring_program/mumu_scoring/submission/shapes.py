@@ -21,6 +21,7 @@ _DETECTION = 'A detection is {"label": "dog", "score": 0.9, "bbox_xyxy": [x1, y1
 _MODEL_INFO = (
     "model_info holds the numbers parameters_m, gflops_224 and peak_memory_gb. `mumu profile` measures them."
 )
+UNSTORABLE_FIGURE = 1e10  # Codabench keeps ten digits before the point.
 _TYPE_NAMES = {str: "text", list: "a list", dict: "an object", float: "a number"}
 
 
@@ -93,6 +94,9 @@ def _check_model_info(value: Any, limits: Limits, findings: Findings) -> ModelIn
             findings.fault(
                 "not_positive", f"model_info: {key} is {figure:g}; it must be above zero.", _MODEL_INFO
             )
+        elif key == "gflops_224" and round(figure, 4) >= UNSTORABLE_FIGURE:
+            example = f"model_info: {key} is {figure:g}, which the leaderboard cannot store."
+            findings.fault("over_limit", example, "Declare GFLOPs, in units of 10^9, and not FLOPs.")
         elif figure > limit:
             advice = (
                 "Parameters count in millions, and memory in GB of 2^30 bytes. A larger model cannot enter."
