@@ -1,8 +1,9 @@
 # The image that Codabench's worker runs a bundle's programs in. From the top of the repository:
-#   docker build -f worker/Dockerfile -t YOU/mumu-worker:1.0 .
+#   docker build --platform linux/amd64 -f worker/Dockerfile -t YOU/mumu-worker:1.0 .
 # If your rules name another image-text model, put them in worker/ and add:
 #   --build-arg SETUP_OPTIONS="--rules /source/worker/rules.yaml"
-FROM python:3.11-slim-bookworm
+# Codabench's workers are x86-64, and cannot run an image that was built for an ARM laptop.
+FROM --platform=linux/amd64 python:3.11-slim-bookworm
 
 ARG EXTRAS=clip,baseline
 ARG SETUP_OPTIONS=""

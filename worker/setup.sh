@@ -6,6 +6,7 @@
 #   PREFIX  gets venv/, cache/ (for MUMU_CACHE) and huggingface/ (for HF_HOME)
 #   SOURCE  MUMU as pip takes it: a checkout, a wheel or a git URL
 #   OPTION  goes to `mumu setup`: --rules FILE, --corenlp DIR, --skip spice,clipscore
+# Versions are those of constraints.txt, in the folder above this script.
 # EXTRAS names MUMU's extras. `baseline` is only for the reproduction phase.
 set -eu
 
@@ -31,7 +32,7 @@ case $source in
     *) requirement="$source${extras:+[$extras]}" ;;
 esac
 "${PYTHON:-python3}" -m venv "$prefix/venv"
-"$python" -m pip install --quiet "$requirement"
+"$python" -m pip install --quiet --constraint "$(dirname "$0")/../constraints.txt" "$requirement"
 
 MUMU_CACHE=$prefix/cache HF_HOME=$prefix/huggingface "$prefix/venv/bin/mumu" setup "$@"
 "$python" -m pip uninstall --quiet --yes mumu

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import secrets
 import shutil
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from mumu_ingestion import defaults
 from mumu_ingestion.errors import RunError
+from mumu_ingestion.files import IMAGE_SUFFIXES, is_concealed
 from mumu_ingestion.rerun import Plan, rerun
 from mumu_ingestion.sandbox import Workspace, bubblewrap_problem, describe_interpreter, describe_isolation
 from mumu_ingestion.session import TimeAndMemoryLimits
@@ -18,7 +20,6 @@ from mumu_ingestion.session import TimeAndMemoryLimits
 log = logging.getLogger(__name__)
 
 RERUN_FOLDER = "mumu_rerun"
-_NOT_IMAGES = ("", ".txt", ".json", ".jsonl", ".md")
 _IMAGES_BETWEEN_LINES = 50
 
 
@@ -40,8 +41,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _find_images(input_data: Path) -> dict[str, Path]:
     folder = input_data / "images" if (input_data / "images").is_dir() else input_data
-    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
-    images = {path.stem: path for path in paths if path.suffix.lower() not in _NOT_IMAGES}
+    paths = (path for path in folder.rglob("*") if not is_concealed(path.relative_to(folder).as_posix()))
+    images = {path.stem: path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()}
     if not images:
         raise RunError(f"{input_data} holds no images, so the task's input data is wrong.")
     return images
@@ -63,11 +64,12 @@ def _log_progress(stage: str, done: int, total: int) -> None:
 
 def _ingest(options: argparse.Namespace) -> None:
     ends_at = time.monotonic() + options.deadline
-    out = options.output.resolve() / RERUN_FOLDER
-    # The upload was copied to the output, and must not bring a record of its own.
-    if out.is_dir() and not out.is_symlink():
-        shutil.rmtree(out)
-    out.unlink(missing_ok=True)
+    brought = any(options.upload.glob(f"{RERUN_FOLDER}*"))
+    # The worker copies the upload over this output, before or after. So the record needs a name of its own.
+    out = options.output.resolve() / (f"{RERUN_FOLDER}-{secrets.token_hex(8)}" if brought else RERUN_FOLDER)
+    for copy in options.output.glob(f"{RERUN_FOLDER}*"):
+        shutil.rmtree(copy) if copy.is_dir() and not copy.is_symlink() else copy.unlink()
+    out.mkdir(parents=True)
     problem = bubblewrap_problem()
     if problem:
         log.info(f"Only the worker's container isolates the upload, because {problem}.")
@@ -94,5 +96,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _ingest(_parser().parse_args(arguments))
     except (RunError, OSError) as error:
         log.error(f"Error: {error}")
+        return 2
+    except Exception:  # Python would exit with 1, which means "submission rejected".
+        log.exception("The ingestion program failed. The submission is not to blame.")
         return 2
     return 0

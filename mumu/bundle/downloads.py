@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from mumu.bundle.archive import Files, sha256, under
-from mumu_data.challenge import TEST_SPLITS, Challenge
+from mumu.bundle.archive import under
+from mumu_data.challenge import SECRET_SPLITS, Challenge
+from mumu_scoring.common.archives import Files
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE, Record, Split
 
@@ -35,7 +37,7 @@ class Download:
 
     @property
     def secret(self) -> bool:
-        return self.name in TEST_SPLITS
+        return self.name in SECRET_SPLITS
 
     @cached_property
     def pictures(self) -> list[Picture]:
@@ -45,7 +47,7 @@ class Download:
             path = self.split.image_path(record)
             if not path.is_file():
                 raise MumuError(f'The image of "{record.image_id}" is missing: {path}. Was its source moved?')
-            pictures.append(Picture(record.image_id, self._file_name(record), path, sha256(path)))
+            pictures.append(Picture(record.image_id, self._file_name(record), path, file_digest(path)))
             self.progress(f"Reading {self.name}", len(pictures), 0)
         if not pictures:
             raise MumuError(f"{self.split.folder} has no images, and every phase needs some.")
@@ -102,5 +104,5 @@ def _listed(pictures: Collection[Picture], with_images: bool) -> Files:
     return images | {ID_LIST: id_list(pictures), CHECKSUMS: checksums}
 
 
-def downloads_of(challenge: Challenge, names: Iterable[str], progress: Progress) -> dict[str, Download]:
-    return {name: Download(name, challenge.split(name), progress) for name in names}
+def downloads_of(challenge: Challenge, progress: Progress) -> dict[str, Download]:
+    return {name: Download(name, challenge.split(name), progress) for name in challenge.split_names}

@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import yaml
 
-from mumu.bundle.archive import Files, files_in, read_content, under, zip_bytes
+from mumu.bundle.archive import read_content, under, zip_bytes
 from mumu.bundle.downloads import Download, id_list
 from mumu.bundle.programs import package_files
 from mumu_scoring import validate_submission
+from mumu_scoring.common.archives import Files, files_in
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.predictions import ModelInfo, Prediction, Tags, write_predictions

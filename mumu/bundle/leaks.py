@@ -6,13 +6,16 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from json import detect_encoding
 from pathlib import Path, PurePosixPath
 
-from mumu.bundle.archive import ZIP_ERRORS, Content, open_content, read_content, sha256, size_of
+from mumu.bundle.archive import ZIP_ERRORS, read_content
 from mumu.bundle.downloads import CHECKSUMS, ID_LIST, Download
+from mumu_scoring.common.archives import Content, open_content, size_of
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.images import IMAGE_SUFFIXES
-from mumu_scoring.common.textfiles import detect_encoding, read_text
+from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.images import IMAGE_SUFFIXES, open_image
+from mumu_scoring.common.textfiles import read_text
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import normalize_label, without_qualifier
@@ -45,7 +48,7 @@ def _spellings(category: Category) -> set[Phrase]:
 
 
 class Secrets:
-    """The novel names, captions and image ids of the test splits."""
+    """The novel names, captions and image ids of the test splits and the audit set."""
 
     def __init__(
         self, downloads: Mapping[str, Download], rules: Rules, public_names: Collection[str]
@@ -147,12 +150,12 @@ class Secrets:
 
 def copies(files: Mapping[str, Content], of: Iterable[Content], harmless: Iterable[Content]) -> Iterator[str]:
     """The files that equal a part of a hidden reference, whose arrays no search for text would find."""
-    secret = {sha256(part): size_of(part) for part in of if size_of(part) >= _LEAST_FILE_BYTES}
-    for digest in map(sha256, harmless):
+    secret = {file_digest(part): size_of(part) for part in of if size_of(part) >= _LEAST_FILE_BYTES}
+    for digest in map(file_digest, harmless):
         secret.pop(digest, None)
     sizes = set(secret.values())
     for name, content in files.items():
-        if size_of(content) in sizes and sha256(content) in secret:
+        if size_of(content) in sizes and file_digest(content) in secret:
             yield f"{name}: a copy of a file of a hidden reference"
 
 
@@ -174,7 +177,7 @@ def _image_metadata(content: Content) -> str:
     from PIL import Image
 
     try:
-        with open_content(content) as file, Image.open(file) as image:
+        with open_content(content) as file, open_image(file) as image:
             values = [value for key, value in image.info.items() if key != "icc_profile"]
             exif = Image.Exif()
             exif.load(image.info.get("exif", b""))

@@ -10,8 +10,9 @@ from urllib.parse import quote
 
 import jinja2
 
-from mumu.bundle.archive import Files, files_in, under
+from mumu.bundle.archive import under
 from mumu.bundle.settings import Settings
+from mumu_scoring.common.archives import Files, files_in
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.common.textfiles import read_text

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from mumu.bundle.archive import Files, files_in, under
+from mumu.bundle.archive import under
+from mumu_ingestion.defaults import CAP_OVER_LIMIT
+from mumu_scoring.common.archives import Files, files_in
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.common.textfiles import read_yaml
@@ -33,8 +35,9 @@ def scoring_program(deadline_s: int) -> Files:
     return _program("scoring_program", "score.py", "mumu_scoring", f"--time-limit {deadline_s}")
 
 
-def ingestion_program(deadline_s: int) -> Files:
-    return _program("ingestion_program", "ingest.py", "mumu_ingestion", f"--deadline {deadline_s}")
+def ingestion_program(deadline_s: int, memory_limit_gb: float) -> Files:
+    options = f"--deadline {deadline_s} --memory-cap-gb {CAP_OVER_LIMIT * memory_limit_gb:g}"
+    return _program("ingestion_program", "ingest.py", "mumu_ingestion", options)
 
 
 def receipt_program() -> Files:

@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from mumu.bundle.archive import Files, files_in, under
+from mumu.bundle.archive import under
 from mumu.bundle.downloads import ID_LIST, Download, id_list
 from mumu.bundle.kit import rules_file
 from mumu.bundle.settings import Phases
 from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, VALIDATION
+from mumu_scoring.common.archives import Files, files_in
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules

@@ -55,7 +55,12 @@ class PhaseSettings(_Section, frozen=True):
 
 class PrivateSettings(PhaseSettings, frozen=True):
     sealed: bool = False
-    """Keeps the private labels off the platform, which then only validates uploads."""
+    """Keeps the private labels and images off the platform, which then only validates uploads."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sealed and self.images_uuid:
+            raise ValueError("Codabench would offer the sealed images from the first day, so use images_url")
 
 
 class ReproductionSettings(PhaseSettings, frozen=True):

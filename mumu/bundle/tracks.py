@@ -8,11 +8,13 @@ from typing import Any
 
 import jinja2
 
-from mumu.bundle.archive import Files, under
+from mumu.bundle.archive import under
 from mumu.bundle.check import DEFAULT_TIME_LIMIT_S
 from mumu.bundle.programs import package_files
 from mumu.bundle.settings import Settings, competition_template, platform_date
-from mumu.bundle.writer import write_bundle
+from mumu.bundle.writer import TRACKS_BUNDLE, write_bundle
+from mumu_scoring.common.archives import Files
+from mumu_scoring.common.outputs import claim_output
 from mumu_scoring.common.project_files import project_file
 from mumu_tracks import SAMPLES, codabench
 from mumu_tracks.codabench.key import KEY_FILE, Column, build_key, parse_key
@@ -36,6 +38,12 @@ _LONGEST_TITLE = 255
 
 def build_tracks_bundle(out: Path, *, answers: Path | None, settings: Settings) -> Path:
     """`answers` is a folder with the organizer's copy of each benchmark, or None for the samples."""
+    with claim_output(out, TRACKS_BUNDLE, [answers]) as output:
+        write_bundle(output, *_contents(answers, settings))
+    return out
+
+
+def _contents(answers: Path | None, settings: Settings) -> tuple[dict[str, Any], Files]:
     key = build_key(answers or SAMPLES)
     columns = parse_key(json.loads(key))
     samples = any(column.is_samples for column in columns)
@@ -51,7 +59,7 @@ def build_tracks_bundle(out: Path, *, answers: Path | None, settings: Settings) 
         f"reference_data/{KEY_FILE}": key,
         **under("scoring_program", _scoring_program()),
     }
-    return write_bundle(out, _competition(columns, settings, samples), files)
+    return _competition(columns, settings, samples), files
 
 
 def _scoring_program() -> Files:

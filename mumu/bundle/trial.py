@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 import zipfile
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,23 @@ from mumu.bundle.manifest import (
     program_command,
     read_manifest,
 )
-from mumu_scoring.common.atomic import atomic_folder, check_replaceable, write_json
+from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError, SubmissionError
+from mumu_scoring.common.outputs import FolderKind, json_has, write_output
 from mumu_scoring.text_rules import normalize_label
 
 TRIAL_FILE = "trial.json"
+_SHOWN_FILES = (
+    TRIAL_FILE,
+    "details.json",
+    "detailed_results.html",
+    "metadata",
+    "scores.json",
+    "verdict.json",
+)
+_TRIAL = FolderKind(
+    "trial", lambda folder: _SHOWN_FILES if json_has(folder / TRIAL_FILE, "phase", "jobs") else ()
+)
 
 
 @dataclass
@@ -54,6 +67,7 @@ def try_bundle(
     out: Path | None = None,
     python: Path | None = None,
     no_sandbox: bool = False,
+    reworked_worker: bool = False,
 ) -> Trial:
     """Run a phase (the first by default) on an upload. `out` gets what the platform would show."""
     bundle, submission = Path(bundle), Path(submission)
@@ -61,8 +75,19 @@ def try_bundle(
         raise MumuError(f"{submission} does not exist.")
     if python is not None and not python.is_file():
         raise MumuError(f"{python} is not a Python executable.")
-    if out is not None:
-        check_replaceable(out, TRIAL_FILE)
+    with write_output(out, _TRIAL, [bundle, submission, python]) if out else nullcontext() as kept:
+        return _try(bundle, submission, phase, kept, python, no_sandbox, reworked_worker)
+
+
+def _try(
+    bundle: Path,
+    submission: Path,
+    phase: str | None,
+    kept: Path | None,
+    python: Path | None,
+    no_sandbox: bool,
+    is_reworked: bool,
+) -> Trial:
     if faults := check_bundle(bundle).faults:
         raise MumuError("\n  ".join((f"Codabench would not accept {bundle}:", *faults)))
     with open_zip(bundle) as archive, tempfile.TemporaryDirectory(prefix="mumu-try-") as scratch_name:
@@ -78,15 +103,17 @@ def try_bundle(
         tasks = [task for task in manifest.tasks if task.index in chosen.tasks]
         shown = scratch / "shown"
         for task in tasks:
-            worker = _Worker(archive, task, scratch / f"task-{task.index}", container, trial, no_sandbox)
+            worker = _Worker(
+                archive, task, scratch / f"task-{task.index}", container, trial, no_sandbox, is_reworked
+            )
             several = len(tasks) > 1
             output = shown / f"task-{task.index}" if several else shown
             scores = worker.run(submission, output)
             trial.scores |= {f"{task.name}: {key}" if several else key: scores[key] for key in scores}
             if trial.failure is None:
                 _check_scores(scores, manifest, trial)
-        if out is not None:
-            _keep(trial, shown, out)
+        if kept is not None:
+            _keep(trial, shown, kept)
     return trial
 
 
@@ -108,6 +135,12 @@ class _Worker:
     container: Container
     trial: Trial
     upload_is_trusted: bool
+    is_reworked: bool
+    """The worker since May 2026 mounts the upload in both jobs, and copies it over the ingestion's output."""
+
+    @property
+    def upload(self) -> Path:
+        return self.root / ("ingested_program" if self.is_reworked else "upload")
 
     def run(self, submission: Path, output: Path) -> dict[str, Any]:
         if self.task.key is not None or self.task.ingestion_only_during_scoring:
@@ -117,12 +150,14 @@ class _Worker:
         return self._score(predicted, output) if predicted else {}
 
     def _predict(self, submission: Path) -> Path | None:
-        upload, output = self.root / "upload", self.root / "input" / "res"
+        upload, output = self.upload, self.root / "input" / "res"
         _extract_upload(submission, upload)
         mounts = {"output": output}
         if self.task.input_data:
             mounts["input_data"] = self._unpack(self.task.input_data, self.root / "input_data")
-        if not any((upload / name).exists() for name in METADATA_NAMES):
+        if self.is_reworked:
+            output.mkdir(parents=True)
+        elif not any((upload / name).exists() for name in METADATA_NAMES):
             shutil.copytree(upload, output)
         elif command := _command_of(upload):
             output.mkdir(parents=True)
@@ -156,9 +191,12 @@ class _Worker:
 
     def _score(self, predicted: Path, output: Path) -> dict[str, Any]:
         program = self._unpack(self.task.scoring_program or "", self.root / "program")
+        mounts = {"program": program, "input": predicted.parent, "output": output}
+        if self.is_reworked:
+            shutil.copytree(self.upload, predicted, dirs_exist_ok=True)
+            mounts["ingested_program"] = self.upload
         if self.task.reference_data:
             self._unpack(self.task.reference_data, predicted.parent / "ref")
-        mounts = {"program": program, "input": predicted.parent, "output": output}
         job = self._run("Scoring", _command_of(program) or "", mounts)
         if job.exit_status:
             # Python exits with 1 when it crashes, too, and that is no fault of the upload's.
@@ -252,9 +290,10 @@ def _check_scores(scores: dict[str, Any], manifest: Manifest, trial: Trial) -> N
         )
 
 
-def _keep(trial: Trial, shown: Path, out: Path) -> None:
-    with atomic_folder(out, replaces_marker=TRIAL_FILE) as folder:
-        shutil.copytree(shown, folder, dirs_exist_ok=True, symlinks=True)
-        logs = [{"job": job.name, "exit_status": job.exit_status, "log": job.log} for job in trial.jobs]
-        summary = {"format_version": 1, "phase": trial.phase, "failure": trial.failure, "jobs": logs}
-        write_json(folder / TRIAL_FILE, summary)
+def _keep(trial: Trial, shown: Path, folder: Path) -> None:
+    shutil.copytree(shown, folder, dirs_exist_ok=True, symlinks=True)
+    logs = [{"job": job.name, "exit_status": job.exit_status, "log": job.log} for job in trial.jobs]
+    write_json(
+        folder / TRIAL_FILE,
+        {"format_version": 1, "phase": trial.phase, "failure": trial.failure, "jobs": logs},
+    )

@@ -127,9 +127,16 @@ class Platform:
             query = httpx.QueryParams(page.next.partition("?")[2]).set("phase", phase)
         raise MumuError("Codabench's pages of submissions run in a circle, so the list may be incomplete.")
 
-    def download(self, upload: Upload, path: Path) -> None:
+    def _link(self, upload: Upload) -> str:
         answer = self._ask("GET", f"/api/submissions/{upload.id}/get_details/")
-        link = convert(answer, _Details, f"The details of submission {upload.id}").data_file
+        return convert(answer, _Details, f"The details of submission {upload.id}").data_file
+
+    def stored_name(self, upload: Upload) -> str:
+        """Where Codabench keeps the ZIP. A rerun adds a row that has the same one."""
+        return self._link(upload).partition("?")[0]
+
+    def download(self, upload: Upload, path: Path) -> None:
+        link = self._link(upload)
 
         def attempt() -> None:
             with self._storage.stream("GET", self.address.join(link)) as response:

@@ -102,11 +102,22 @@ def try_upload(
     no_sandbox: Annotated[
         bool, typer.Option("--no-sandbox", help="Run without bubblewrap, even the upload's own code.")
     ] = False,
+    reworked_worker: Annotated[
+        bool, typer.Option("--reworked-worker", help="Lay the jobs out as the worker does since May 2026.")
+    ] = False,
 ) -> None:
     """Run a phase on an upload as Codabench's worker would. Exits 1 if the upload is rejected."""
     from mumu.bundle import try_bundle
 
-    trial = try_bundle(bundle, submission, phase=phase, out=out, python=python, no_sandbox=no_sandbox)
+    trial = try_bundle(
+        bundle,
+        submission,
+        phase=phase,
+        out=out,
+        python=python,
+        no_sandbox=no_sandbox,
+        reworked_worker=reworked_worker,
+    )
     isolation = "bubblewrap, with read-only files and no network" if trial.sandboxed else "none"
     say(f"Phase: {trial.phase}. Isolation: {isolation}.")
     for job in trial.jobs:

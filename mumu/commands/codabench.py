@@ -72,6 +72,8 @@ def pull(
         f"Phase {phase}: {len(pulled.uploads)} submission(s) from {len(owners)} account(s). "
         f"Downloaded {len(pulled.downloaded)} into {out}."
     )
+    if pulled.reruns:
+        say(f"{len(pulled.reruns)} more row(s) only reran one of these, and do not count again.")
     if pulled.failed:
         lines = [f"{number}: {reason}" for number, reason in pulled.failed.items()]
         raise MumuError("\n  ".join(("Do not rank yet. These submissions are missing:", *lines)))

@@ -48,8 +48,6 @@ log = logging.getLogger(__name__)
 PAGE_FILE = "report.html"
 AGREEMENT_FILE = "agreement.jsonl"
 RERUN_FOLDER = "rerun"
-# Above the limit, so that a package that passes it is still measured, and fails with a figure.
-_CAP_OVER_LIMIT = 1.5
 _SCRATCH_PREFIX = ".scratch-"
 
 
@@ -257,7 +255,7 @@ class _Reproduction:
 
     def _plan(self, interpreter: Interpreter) -> Plan:
         options = self.options
-        cap = options.memory_cap_gb or _CAP_OVER_LIMIT * self.rules.limits.peak_memory_gb
+        cap = options.memory_cap_gb or defaults.CAP_OVER_LIMIT * self.rules.limits.peak_memory_gb
         labels = self.image_folder.resolve().parent / ANNOTATIONS_FILE
         return Plan(
             images=self.images,

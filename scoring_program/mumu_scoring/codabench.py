@@ -1,4 +1,4 @@
-"""The scoring program's entry point: `score.py INPUT OUTPUT`, with INPUT/res and INPUT/ref."""
+"""The scoring program's entry point: `score.py INPUT OUTPUT`, with the upload and INPUT/ref."""
 
 import argparse
 import logging
@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from mumu_scoring.common.codabench_worker import upload_folder
 from mumu_scoring.common.errors import NOT_TO_BLAME, MumuError, OrganizerError, SubmissionError
 from mumu_scoring.job import check_gives_final, organizer_faults, run_scoring
 from mumu_scoring.reference.stored import load_reference
@@ -40,7 +41,7 @@ def main() -> int:
 
 
 def _score(folder: Path, output: Path, time_limit_s: float) -> None:
-    upload, reference_folder = folder / "res", folder / "ref"
+    upload, reference_folder = upload_folder(folder), folder / "ref"
     with organizer_faults(output):
         clear_results(output)
         if not upload.is_dir():
@@ -50,7 +51,7 @@ def _score(folder: Path, output: Path, time_limit_s: float) -> None:
 
             reference = load_reference(reference_folder)
             check_gives_final(reference)
-            score_reproduction_phase(upload, reference, output)
+            score_reproduction_phase(folder / "res", reference, output, upload, time_limit_s)
             return
     result = run_scoring(upload, reference_folder, output, time_limit_s=time_limit_s, needs_final=True)
     sys.stdout.write(summary(result) + "\n")

@@ -6,8 +6,9 @@ import zipfile
 import yaml
 
 from mumu.bundle import load_settings
-from mumu.bundle.archive import files_in, read_content, write_zip
+from mumu.bundle.archive import read_content
 from mumu.bundle.leaks import words_of
+from mumu_scoring.common.archives import files_in, write_zip
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.rules import rules_with
 

@@ -81,6 +81,7 @@ class Api(Storage):
         self.storage = storage
         self.rows = [row(number) for number in (3, 2, 1)]
         self.page_size = None
+        self.reruns = {}
 
     def answer(self, address, headers, body):
         if address.path == "/api/api-token-auth/":
@@ -91,7 +92,8 @@ class Api(Storage):
         if address.path == "/api/competitions/5/":
             return 200, {"id": 5, "phases": [{"id": 7, "name": "Private test", "status": "Current"}]}, {}
         if found := re.fullmatch(r"/api/submissions/(\d+)/get_details/", address.path):
-            return 200, {"logs": [], "data_file": f"{self.storage.url}/{found[1]}.zip?Signature=secret"}, {}
+            link = f"{self.storage.url}/{self.reruns.get(int(found[1]), found[1])}.zip?Signature=secret"
+            return 200, {"logs": [], "data_file": link}, {}
         if address.path == "/api/submissions/":
             return self._list(dict(parse_qsl(address.query)))
         return 404, {"detail": "Not found."}, {}

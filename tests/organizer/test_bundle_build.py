@@ -4,16 +4,21 @@ import json
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from mumu.bundle import check_bundle, load_settings, write_downloads
 from mumu.bundle.settings import platform_date
+from mumu_data import make_demo
+from mumu_data.challenge import write_challenge_info
 from mumu_scoring import load_reference, validate_submission
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import rules_with
-from tests.organizer.helpers import QUICK, read_zip, settings_from
+from mumu_scoring.split import write_split_files
+from tests.organizer.helpers import QUICK, read_zip, run, settings_from
 
 KEY = "0b9e6f0c-5a54-4c57-9d0b-0f6a1d2c3e4f"
 DATED = {
@@ -226,6 +231,7 @@ def test_dates_become_utc(tmp_path, written, utc):
         ("phases: {private_test: {max_submissions: 0}}", "max_submissions"),
         ("phases: {private_test: {sealed: true}}", "enabled: false"),
         ("phases: {public_test: {images_url: data.zip}}", "no http"),
+        (f"phases: {{private_test: {{sealed: true, images_uuid: {KEY}}}}}", "from the first day"),
         ("phases: {reproduction: null}", "phases.reproduction"),
         ("- title", "keys and values"),
     ],
@@ -234,3 +240,48 @@ def test_bad_settings_are_named(tmp_path, text, message):
     (tmp_path / "settings.yaml").write_text(text)
     with pytest.raises(MumuError, match=message):
         load_settings(tmp_path / "settings.yaml")
+
+
+def test_each_phases_scorer_stops_itself_before_that_phases_limit(build, tmp_path):
+    settings = settings_from(tmp_path, phases={"public_test": {"execution_time_limit": 1000}})
+    files = read_zip(build(tmp_path / "b.zip", settings=settings))
+    programs = [task["scoring_program"] for task in competition_of(tmp_path / "b.zip")["tasks"]]
+    commands = [yaml.safe_load(files[f"{program}metadata.yaml"])["command"] for program in programs]
+    assert [int(command.split()[-1]) for command in commands] == [3240, 900, 3240, 6480]
+
+
+def test_a_bundle_or_a_download_replaces_only_its_like_and_stays_out_of_git(
+    build, small_challenge, uploads, tmp_path
+):
+    run("git", "init", "-q", tmp_path)
+    mine = Path(shutil.copy(uploads["validation"], tmp_path / "private_test.zip"))
+    with pytest.raises(MumuError, match="did not write as its bundle"):
+        build(mine)
+    with pytest.raises(MumuError, match="did not write as its download"):
+        write_downloads(tmp_path, challenge=small_challenge.folder)
+    assert {path.name for path in tmp_path.iterdir()} == {".git", mine.name}
+    assert mine.read_bytes() == uploads["validation"].read_bytes()
+    mine.unlink()
+    (tmp_path / ".bundle.zip.0123abcd.partial").touch()
+    for _ in range(2):
+        build(tmp_path / "bundle.zip")
+        write_downloads(tmp_path, challenge=small_challenge.folder)
+    assert run("git", "ls-files", "-o", "--exclude-standard", cwd=tmp_path).stdout.split() == [
+        "train.zip",
+        "validation.zip",
+    ]
+
+
+def test_the_audit_set_is_in_no_bundle_and_its_captions_are_secrets(build, small_challenge, tmp_path):
+    challenge = shutil.copytree(small_challenge.folder, tmp_path / "challenge")
+    audit = make_demo(tmp_path / "other", seed=1, train_images=1, eval_images=2).split("private_test")
+    records = [replace(record, captions=["Nobody has seen these words."]) for record in audit.records()]
+    write_split_files(shutil.copytree(audit.folder, challenge / "audit"), audit.categories, records)
+    write_challenge_info(
+        challenge, generated=True, description="", images=small_challenge.info.images | {"audit": 2}
+    )
+    files = read_zip(build(tmp_path / "b.zip", challenge=challenge))
+    assert not [name for name in files for r in records if r.image_id.encode() in name.encode() + files[name]]
+    (challenge / "DATA_CARD.md").write_text("Nobody has seen these words")
+    with pytest.raises(MumuError, match="the test caption"):
+        build(tmp_path / "b.zip", challenge=challenge)

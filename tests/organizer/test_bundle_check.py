@@ -4,7 +4,8 @@ import json
 import pytest
 
 from mumu.bundle import check_bundle
-from mumu.bundle.archive import write_zip, zip_bytes
+from mumu.bundle.archive import zip_bytes
+from mumu_scoring.common.archives import write_zip
 from tests.organizer.helpers import changed_zip, read_zip
 
 REMOVED = object()

@@ -11,6 +11,8 @@ from mumu_scoring import load_reference, score_submission
 from mumu_scoring.common.errors import MumuError, SubmissionError
 from tests.organizer.helpers import changed_zip, read_zip, run, settings_from
 
+pytestmark = pytest.mark.slow
+
 
 class _WritesWhenUnpickled:
     def __init__(self, mark):
@@ -32,8 +34,14 @@ def test_a_good_upload_gets_the_score_that_the_library_gives(bundle, unpacked, u
     assert ("circle" in shown or "square" in shown) == (phase == "validation")
 
 
-def test_the_reproduction_phase_reruns_the_upload(bundle, uploads):
-    trial = try_bundle(bundle, uploads["private_test"], phase="Reproduction", no_sandbox=not sandbox_works())
+@pytest.mark.parametrize("is_reworked", [False, True])
+def test_the_reproduction_phase_reruns_the_upload_whatever_record_it_brings(
+    bundle, uploads, is_reworked, tmp_path
+):
+    brought = {"mumu_rerun/rerun.json": b"{}", "mumu_rerun-0/answers.jsonl": b""}
+    upload = changed_zip(uploads["private_test"], tmp_path / "upload.zip", brought)
+    options = {"no_sandbox": not sandbox_works(), "reworked_worker": is_reworked}
+    trial = try_bundle(bundle, upload, phase="Reproduction", **options)
     assert [(job.name, job.exit_status) for job in trial.jobs] == [("Ingestion", 0), ("Scoring", 0)], (
         trial.jobs
     )
@@ -115,11 +123,16 @@ def test_an_uploads_code_needs_a_sandbox_or_consent(bundle, uploads, monkeypatch
         try_bundle(bundle, uploads["private_test"], phase="reproduction")
 
 
-def test_a_sealed_phase_validates_and_has_no_labels(build, uploads, tmp_path):
+def test_a_sealed_phase_validates_and_has_no_labels_or_images(build, small_challenge, uploads, tmp_path):
     phases = {"private_test": {"sealed": True}, "reproduction": {"enabled": False}}
     sealed = build(tmp_path / "sealed.zip", settings=settings_from(tmp_path, phases=phases))
     assert not [name for name, data in read_zip(sealed).items() if b"purple triangle" in data]
-    assert try_bundle(sealed, uploads["private_test"], phase="private-test").scores == {"final": 0}
+    offered = {name for name in read_zip(sealed) if name.startswith("public_data/private_test/")}
+    assert {name.rpartition("/")[2] for name in offered} == {"README.txt", "image_ids.txt"}
+    images = {path.read_bytes() for path in small_challenge.folder.glob("private_test/images/*")}
+    assert images and images.isdisjoint(read_zip(sealed).values())
+    trial = try_bundle(sealed, uploads["private_test"], phase="private-test", reworked_worker=True)
+    assert trial.scores == {"final": 0}
     assert try_bundle(sealed, uploads["public_test"], phase="private-test").exit_status == 1
 
 
@@ -129,5 +142,12 @@ def test_wrong_calls_are_explained(bundle, uploads, tmp_path):
     (tmp_path / "predictions.json").write_text("{}")
     with pytest.raises(SubmissionError, match="only ZIP files"):
         try_bundle(bundle, tmp_path / "predictions.json")
-    with pytest.raises(MumuError, match="not empty"):
+    with pytest.raises(MumuError, match="holds predictions"):
         try_bundle(bundle, uploads["validation"], out=tmp_path)
+
+
+def test_the_scorer_reads_the_mounted_upload_when_res_is_not_filled(unpacked, uploads, tmp_path):
+    shutil.copytree(unpacked / "reference_data/public_test", tmp_path / "input/ref")
+    shutil.unpack_archive(uploads["public_test"], tmp_path / "ingested_program")
+    run(sys.executable, "-B", unpacked / "scoring_program/score.py", tmp_path / "input", tmp_path / "output")
+    assert "final" in json.loads((tmp_path / "output/scores.json").read_text())

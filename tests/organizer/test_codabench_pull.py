@@ -170,3 +170,20 @@ def test_the_address_must_protect_the_token():
     for url in ("http://bench.invalid", "bench.invalid", "https://me:secret@bench.invalid"):
         with pytest.raises(MumuError, match="https://"):
             platform_address(url)
+
+
+def test_an_upload_that_was_rerun_counts_once_at_its_own_time(api, pull, tmp_path):
+    later = {"owner": "user1", "created_when": "2027-04-01T12:00:00Z"}
+    api.rows, api.reruns = [row(3, **later), row(2, **later), row(1, status="Failed")], {3: 1}
+    pulled = pull()
+    assert (pulled.downloaded, pulled.reruns) == ([1, 2], {3: 1})
+    record = json.loads((tmp_path / "1.json").read_bytes())
+    assert (record["status"], record["created_when"][:10]) == ("Finished", "2027-03-01")
+
+
+@pytest.mark.parametrize("name", ["1.json", "1.zip"])
+def test_a_users_file_is_neither_replaced_nor_taken_for_an_upload(pull, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(MumuError, match=name):
+        pull()
+    assert names(tmp_path) == [name]

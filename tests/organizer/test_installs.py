@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,9 @@ def test_the_workers_script_makes_an_environment_that_scores(wheel, bundle, uplo
 
     python = prefix / "venv" / "bin" / "python"
     assert "No module named" in run(python, "-c", "import mumu_scoring", cwd=tmp_path, status=1).stderr
+    installed = run(python, "-m", "pip", "freeze").stdout.lower().replace("_", "-").split()
+    pinned = (REPOSITORY / "constraints.txt").read_text().replace("ruamel-yaml", "ruamel.yaml").split()
+    assert installed and set(installed) <= set(pinned)
     monkeypatch.setenv("MUMU_CACHE", str(prefix / "cache"))
     monkeypatch.setenv("HF_HOME", str(prefix / "huggingface"))
     trial = try_bundle(bundle, uploads["public_test"], phase="public_test", python=python)
@@ -120,3 +124,15 @@ def test_the_dockerfile_points_at_the_folders_that_the_script_fills():
     assert len(filled) == 2
     for variable, folder in [*filled, ("PATH", "/venv/bin")]:
         assert f"{variable}={prefix}{folder}" in dockerfile
+
+
+def test_dockers_build_context_holds_what_the_wheel_needs_and_nothing_else():
+    lines = (REPOSITORY / "worker/Dockerfile.dockerignore").read_text().splitlines()
+    allowed = tuple(line[1:] for line in lines if line.startswith("!"))
+    wheel = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"][
+        "wheel"
+    ]
+    assert lines[1] == "*"
+    assert [
+        path for path in (*wheel["packages"], *wheel["force-include"]) if not path.startswith(allowed)
+    ] == []

@@ -8,7 +8,12 @@ import sys
 
 import pytest
 
+from mumu_ingestion import files, program
+from mumu_ingestion.journal import Journal
 from mumu_scoring import OrganizerError, SubmissionError, load_reference
+from mumu_scoring.common import files as common_files
+from mumu_scoring.common import images as common_images
+from mumu_scoring.common.journal import read_journal
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.reproduction import read_verdict
 from mumu_scoring.reproduction.phase import score_reproduction_phase
@@ -116,3 +121,34 @@ def test_a_sample_outside_the_reference_is_the_organizers_fault(ingested):
     change_json(ingested / "ref/reproduction.json", lambda settings: settings.update(image_ids=["other"]))
     with pytest.raises(OrganizerError, match="Build the bundle again"):
         score(ingested)
+
+
+def test_a_second_record_that_cannot_be_told_from_the_ingestions_is_refused(ingested):
+    shutil.copytree(ingested / "res/mumu_rerun", ingested / "res/mumu_rerun-1")
+    with pytest.raises(SubmissionError, match="named mumu_rerun"):
+        score(ingested)
+
+
+def test_the_ingestion_program_finds_the_images_that_the_rest_of_mumu_finds(tmp_path):
+    assert (files.IMAGE_SUFFIXES, files.LITTER) == (common_images.IMAGE_SUFFIXES, common_files._LITTER)
+    for name in (
+        "a.JPG",
+        "in/b.heic",
+        "Thumbs.db",
+        "SHA256SUMS",
+        "__MACOSX/c.jpg",
+        "._a.jpg",
+        ".x/d.png",
+        "@eaDir/e.jpg",
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert program._find_images(tmp_path) == common_images.find_images(tmp_path)
+    assert sorted(program._find_images(tmp_path)) == ["a", "b"]
+
+
+def test_the_ingestions_journal_resumes_as_the_shared_one_does(honest, tmp_path):
+    folder = shutil.copytree(honest / "out/rerun", tmp_path / "rerun")
+    (folder / "answers.jsonl").write_bytes((folder / "answers.jsonl").read_bytes()[:-20])
+    whole = [row["image_id"] for row in read_journal(folder / "answers.jsonl", dict)]
+    assert list(Journal(folder, {}, None, 0).outcomes) == whole and len(whole) == 9

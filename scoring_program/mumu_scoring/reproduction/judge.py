@@ -25,8 +25,8 @@ from mumu_scoring.reproduction.verdict import (
     review,
 )
 from mumu_scoring.rules import Rules
-from mumu_scoring.scoring import score_predictions
-from mumu_scoring.submission.columns import Submission
+from mumu_scoring.scoring import score_validated
+from mumu_scoring.submission.columns import Submission, collect
 
 _DIFFERENCES_KEPT = 12
 
@@ -62,6 +62,7 @@ def judge(
     skip: Collection[str] = (),
     scored_ids: Sequence[str] | None = None,
     notes: Sequence[str] = (),
+    deadline: float | None = None,
 ) -> Judgement:
     """Scores are compared on `scored_ids`, which default to the answered images that the reference has."""
     submitted, box_iou = Predictions(submission), rules.reproduction.box_iou
@@ -73,7 +74,7 @@ def judge(
         scored_ids = [one for one in reference.image_ids if one in rerun.answers] if reference else []
     scores = {}
     if reference is not None and scored_ids and by_image:
-        before, after = _score_both(submitted, rerun.answers, scored_ids, reference, skip)
+        before, after = _score_both(submitted, rerun.answers, scored_ids, reference, skip, deadline)
         scores = score_changes(before, after, rules.reproduction)
     self_similarity = None if provenance.is_deterministic else provenance.self_similarity
     is_sample = len(by_image) < len(submitted)
@@ -167,9 +168,10 @@ def _score_both(
     image_ids: Sequence[str],
     reference: Reference,
     skip: Collection[str],
+    deadline: float | None,
 ) -> tuple[dict[str, float], dict[str, float]]:
     def score(predictions: Iterable[Prediction]) -> dict[str, float]:
-        result = score_predictions(predictions, reference, skip=skip)
+        result = score_validated(collect(predictions), reference, skip=skip, deadline=deadline)
         return result.rounded if reference.hidden else result.scores
 
     before = score(submitted[one] for one in image_ids)

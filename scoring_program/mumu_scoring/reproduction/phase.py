@@ -5,6 +5,8 @@ are scored: a score on images of the upload's choice would tell their labels.
 """
 
 import logging
+import math
+import time
 from pathlib import Path
 
 import msgspec
@@ -19,7 +21,8 @@ from mumu_scoring.reproduction.judge import Judgement, judge, without_rerun
 from mumu_scoring.reproduction.page import render_verdict
 from mumu_scoring.reproduction.reading import DamagedRerun, Rerun, read_rerun
 from mumu_scoring.reproduction.verdict import Verdict, review, write_verdict
-from mumu_scoring.scoring import Result, score_predictions
+from mumu_scoring.scoring import Result, score_validated
+from mumu_scoring.submission.columns import collect
 from mumu_scoring.submission.validation import validate_submission
 
 log = logging.getLogger(__name__)
@@ -36,24 +39,28 @@ class _Settings(msgspec.Struct):
     image_ids: list[str] | None = None
 
 
-def score_reproduction_phase(res: Path, reference: Reference, output: Path) -> None:
+def score_reproduction_phase(
+    res: Path, reference: Reference, output: Path, upload: Path | None = None, time_limit_s: float = math.inf
+) -> None:
     """Write scores.json with every score of the rerun and `reproduced`, or raise."""
-    image_ids = _phase_images(reference)
-    validation = validate_submission(res, image_ids=reference.image_ids, rules=reference.rules)
+    image_ids, upload, deadline = _phase_images(reference), upload or res, time.monotonic() + time_limit_s
+    validation = validate_submission(upload, image_ids=reference.image_ids, rules=reference.rules)
     if not validation.ok:
         write_failure(output, validation.faults, validation.warnings)
     submission = validation.accepted()
     assert submission.model_info is not None
     try:
-        rerun = read_rerun(res / RERUN_FOLDER, reference.rules, image_ids)
+        rerun = read_rerun(_record_folder(res, upload), reference.rules, image_ids)
     except DamagedRerun as error:
         message = f"{error} The ingestion program's log says how the rerun ended."
         raise _refusal(without_rerun(review("record_damaged", message)), output) from error
-    judgement = judge(rerun, submission, reference.rules, reference, scored_ids=image_ids)
+    judgement = judge(rerun, submission, reference.rules, reference, scored_ids=image_ids, deadline=deadline)
     # A failed upload is free, so only what owes nothing to the labels may fail it.
     if not len(rerun.answers):
         raise _refusal(judgement, output)
-    result = _score_rerun(rerun, image_ids, reference, _best_known(judgement.verdict, submission.model_info))
+    result = _score_rerun(
+        rerun, image_ids, reference, _best_known(judgement.verdict, submission.model_info), deadline
+    )
     scores = result.rounded | {"reproduced": _REPRODUCED[judgement.verdict.verdict]}
     _write_judgement(judgement, output, scores)
     details = {
@@ -66,6 +73,15 @@ def score_reproduction_phase(res: Path, reference: Reference, output: Path) -> N
     write_json(output / SCORES_FILE, scores)
     reasons = (f"\n- {reason.code}: {reason.message}" for reason in judgement.verdict.reasons)
     log.info("Advisory verdict: %s%s", judgement.verdict.verdict, "".join(reasons))
+
+
+def _record_folder(res: Path, upload: Path) -> Path:
+    """The ingestion's own record. If the upload brings one too, the ingestion's has a name that it cannot."""
+    found = list(res.glob(f"{RERUN_FOLDER}*"))
+    own = [each for each in found if not (upload / each.name).exists()] or found
+    if len(own) > 1:
+        raise DamagedRerun(f"The upload holds an entry named {RERUN_FOLDER}, as the record is. Remove it.")
+    return own[0] if own else res / RERUN_FOLDER
 
 
 def _phase_images(reference: Reference) -> list[str]:
@@ -83,15 +99,21 @@ def _phase_images(reference: Reference) -> list[str]:
 
 def _best_known(verdict: Verdict, declared: ModelInfo) -> ModelInfo:
     figures = msgspec.structs.asdict(declared)
-    return ModelInfo(**{name: getattr(verdict.measured, name) or value for name, value in figures.items()})
+    known = {name: getattr(verdict.measured, name) or value for name, value in figures.items()}
+    # Where only an estimate is known, a lower declared figure gains nothing. Codabench stores ten digits.
+    return ModelInfo(
+        **{name: min(max(known[name], getattr(verdict.estimated, name) or 0), 1e9) for name in known}
+    )
 
 
-def _score_rerun(rerun: Rerun, image_ids: list[str], reference: Reference, figures: ModelInfo) -> Result:
+def _score_rerun(
+    rerun: Rerun, image_ids: list[str], reference: Reference, figures: ModelInfo, deadline: float
+) -> Result:
     predictions = (
         rerun.answers[one] if one in rerun.answers else Prediction(one, Tags([], [], []), [], _NO_CAPTION)
         for one in image_ids
     )
-    result = score_predictions(predictions, reference, model_info=figures)
+    result = score_validated(collect(predictions, figures), reference, deadline=deadline)
     if "final" not in result.scores:
         raise OrganizerError("The phase's images give no final score. Build the bundle with a larger sample.")
     return result
