@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import shutil
+import textwrap
 
 import pytest
 from PIL import Image, PngImagePlugin
@@ -144,4 +145,8 @@ def test_real_category_names_raise_no_false_alarm(build, challenge, shared_data,
 
 def test_the_stock_words_cover_the_pages_and_the_kit():
     missing = shipped_words() - set(STOCK_WORDS_FILE.read_text().split())
-    assert not missing, f"Add to {STOCK_WORDS_FILE.name}: {' '.join(sorted(missing))}"
+    assert not missing, "Run `python -m tests.organizer.test_bundle_leaks` to write the list anew."
+
+
+if __name__ == "__main__":
+    STOCK_WORDS_FILE.write_text(textwrap.fill(" ".join(sorted(shipped_words())), 110) + "\n")
