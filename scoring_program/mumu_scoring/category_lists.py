@@ -1,6 +1,7 @@
 """Lists of category names, as people type them and as other tools write them."""
 
 import csv
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,16 @@ from typing import Any
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert, parse_yaml, read_json, read_text
 from mumu_scoring.split import Category
+from mumu_scoring.text_rules import single_line
+
+_log = logging.getLogger(__name__)
 
 _LIST_KEYS = ("names", "categories", "classes", "labels", "id2label")
 _NAME_HEADING = re.compile(r"((category|class|label|display)[ _]?)?names?|category|class|label", re.I)
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:：,;、)]\s*|\.(?!\d)\s*|\s+-\s+|\s+)(\S.*)")
 _SEPARATOR = r"[,，、;；\t]|\s\.(?=\s|$)"
 _NAME = re.compile(rf"""\s*(?:"([^"]*)"|'([^']*)'|“([^”]*)”|(.*?))\s*(?:{_SEPARATOR}|$)""")
+_TITLE_ROWS = 5
 _ONE_A_LINE = "Write one name a line."
 
 
@@ -37,6 +42,8 @@ def read_numbered_categories(path: Path) -> dict[int, Category]:
             categories = _from_text(text, path)
     if not categories:
         raise MumuError(f"{path} names no category. {_ONE_A_LINE}")
+    if all(category.name.lower() == "id" or category.name.isdecimal() for category in categories.values()):
+        _log.warning("The categories of %s are numbers. A model finds objects by their names.", path)
     return categories
 
 
@@ -52,20 +59,22 @@ def _from_values(values: Any, path: Path) -> dict[int, Category]:
     return {
         number: _category(entry, f"{path}, entry {number}")
         for number, entry in numbered.items()
-        if not isinstance(entry, str) or entry.strip()
+        if not isinstance(entry, str) or single_line(entry)
     }
 
 
 def _category(entry: Any, source: str) -> Category:
     if isinstance(entry, str):
-        return Category(" ".join(entry.split()))
+        return Category(single_line(entry))
     if isinstance(entry, dict) and "id" in entry:  # COCO's and LVIS's entries have fields of their own.
         entry = {key: entry[key] for key in ("name", "synonyms") if key in entry}
     return convert(entry, Category, source)
 
 
 def _from_text(text: str, path: Path) -> dict[int, Category]:
-    lines = [re.sub(r"(^\s*|\s)#(\s.*)?$|^\s*(#|//).*|^\s*[-*•]\s+", "", line) for line in text.split("\n")]
+    lines = [
+        re.sub(r"(^\s*|\s)#(\s.*)?$|^\s*(#|//|```).*|^\s*[-*•]\s+", "", line) for line in text.split("\n")
+    ]
     lines = [line for line in lines if any(_names(line))]
     if not lines or (names := _name_column(lines, path)) is not None:
         return _from_values(names if lines else [], path)
@@ -93,15 +102,17 @@ def _names(line: str) -> list[str]:
 
 
 def _name_column(lines: list[str], path: Path) -> Any:
-    """The names of a table whose first row has a heading such as `name`, by `id` if it has one."""
-    rows = list(csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True))
-    headings = [cell.strip().lower() for cell in rows[0]]
-    named = [index for index, heading in enumerate(headings) if _NAME_HEADING.fullmatch(heading)]
-    # In a text file, "label" may well be the first category.
-    if not named or not (path.suffix.lower() in (".csv", ".tsv") or "id" in headings or "name" in headings):
-        return None
-    rows = [row for row in rows[1:] if len(row) > named[-1]]
-    numbers = [row[0].strip() for row in rows]
-    names = [row[named[-1]] for row in rows]
-    has_numbers = named[-1] > 0 and len(set(filter(str.isdecimal, numbers))) == len(rows)
-    return dict(zip(numbers, names, strict=True)) if has_numbers else names
+    """The names of a table with a heading such as `name`, by the numbers of its first column if it has any."""
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    delimiter = max(",;\t", key=lines[-1].count)
+    rows = list(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True))
+    for position, header in enumerate(rows[: _TITLE_ROWS if is_table else 1]):
+        headings = [cell.strip().lower() for cell in header]
+        named = [at for at, heading in enumerate(headings) if _NAME_HEADING.fullmatch(heading)]
+        # In a text file, "label" may well be the first category, and under a title it may be any.
+        if named and ("id" in headings or "name" in headings or (is_table and not position)):
+            body = [row for row in rows[position + 1 :] if len(row) > named[-1] and row != header]
+            numbers, names = [row[0].strip() for row in body], [row[named[-1]] for row in body]
+            has_numbers = named[-1] > 0 and len(set(filter(str.isdecimal, numbers))) == len(body)
+            return dict(zip(numbers, names, strict=True)) if has_numbers else names
+    return None

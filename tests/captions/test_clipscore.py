@@ -291,6 +291,15 @@ def test_a_model_that_cannot_be_had_is_an_error_and_never_random_weights(tiny, c
         load_model(rules_for(**clip).clip)
 
 
+def test_open_clip_weights_that_are_missing_or_under_another_name_are_an_error(tiny):
+    rules = tiny(0, "edited.pt").clip
+    weights = torch.load(rules.pretrained)
+    for edited in (dict(list(weights.items())[:-1]), {f"wrapper.{key}": weights[key] for key in weights}):
+        torch.save(edited, rules.pretrained)
+        with pytest.raises(OrganizerError, match="cannot be loaded"):
+            load_model(rules)
+
+
 def test_a_missing_or_broken_image_is_named(java, tiny, paths, tmp_path):
     broken = tmp_path / "broken.png"
     with pytest.raises(MumuError, match=r"1 of them are missing, such as .*broken\.png"):

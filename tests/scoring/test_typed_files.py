@@ -28,6 +28,7 @@ CHINA = datetime.timezone(datetime.timedelta(hours=8))
         ("{a: 1,b: 2}", {"a": 1, "b": 2}),
         ("{a: &a {x: 1, z: 1}, b: {<<: *a, x: 2}}", {"a": {"x": 1, "z": 1}, "b": {"x": 2, "z": 1}}),
         ("2026-03-01 08:00:00+08:00", datetime.datetime(2026, 3, 1, 8, tzinfo=CHINA)),
+        ("a:\n\xa0 b:\xa0c\xa0d", {"a": {"b": "c\xa0d"}}),
         ("", None),
     ],
 )
@@ -83,6 +84,7 @@ def test_a_legacy_code_page_names_excels_choice(tmp_path):
         ("a.txt", "'person',\n\"traffic light\",\n'no'"),
         ("a.txt", "['person', 'traffic light', 'no']"),
         ("a.csv", "id;name;note\n1;person;x\n2;traffic light;\n;;\n3;no;"),
+        ("a.csv", 'sep=,\nMy classes\nid,name\n1,person\n2,"traffic\nlight"\nid,name\n3,no'),
         ("a.csv", "1,person\n2,traffic light\n3,no"),
         ("a.csv", "Class\nperson\ntraffic light\nno"),
         ("data.yaml", "path: x\nnames:\n  0: person\n  1: traffic light\n  2: no\n"),

@@ -29,6 +29,7 @@ _FLICKR_LINE = (
     r'"?([^\t|,;#"]+\.(?:jpe?g|png))'
     r'(?:#\d+"?\s*[\s|,;]|"?\s*([\t|,;])\s*(?:"?\d+"?\s*(?:\2|\s{2}))?)(.*)'
 )
+_WORD = re.compile(r"(?<!\S)[^\W\d]")
 _URL = re.compile(r"https?://\S.*", re.IGNORECASE)
 _DELIMITER_AT_URL = re.compile(r'([,;])\s*"?https?://|^"?https?://[^\s,;]*([,;])', re.IGNORECASE)
 _log = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ class _Layout:
         headings = [cell.lower() for cell in rows[0]] if rows and _url_column(rows[0]) is None else []
         named = [at for at in others if headings and headings[at] in ("caption", "text", "alt text")]
         self._caption = max(
-            named or others, key=lambda at: sum(len("".join(c[at : at + 1]).split()) for c in rows)
+            named or others, key=lambda at: sum(len(_WORD.findall("".join(c[at : at + 1]))) for c in rows)
         )
         if len(others) > 1 and not named:
             _log.info(

@@ -11,7 +11,7 @@ from mumu_data.importers.image_folder import ImageFolder, is_image, path_parts
 from mumu_data.importers.lines import UNREADABLE_ROW
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import UNKNOWN_LICENCE, Entry, Report, Source
-from mumu_data.tables import Row, read_table
+from mumu_data.tables import Row, parse_number, read_table
 from mumu_data.tags import Tag, Verdicts
 from mumu_data.words import words
 from mumu_scoring.common.errors import MumuError, listed
@@ -26,8 +26,8 @@ _IMAGE = {
 }
 _CAPTION_HEADING = re.compile(r"(caption|text|description|sentence)s? ?\d*")
 _LIST_HEADING = re.compile(rf"(tag|label|class|classe|category|({'|'.join(NAMESPACES)})( tag)?)s? ?\d*")
-_MARKS = dict.fromkeys(("1", "1.0", "yes", "y", "true", "x", "是", "✓"), True)
-_MARKS |= dict.fromkeys(("0", "0.0", "no", "n", "false", "否"), False)
+_MARKS = dict.fromkeys(("1", "yes", "y", "true", "x", "是", "✓"), True)
+_MARKS |= dict.fromkeys(("0", "no", "n", "false", "否"), False)
 
 
 class _TagNames:
@@ -161,10 +161,12 @@ def read_label_table(
 
 def _marks(rows: list[Row], heading: str) -> list[bool | None]:
     """An empty cell means no in a column of ticks, and not checked in a column that says no itself."""
+    marks = []
     for row in rows:
-        if row.unused[heading].lower() not in ("", *_MARKS):
+        number = parse_number(cell := row.unused[heading].lower())
+        marks.append(_MARKS.get(cell if number is None else f"{number:g}"))
+        if cell and marks[-1] is None:
             raise MumuError(f'{row}: {heading} is "{row.unused[heading]}". Write 1 or 0, or yes or no.')
-    marks = [_MARKS.get(row.unused[heading].lower()) for row in rows]
     return marks if False in marks or True not in marks else [bool(mark) for mark in marks]
 
 

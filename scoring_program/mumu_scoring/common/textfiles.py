@@ -94,7 +94,8 @@ def parse_yaml(text: str, source: object, *, as_text: bool = False) -> Any:
     if not as_text:
         reader.Constructor = _Constructor
     try:
-        return reader.load(text)
+        # Text that is pasted from a web page has no-break spaces in its indents and after its keys.
+        return reader.load(re.sub(r"(?m)^[ \xa0]*([\w.]+:\xa0)?", lambda m: m[0].replace("\xa0", " "), text))
     except MaxDepthExceededError:
         raise MumuError(f"{source} is nested too deeply: more than {_DEEPEST_YAML} levels.") from None
     except MarkedYAMLError as error:
