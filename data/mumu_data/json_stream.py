@@ -94,9 +94,9 @@ class _Reader:
                 return value
 
     def error(self, problem: str) -> MumuError:
-        return MumuError(
-            f"{self._path} is not valid JSON at character {self._passed + self._at:,}: {problem}"
-        )
+        near = " ".join(self._buffer[max(self._at - 20, 0) : self._at + 20].split())
+        place = f"character {self._passed + self._at:,}, near {near!r}"
+        return MumuError(f"{self._path} is not valid JSON at {place}: {problem}")
 
     def _refill(self) -> bool:
         if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):

@@ -67,7 +67,7 @@ def decimal_mark(cells: Iterable[str]) -> str:
 
 def parse_number(text: str, mark: str = "") -> float | None:
     """Read a number with this decimal `mark`. Without one, 1,5 and 1.5 are read, and 1,000 is not."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
     if not mark and "," in text and _EITHER_WAY.fullmatch(text):
         return None
     if (mark or decimal_mark([text])) == ",":
@@ -192,7 +192,7 @@ def _rows(path: Path, header: list[str], body: Grid, wanted: dict[str, list[str]
     body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in body]
     marks = {name: decimal_mark(cells[at] for _, cells in body) for name, at in places.items()}
     unused = {
-        heading or f"column {at + 1}": at
+        f"{heading or 'column'} {at + 1}" if not heading or header.count(heading) > 1 else heading: at
         for at, heading in enumerate(header)
         if at not in places.values() and (heading or any(cells[at] for _, cells in body))
     }

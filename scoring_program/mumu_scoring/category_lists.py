@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mumu_scoring.common.errors import MumuError
+from msgspec.structs import replace
+
+from mumu_scoring.common.errors import MumuError, listed
 from mumu_scoring.common.textfiles import convert, parse_yaml, read_json, read_text
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import single_line
@@ -15,7 +17,10 @@ _log = logging.getLogger(__name__)
 
 _LIST_KEYS = ("names", "categories", "classes", "labels", "id2label")
 _NAME_HEADING = re.compile(r"((category|class|label|display)[ _]?)?names?|category|class|label", re.I)
-_NUMBERED = re.compile(r"(\d+)(?:\s*[:：,;、)]\s*|\.(?!\d)\s*|\s+-\s+|\s+)(\S.*)")
+_NOT_A_NAME = re.compile(r"^\s*(#|//|```).*|\s(#(?!\d)|//).*|^\s*[-*•]\s+|^\D*[:：]\s*$")
+_MARK = r"\s*[:：=,;、)\t]\s*|\.(?!\d)\s*|\s+-\s+"
+_NUMBER_FIRST = re.compile(rf"\(?(?P<number>\d+)(?:(?P<mark>{_MARK})|[-\s]\s*)(?P<names>\S.*)")
+_NUMBER_LAST = re.compile(rf"(?P<names>\D+?)(?:{_MARK}|\s+)(?P<number>\d+)")
 _SEPARATOR = r"[,，、;；\t]|\s\.(?=\s|$)"
 _NAME = re.compile(rf"""\s*(?:"([^"]*)"|'([^']*)'|“([^”]*)”|(.*?))\s*(?:{_SEPARATOR}|$)""")
 _TITLE_ROWS = 5
@@ -36,14 +41,17 @@ def read_numbered_categories(path: Path) -> dict[int, Category]:
         categories = _from_values(read_json(path), path)
     else:
         text = read_text(path).replace("\ufeff", "")
-        if suffix in (".yaml", ".yml") or re.search(r"^(\[|names\s*:)", text, re.M):
+        # A Python list, tuple or dictionary, once its name is gone, is YAML too.
+        text = re.sub(r"(?m)^[\w.]+\s*=\s*(?=[\[({])", "", text)
+        text = re.sub(r"""(?ms)^\((\s*['"].*)\)\s*\Z""", r"[\1]", text)
+        if suffix in (".yaml", ".yml") or re.search(r"^([\[{]|names\s*:)", text, re.M):
             categories = _from_values(parse_yaml(text, path, as_text=True), path)
         else:
             categories = _from_text(text, path)
     if not categories:
         raise MumuError(f"{path} names no category. {_ONE_A_LINE}")
-    if all(category.name.lower() == "id" or category.name.isdecimal() for category in categories.values()):
-        _log.warning("The categories of %s are numbers. A model finds objects by their names.", path)
+    if odd := [c.name for c in categories.values() if re.search(r"[{}<>|=:]|^[\d\W]+$", c.name)]:
+        _log.warning("These categories of %s do not look like names: %s. %s", path, listed(odd), _ONE_A_LINE)
     return categories
 
 
@@ -54,6 +62,10 @@ def _from_values(values: Any, path: Path) -> dict[int, Category]:
         numbered = dict(enumerate(values))
     elif isinstance(values, dict) and all(str(key).isdecimal() for key in values):
         numbered = {int(key): entry for key, entry in values.items()}
+    elif isinstance(values, dict) and len({v for v in map(str, values.values()) if v.isdecimal()}) == len(
+        values
+    ):
+        numbered = {int(number): name for name, number in values.items()}
     else:
         raise MumuError(f"{path} must hold a list of names, alone or under `names` or `categories`.")
     return {
@@ -68,33 +80,48 @@ def _category(entry: Any, source: str) -> Category:
         return Category(single_line(entry))
     if isinstance(entry, dict) and "id" in entry:  # COCO's and LVIS's entries have fields of their own.
         entry = {key: entry[key] for key in ("name", "synonyms") if key in entry}
-    return convert(entry, Category, source)
+    category = convert(entry, Category, source)
+    return replace(category, name=single_line(category.name))
 
 
 def _from_text(text: str, path: Path) -> dict[int, Category]:
-    lines = [
-        re.sub(r"(^\s*|\s)#(\s.*)?$|^\s*(#|//|```).*|^\s*[-*•]\s+", "", line) for line in text.split("\n")
-    ]
-    lines = [line for line in lines if any(_names(line))]
-    if not lines or (names := _name_column(lines, path)) is not None:
-        return _from_values(names if lines else [], path)
+    lines = [line for raw in text.split("\n") if any(_names(line := _NOT_A_NAME.sub("", raw)))]
+    if not lines or (column := _name_column(lines, path)) is not None:
+        return _from_values(column if lines else [], path)
     lines = [line.strip() for line in lines]
-    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
-    # One "35 mm camera" in a list is a name. A number with a mark after it never is.
-    if len(numbered) == len(lines) > 1 or any(re.match(r"\d+(\s*[:：)\t]|\.\s)", line) for line in lines):
-        if len({int(match[1]) for match in numbered}) < len(lines):
-            raise MumuError(f"{path}: give every line a number of its own, or number none.")
-        if len(lines) == 1 and len(parts := _names(lines[0])) > 1 and all(map(_NUMBERED.fullmatch, parts)):
-            return _from_text("\n".join(parts), path)
-        rows = {int(match[1]): _names(match[2]) for match in numbered}
-        return {number: Category(row[0], tuple(row[1:])) for number, row in rows.items() if row}
+    is_one_list = len(lines) == 1 and all(re.search(r"\d\D|\D\d", part) for part in _names(lines[0]))
+    if numbered := _numbered(
+        _names(lines[0]) if is_one_list else [line.rstrip(",;") for line in lines], path
+    ):
+        return numbered
     wrapped = all(re.search(rf"({_SEPARATOR})$", line) for line in lines[:-1])
     if not wrapped and (several := next((line for line in lines if len(_names(line)) > 1), None)):
         raise MumuError(
             f'{path}: "{several}" may be several categories, or one with a comma in its name. '
             f"{_ONE_A_LINE} Put quotes around a name that has a comma."
         )
-    return _from_values([name for line in lines for name in _names(line)], path)
+    names = [name for line in lines for name in _names(line)]
+    if wrapped:  # A list may end as a sentence does: "cat, dog, and cow."
+        names[-1] = names[-1].removeprefix("and ").removesuffix(".")
+    return _from_values(names, path)
+
+
+def _numbered(lines: list[str], path: Path) -> dict[int, Category]:
+    """The categories of lines such as `0: person` or `person 0`. Empty if the numbers are part of names."""
+    first, last = (
+        [m for line in lines if (m := form.fullmatch(line))] for form in (_NUMBER_FIRST, _NUMBER_LAST)
+    )
+    marked = any(match["mark"] for match in first)
+    for matches in (first, last):
+        rows = {int(match["number"]): names for match in matches if (names := _names(match["names"]))}
+        whole = len(rows) == len(lines)
+        if marked and not whole:
+            raise MumuError(f"{path}: give every line a number of its own, or number none.")
+        # In "10 euro" and "20 euro", or "boeing 737" and "airbus 320", the numbers are part of the names.
+        distinct = len({names[0] for names in rows.values()}) == len(lines) > 1
+        if marked or (whole and distinct and (matches is first or min(rows) <= 1)):
+            return {number: Category(names[0], tuple(names[1:])) for number, names in rows.items()}
+    return {}
 
 
 def _names(line: str) -> list[str]:
@@ -102,7 +129,7 @@ def _names(line: str) -> list[str]:
 
 
 def _name_column(lines: list[str], path: Path) -> Any:
-    """The names of a table with a heading such as `name`, by the numbers of its first column if it has any."""
+    """The column under a heading such as `name`, keyed by the numbers in the first column, if any."""
     is_table = path.suffix.lower() in (".csv", ".tsv")
     delimiter = max(",;\t", key=lines[-1].count)
     rows = list(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True))

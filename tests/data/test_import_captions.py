@@ -25,6 +25,9 @@ def test_both_flickr30k_samples(run_import, tmp_path, shared_data):
         '1.jpg#0\t2 dogs , "Rex" too\tchecked',
         'image_name| comment_number| comment\n1.jpg| 0| 2 dogs , "Rex" too',
         'image,caption\r\n1.jpg,"2 dogs , ""Rex"" too"\r\n',
+        'caption;image\n"2 dogs , ""Rex"" too";1.jpg',
+        'image,split,caption,\n1.jpg,train,"2 dogs , ""Rex"" too",',
+        "raw\tfilename\n['2 dogs , \"Rex\" too']\t1.jpg",
         '\ufeff"1.JPG#0";"2 dogs , ""Rex"" too"',
     ],
 )

@@ -72,6 +72,20 @@ def test_a_table_of_captions_names_what_it_leaves(data, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "photo,caption,caption\na.jpg,A dog's toy.,A pup.",
+        """file_name\tcaptions\na.jpg\t["A dog's toy.", 'A pup.']""",
+        """img;sentences\na.jpg;["A dog's toy." 'A pup.']""",
+    ],
+)
+def test_several_captions_in_a_row(run_import, tmp_path, text):
+    make_images(tmp_path / "images", ["a.jpg"])
+    out = run_import("csv", "--labels", written(tmp_path / "t.csv", text))
+    assert records(out)["a"].captions == ["A dog's toy.", "A pup."]
+
+
+@pytest.mark.parametrize(
     "line",
     [
         "1 0.5 0.5 0.4 0.1",
@@ -136,7 +150,11 @@ def test_pascal_voc(run_import, tmp_path):
     found = records(out)
     assert boxes(found["a"]) == [("person", 0, 0, 200, 100, False), ("Dog", 10, 10, 20, 20, True)]
     assert (boxes(found["b"]), found["b"].partial) == ([("Dog", 95, 10, 105, 90, False)], ["cat"])
-    assert problems(out) == {"bad box, left out": 1, "unreadable file, left out": 1}
+    assert problems(out) == {
+        "bad box, left out": 1,
+        "unreadable file, left out": 1,
+        "no label file, left out": 1,
+    }
     assert list(records(run_import("voc", "--image-list", written(tmp_path / "val.txt", "b  1\n")))) == ["b"]
 
 

@@ -76,6 +76,14 @@ def test_a_legacy_code_page_names_excels_choice(tmp_path):
         ("a.txt", "1\tperson\n2\ttraffic light\n3\tno"),
         ("a.txt", "1. person\n2) traffic light\n3 no"),
         ("a.txt", "0: person, 1: traffic light, 2: no"),
+        ("a.txt", "(1) person\n2=traffic light\n3-no"),
+        ("a.txt", "person 0\ntraffic light: 1\nno\t2"),
+        ("a.txt", "My classes:\nperson #people\ntraffic light // signals\nno"),
+        ("a.txt", "person, traffic light, and no."),
+        ("a.txt", "{0: 'person', 1: 'traffic light', 2: 'no'}"),
+        ("a.py", "# COCO\nCLASSES = (\n    'person', 'traffic light',\n    'no',\n)\n"),
+        ("a.txt", "names = ['person', 'traffic light', 'no']"),
+        ("a.json", '{"person": 0, "traffic light": 1, "no": 2}'),
         ("a.txt", "- person\n- traffic light\n- no"),
         ("a.txt", "person, traffic light, no,"),
         ("a.txt", "person, traffic light,\nno"),
@@ -106,6 +114,22 @@ def test_numbers_synonyms_and_odd_names(tmp_path):
     path.write_text('label\n35 mm camera\nc# book\nmen\'s shoe\n"nut, bolt"')
     names = ["label", "35 mm camera", "c# book", "men's shoe", "nut, bolt"]
     assert [category.name for category in read_category_list(path)] == names
+
+
+@pytest.mark.parametrize(
+    "names", [["10 euro", "20 euro"], ["boeing 737", "airbus 320"], ["size 0", "size 1"]]
+)
+@pytest.mark.parametrize("joint", ["\n", ", "])
+def test_numbers_that_are_part_of_names(tmp_path, names, joint):
+    (tmp_path / "a.txt").write_text(joint.join(names))
+    assert [category.name for category in read_category_list(tmp_path / "a.txt")] == names
+
+
+@pytest.mark.parametrize("text", ["item {\n id: 1\n name: 'cat'\n}", "| 0 | cat |\n| 1 | dog |", "0\n1"])
+def test_markup_is_not_taken_for_names_in_silence(tmp_path, caplog, text):
+    (tmp_path / "a.txt").write_text(text)
+    read_category_list(tmp_path / "a.txt")
+    assert "do not look like names" in caplog.text
 
 
 @pytest.mark.parametrize(

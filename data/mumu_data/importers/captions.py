@@ -13,10 +13,12 @@ from statistics import mode
 from mumu_data.importers.coco import read_coco
 from mumu_data.importers.image_folder import ImageFolder
 from mumu_data.importers.lines import UNREADABLE_ROW, matching_lines, numbered_lines, unquoted
+from mumu_data.importers.own_labels import IMAGE_COLUMN, captions_in
 from mumu_data.importers.source import MISSING_IMAGE, UNKNOWN_LICENCE, Entry, Report, Source
+from mumu_data.tables import read_table
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.images import IMAGE_SUFFIXES
-from mumu_scoring.common.textfiles import open_text, read_json
+from mumu_scoring.common.textfiles import read_json
 
 _FLICKR_LICENCE = (
     "Flickr30k (Young et al. 2014). Research and education only; photos keep their Flickr licences."
@@ -29,6 +31,7 @@ _FLICKR_LINE = (
     r'"?([^\t|,;#"]+\.(?:jpe?g|png))'
     r'(?:#\d+"?\s*[\s|,;]|"?\s*([\t|,;])\s*(?:"?\d+"?\s*(?:\2|\s{2}))?)(.*)'
 )
+_FLICKR_HEADINGS = ("caption", "comment", "raw")
 _WORD = re.compile(r"(?<!\S)[^\W\d]")
 _URL = re.compile(r"https?://\S.*", re.IGNORECASE)
 _DELIMITER_AT_URL = re.compile(r'([,;])\s*"?https?://|^"?https?://[^\s,;]*([,;])', re.IGNORECASE)
@@ -37,25 +40,31 @@ _ROW_AND_CHECKSUM = re.compile(r"\d+_(\d+)")
 
 
 def read_flickr30k(report: Report, path: Path) -> Source:
-    """The publisher's token file, or Karpathy and Fei-Fei's JSON."""
-    with open_text(path) as text:
-        is_json = text.read(4096).lstrip().startswith("{")
-    if is_json:
+    """The publisher's token file, an export of it, or Karpathy and Fei-Fei's JSON."""
+    _, first_line = next(numbered_lines(path), (0, ""))
+    if first_line.startswith("{"):
         source = read_coco(report, captions=path)
         source.licence = _FLICKR_LICENCE if source.licence == UNKNOWN_LICENCE else source.licence
         return source
-    captions: dict[str, list[str]] = {}
-    names: dict[str, str] = {}
+    entries: dict[str, Entry] = {}
+    for name, caption in _flickr_captions(path, first_line, report):
+        entry = entries.setdefault(name.casefold(), Entry([name]))
+        entry.captions = [*(entry.captions or ()), caption]
+    return Source("flickr30k", _FLICKR_LICENCE, entries.values())
+
+
+def _flickr_captions(path: Path, first_line: str, report: Report) -> Iterator[tuple[str, str]]:
+    """The usual exports leave delimiters in a caption unquoted, so only other layouts are read as tables."""
+    headings = [cell.strip(' "').lower() for cell in re.split(r"[\t|,;]", first_line)]
+    headings = [heading for heading in headings if not heading.endswith("number")]
+    if set(headings) & set(_FLICKR_HEADINGS) and (len(headings) != 2 or headings[0] in _FLICKR_HEADINGS):
+        for row in read_table(path, IMAGE_COLUMN | {"caption": _FLICKR_HEADINGS}):
+            yield from ((row["image"], caption) for caption in captions_in(row["caption"]) or [""])
+        return
     for line in matching_lines(path, _FLICKR_LINE, "1000092795.jpg#0<tab>A caption .", report):
-        name = names.setdefault(line[1].strip().casefold(), line[1].strip())
         cell = unquoted(line[3])
         # A tab ends the caption, unless it stood within quotes.
-        captions.setdefault(name, []).append(
-            cell if cell != line[3].strip() else unquoted(cell.partition("\t")[0])
-        )
-    return Source(
-        "flickr30k", _FLICKR_LICENCE, (Entry([name], captions=texts) for name, texts in captions.items())
-    )
+        yield line[1].strip(), cell if cell != line[3].strip() else unquoted(cell.partition("\t")[0])
 
 
 def read_conceptual_captions(

@@ -1,10 +1,12 @@
 """A user's own tags and captions: a folder for each tag, or a table."""
 
+import ast
 import filecmp
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from mumu_data.importers.image_folder import ImageFolder, is_image, path_parts
@@ -21,9 +23,8 @@ from mumu_scoring.rules import NAMESPACES, Rules, load_rules
 _log = logging.getLogger(__name__)
 _MAPPING = "tag-names"
 _BROAD = {("scene", "indoor"), ("scene", "outdoor")}
-_IMAGE = {
-    "image": ("image path", "file path", "path", "file name", "image name", "file", "image id", "name", "id")
-}
+_PATH_HEADINGS = ("image path", "file path", "path", "image file", "file name", "image name", "file")
+IMAGE_COLUMN = {"image": (*_PATH_HEADINGS, "img", "photo", "picture", "image id", "name", "id")}
 _CAPTION_HEADING = re.compile(r"(caption|text|description|sentence)s? ?\d*")
 _LIST_HEADING = re.compile(rf"(tag|label|class|classe|category|({'|'.join(NAMESPACES)})( tag)?)s? ?\d*")
 _MARKS = dict.fromkeys(("1", "yes", "y", "true", "x", "是", "✓"), True)
@@ -64,7 +65,10 @@ def _verdicts(present: Collection[Tag], checked: Iterable[Tag]) -> Verdicts:
 def _checked_beside(
     present: Collection[Tag], used: Collection[Tag], rules: Rules, all_tags: bool
 ) -> list[Tag]:
-    """A photo in `forest` is not one of `street`. It may be `outdoor` even if that has a folder too."""
+    """The tags that count as checked: the other folders' tags of the same namespace.
+
+    `indoor` and `outdoor` form a group of their own, since a photo in `forest` may be outdoor too.
+    """
     if all_tags:
         return [tag for tag in rules.tag_labels if any(tag[0] == own[0] for own in present)]
     kinds = {(tag[0], tag in _BROAD) for tag in present}
@@ -110,7 +114,7 @@ def read_label_table(
 ) -> Source:
     """Columns hold captions, lists of tags, or one tag's yes and no. The rows of an image are joined."""
     names = _TagNames(rules, mapping)
-    rows = read_table(path, _IMAGE)
+    rows = read_table(path, IMAGE_COLUMN)
     headings = {heading: " ".join(words(heading)) for heading in (rows[0].unused if rows else ())}
     captions = [heading for heading, key in headings.items() if _CAPTION_HEADING.fullmatch(key)]
     lists = [heading for heading, key in headings.items() if _LIST_HEADING.fullmatch(key)]
@@ -132,7 +136,8 @@ def read_label_table(
             report(UNREADABLE_ROW, row, "it names no image")
             continue
         entry = entries.setdefault(key, Entry([row["image"]], tags={}, captions=[]))
-        entry.captions = (entry.captions or []) + [row.unused[name] for name in captions if row.unused[name]]
+        texts = [text for heading in captions for text in captions_in(row.unused[heading])]
+        entry.captions = (entry.captions or []) + texts
         for heading, column in marks.items():
             if (mark := column[position]) is not None:
                 entry.tags = (entry.tags or {}) | dict.fromkeys(names[heading], mark)
@@ -157,6 +162,17 @@ def read_label_table(
 
     notes = [mapping_note(_MAPPING, mapping)] if lists or marks else []
     return Source("csv", UNKNOWN_LICENCE, finished(), notes=notes)
+
+
+def captions_in(cell: str) -> list[str]:
+    """The cell's caption, or its several where pandas or a JSON export wrote a list into it."""
+    if cell.startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy writes no commas between the items, and Python would join them into one text.
+            texts = ast.literal_eval(re.sub(r"""(?<=[^\\,]['"])\s+(?=['"])""", ", ", cell))
+            if all(isinstance(text, str) for text in texts):
+                return list(texts)
+    return [cell] if cell else []
 
 
 def _marks(rows: list[Row], heading: str) -> list[bool | None]:

@@ -43,8 +43,8 @@ class _Objects(msgspec.Struct):
 
 
 class _ImageData(msgspec.Struct):
-    width: int
-    height: int
+    width: float
+    height: float
     image_id: int | None = None
     id: int | None = None
 
@@ -54,7 +54,7 @@ def read_visual_genome(
 ) -> Source:
     """Categories with fewer than `min_count` objects are left out."""
     described = _items(image_data, _ImageData, progress) if image_data else ()
-    sizes = {image.image_id or image.id: (image.width, image.height) for image in described}
+    sizes = {image.image_id or image.id: (round(image.width), round(image.height)) for image in described}
     synsets: dict[str, Counter[str]] = defaultdict(Counter)
     for image in _items(objects, _Objects, progress):
         for found in image.objects:

@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from mumu_data.importers.boxes import BAD_BOX, rotated_box
-from mumu_data.importers.image_folder import ImageFolder
+from mumu_data.importers.image_folder import ImageFolder, is_image
 from mumu_data.importers.lines import numbered_lines
 from mumu_data.importers.mappings import set_categories
 from mumu_data.importers.source import UNKNOWN_LICENCE, BoxGrid, Entry, Report, Source
@@ -37,6 +37,10 @@ def read_voc(
             report("no label file, left out", stem, f"listed in {image_list.name}")
         files = [stems[stem] for stem in dict.fromkeys(listed) if stem in stems]
     entries = [entry for file in files if (entry := _entry(folder.folder, file, images, report))]
+    if not image_list:
+        labelled = {path for entry in entries for path in images.find(entry.names)}
+        for photo in (file for file in images.files() if is_image(file) and file not in labelled):
+            report("no label file, left out", photo, "no readable .xml file names it")
     source = Source("voc", UNKNOWN_LICENCE, entries, box_grid=box_grid)
     given = {
         name for e in entries for name in (*(found.label for found in e.objects or ()), *(e.partial or ()))

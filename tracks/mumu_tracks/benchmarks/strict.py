@@ -4,11 +4,15 @@ import re
 import unicodedata
 from collections.abc import Mapping
 
-_MARKUP = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\b|\\[()\[\],; ]|[*$`{}\"“”]|__")
+_MARKUP = re.compile(
+    r"\\(?:text|math)(?:bf|rm|it)?\b|\\[()\[\],; ]|[*$`{}\"“”✅✔👉\ufe0f]|__|\[(?=\[)|(?<=\])\]"
+    r"|</?(?:b|strong|em|s)>|<\|\w*end\w*\|>"
+)
 _STATEMENT = re.compile(
-    r"\\boxed|<answer>|<\|begin_of_box\|>|\bI (?:would |will )?(?:choose|pick|select)\b|[故应]选"
-    r"|(?:\banswer|\b(?:correct|best|right|closest) (?:option|choice))(?: (?:is|would be)\b:?| ?:| ?\n)"
-    r"|(?:答案|正确选项)(?:[是为]:?| ?:)",
+    r"\\boxed|\\fbox|<answer>|<\|begin_of_box\|>|[故应]选|(?:答案|正确选项)(?:[是为]:?| ?:)"
+    r"|\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with|say)\b"
+    r"|(?:\banswer(?: to \w+ question)?|\b(?:correct|best|right|closest) (?:option|choice))"
+    r"(?:(?: is|'s| (?:would|should|must) be)\b(?: (?:therefore|thus|most|\w+ly)\b)*:?| ?[:=\n]| [-–])",
     re.IGNORECASE,
 )
 _LEAD_IN = re.compile(r"[\s#>:-]*(?:(?:option|choice|letter|选项?)\s*)?", re.IGNORECASE)
@@ -16,13 +20,19 @@ _LETTERS = re.compile(
     r"[(\[【']\s*([A-Z]+|[a-z])\s*[)\]】']|[(\[【]?([A-Z]+|[a-z](?=\.?$))(?![A-Za-z0-9]|['’][a-z]|\.\w\.)"
 )
 _JOINER = re.compile(r"\s*(?:[,、;/&和与及或]\s*)?(?:(?:and|or)\s+)?")
-_VERB_OR_REASON = re.compile(r" (?:is|because|since|as|and|or|which)\b")
+_WORD_OR_SYMBOL = re.compile(
+    r"(?:[AI][ -]|I, |A: )(?!(?:is|because|since|as|and|or|which)\b|[A-Z](?:\W*$|\W+[A-Z]\b))[A-Za-z0-9]"
+    r"|[A-Z] ?="
+)
+"""The article, the pronoun, the "A:" of a transcript, and a variable in a formula."""
 _REJECTION = re.compile(r" ?(?:选?项)?是?(?:错|不|有误)| (?:is|are) (?:not|wrong|incorrect|false)\b")
-_BOLD = re.compile(r"\*\*([^*\n]{1,300})\*\*")
+_BOLD = re.compile(r"(?!\*\*I\*\* (?!is\b)[a-z])\*\*([^*\n]{1,300})\*\*")
 _LABEL = re.compile(r"[(\[【]?[A-Z](?:[.:、)\]】]|$)")
+_TEXT_WITH_LETTER = re.compile(r"([a-z])[.):=–-](.+)|(.+)\((?:option)?([a-z])\)")
 _CALLED_RIGHT = re.compile(
     r"\b([A-Z])\)? is (?:the )?(?:correct|right|best|answer)\b"
     r"|(?:\bis|\bbe|\bto|matches):?\s+(?:(?:[Oo]ption|choice) \(?|\()([A-Z])\b"
+    r"|\b(?i:it is|it's|so|therefore|thus|hence)[,:]? ([A-Z])\.?$"
 )
 _LONGEST_LINE = 1000
 _MOST_CANDIDATES = 50
@@ -81,6 +91,9 @@ class _Reader:
     def _by_text(self, line: str) -> set[str]:
         plain = _plain(line)
         named = {letter for letter, option in self._options.items() if option and option == plain}
+        if not named and (found := _TEXT_WITH_LETTER.fullmatch(plain)):
+            letter, text = (found[1] or found[4]).upper(), found[2] or found[3]
+            named = {letter} if self._options.get(letter) == text else set()
         return named if len(named) == 1 else set()
 
     def _at_start(self, text: str) -> set[str]:
@@ -96,19 +109,18 @@ class _Reader:
         at = 0
         while found := _LETTERS.match(line, at):
             letters, rest = set((found[1] or found[2]).upper()), line[found.end() :]
-            opens_a_phrase = bool(re.match(r"[ -]?\w", rest)) and not re.match(
-                r" ?(and |or )?[A-Z和与及或]\b", rest
-            )
-            is_a_word = found[2] in ("A", "I") and re.match(r"[ -][A-Za-z0-9]", rest) and opens_a_phrase
-            if is_a_word and not _VERB_OR_REASON.match(rest) and _plain(rest) != self._options.get(found[2]):
+            # The option's own text may follow, and may begin with a capital that stands alone.
+            option = self._options.get(min(letters)) if len(letters) == 1 else None
+            is_copied = bool(option) and _plain(rest.lstrip(".:) ")) == option
+            if found[2] and not is_copied and _WORD_OR_SYMBOL.match(line, found.start()):
                 break
             if not letters <= self._options.keys() or _REJECTION.match(rest):
                 break
             if chosen and (re.match(r" (?:is|are|was|would)\b|选?项", rest) or found[0].islower()):
                 break  # It opens the explanation.
             chosen |= letters
-            if len(letters) == 1 and rest and _plain(rest.lstrip(".:)")) == self._options[min(letters)]:
-                break  # The option's own text may begin with a capital that stands alone.
+            if is_copied:
+                break
             at = _JOINER.match(line, found.end()).end()  # type: ignore[union-attr]
             if at == found.end() + 1 and rest[0] == " " and not re.fullmatch(r"[A-Z\W]+", rest):
                 break

@@ -5,8 +5,17 @@ import re
 
 from mumu_tracks.messages import Reply
 
-OPENING = re.compile(r"<(?:\w+:)?think(?:ing)?>|\[think\]|◁think▷|<\|begin_of_thought\|>", re.IGNORECASE)
-CLOSING = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/think\]|◁/think▷|<\|end_of_thought\|>", re.IGNORECASE)
+_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+_MARKS = {
+    rf"<{_TAG}>": rf"</{_TAG}>",
+    r"\[think\]": r"\[/think\]",
+    "◁think▷": "◁/think▷",
+    r"<\|begin_of_thought\|>": r"<\|end_of_thought\|>",
+    # gpt-oss, whose marks shrink to "assistantfinal" when special tokens are skipped.
+    r"<\|channel\|>analysis": r"<\|channel\|>final<\|message\|>|assistantfinal",
+}
+OPENING = re.compile("|".join(_MARKS), re.IGNORECASE)
+CLOSING = re.compile("|".join(_MARKS.values()), re.IGNORECASE)
 
 
 def without_thinking(reply: Reply, *, opened_in_prompt: bool = False) -> Reply:
