@@ -21,7 +21,7 @@ _COMMANDS_BY_MODULE = {
     "data": ("data",),
     "bundle": ("bundle",),
     "codabench": ("codabench",),
-    "rank": ("rank",),
+    "rank": ("rank", "publish"),
     "qa": ("qa",),
     "demo": ("demo",),
 }

@@ -34,6 +34,7 @@ ARGUMENTS = {
     "demo": "",
     "pack": "--run run --images split",
     "prepare": "split --skip spice,clipscore",
+    "publish": "ranking --draft",
     "qa report": "qa",
     "qa run": "mmlu-pro --samples --model any --api-url http://127.0.0.1:{port}",
     "qa score": "mmmu-pro qa",
@@ -50,6 +51,7 @@ QUICK = {
     "data import folders": "out",
     "data show": "out.html",
     "prepare": "out",
+    "publish": "out",
     "qa report": "out.html",
     "qa score": "out.json",
     "score": "out",
@@ -87,6 +89,7 @@ def files(tmp_path_factory):
     from mumu_data import make_demo
 
     folder = shutil.copytree(RELEASED, tmp_path_factory.mktemp("outputs") / "files")
+    shutil.copytree(Path(__file__).parent / "ranking" / "first_release", folder / "ranking")
     make_demo(folder / "challenge", train_images=8, eval_images=6)
     (folder / "rules.yaml").write_text("weights: {tagging: 0.5, detection: 0.5, captioning: 0}")
     (folder / "photos" / "forest").mkdir(parents=True)

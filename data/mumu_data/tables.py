@@ -5,8 +5,7 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,10 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
+
+
+class MergedCell(str):
+    """The text of a workbook's cell that continues the one above it."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ def _sheet_grid(sheet: Any) -> Grid:
             rows.setdefault(line, {})[column] = cell.value
     for merged in sheet.merged_cells.ranges:
         for line in rows.keys() & range(merged.min_row + 1, merged.max_row + 1):
-            rows[line][merged.min_col] = rows.get(merged.min_row, {}).get(merged.min_col)
+            rows[line][merged.min_col] = MergedCell(_text(rows.get(merged.min_row, {}).get(merged.min_col)))
     columns = sorted({column for cells in rows.values() for column in cells})
     return _without_blanks((line, list(map(cells.get, columns))) for line, cells in rows.items())
 
@@ -158,6 +161,8 @@ def _without_blanks(rows: Iterable[tuple[int, Sequence[object]]]) -> Grid:
 
 
 def _text(cell: object) -> str:
+    if isinstance(cell, MergedCell):
+        return cell
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     return "" if cell is None else str(cell).replace("\ufeff", "").strip()
@@ -205,16 +210,3 @@ def _rows(path: Path, header: list[str], body: Grid, wanted: dict[str, list[str]
         if cells != header:  # Joined files repeat it.
             used, others = ({name: cells[at] for name, at in part.items()} for part in (places, unused))
             yield Row(path, line, used, marks, others)
-
-
-@contextmanager
-def table_writer(path: Path, header: Sequence[str]) -> Iterator[Callable[..., None]]:
-    """Yield a function that writes one CSV row. Text that a spreadsheet would run gets an apostrophe."""
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        yield lambda *cells: writer.writerow(map(_inert, cells))
-
-
-def _inert(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell

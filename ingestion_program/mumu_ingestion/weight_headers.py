@@ -12,7 +12,8 @@ from typing import IO, Any
 from mumu_ingestion.child.loading import WEIGHT_SUFFIXES
 from mumu_ingestion.errors import RunError
 
-_OTHER_FORMATS = (
+STORED_SUFFIXES = (
+    *WEIGHT_SUFFIXES,
     ".ckpt",
     ".gguf",
     ".h5",
@@ -47,7 +48,7 @@ def count_stored_parameters(package: Path) -> StoredWeights:
     try:
         for name, size, open_file in _files(Path(package)):
             hidden = any(part == "__MACOSX" for part in name.parts) or name.name.startswith("._")
-            if hidden or name.suffix.lower() not in (*WEIGHT_SUFFIXES, *_OTHER_FORMATS):
+            if hidden or name.suffix.lower() not in STORED_SUFFIXES:
                 continue
             with open_file() as file:
                 values = _values_in_header(file, size)

@@ -12,6 +12,7 @@ import jinja2
 
 from mumu.bundle.archive import under
 from mumu.bundle.settings import Settings
+from mumu.ranking.criteria import award_rule, order_rule
 from mumu_scoring.common.archives import Files, files_in
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
@@ -80,6 +81,7 @@ def page_files(rules: Rules, settings: Settings, facts: Mapping[str, Any]) -> Fi
     )
     environment.filters.update(_FILTERS)
     values = {**facts, "rules": rules, "settings": settings, "example": _example(rules, "any name")}
+    values |= {"order_rule": order_rule, "award_rule": award_rule}
     pages = _sources(settings)
     for name, source in pages.items():
         if isinstance(source, Path) and source.suffix == ".md":

@@ -1,18 +1,21 @@
-"""mumu rank."""
+"""`mumu rank` and `mumu publish`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
 from mumu.commands.options import AsJson, ReferenceFolder
 from mumu.console import note, say, say_json, say_table, show_progress
-from mumu.ranking.results import Ranking
+
+if TYPE_CHECKING:
+    from mumu.ranking.results import Ranking
 
 
 def register(app: typer.Typer) -> None:
     app.command()(rank)
+    app.command()(publish)
 
 
 def rank(
@@ -26,6 +29,18 @@ def rank(
     verdicts: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Holds outputs of `mumu reproduce`.")
     ] = None,
+    jury: Annotated[Path | None, typer.Option(metavar="FILE", help="The jury's decisions.")] = None,
+    settings: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The bundle's settings, for the title, deadline and caps."),
+    ] = None,
+    phase: Annotated[str, typer.Option(metavar="NAME", help="The phase in --settings.")] = "private_test",
+    baseline: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH", help="Public weights, which are no copy: a ZIP, folder or file. Repeatable."
+        ),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the JSON, CSV and page.")] = Path(
         "outputs/ranking"
     ),
@@ -35,8 +50,8 @@ def rank(
     resamples: Annotated[int, typer.Option(min=20, help="Draws of the bootstrap.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the bootstrap.")] = 0,
     efficiency_floor: Annotated[
-        float, typer.Option(min=0, max=1, help="Share of the best score before E that Best Efficiency needs.")
-    ] = 0.75,
+        float | None, typer.Option(min=0, max=1, help="Replaces the rules' prizes.efficiency_floor.")
+    ] = None,
     include_unfinished: Annotated[
         bool, typer.Option("--include-unfinished", help="Also rank uploads that did not finish on Codabench.")
     ] = False,
@@ -44,22 +59,50 @@ def rank(
 ) -> None:
     """Score submissions on this machine and rank them, with intervals, checks and prizes."""
     from mumu.ranking.rank import RankingOptions, rank_submissions
-    from mumu.ranking.writing import PAGE_FILE, write_ranking
+    from mumu.ranking.writing import PAGE_FILE, RANKING, TEMPLATE_FILE, check_template, write_ranking
     from mumu_scoring import load_reference
+    from mumu_scoring.common.outputs import claim_output
 
-    options = RankingOptions(cache, teams, verdicts, resamples, seed, efficiency_floor, include_unfinished)
-    with show_progress() as progress:
+    options = RankingOptions(
+        *(cache, teams, verdicts, resamples, seed, efficiency_floor, include_unfinished),
+        *(jury, settings, phase, baseline or ()),
+    )
+    inputs = [*submissions, reference, teams, verdicts, jury, settings, *options.baselines]
+    check_template(out)
+    with claim_output(out, RANKING, inputs) as output, show_progress() as progress:
         ranking = rank_submissions(submissions, load_reference(reference), options, progress)
-    write_ranking(ranking, out)
+        ranking = write_ranking(ranking, output.path)
     if as_json:
         say_json(msgspec.to_builtins(ranking))
     else:
         _say_standings(ranking)
         _say_outcome(ranking)
     note(f"The page is {out / PAGE_FILE}, with ranking.json and ranking.csv beside it.")
+    if any(one.provisional for one in ranking.honours):
+        note(f"The open questions are in {out / TEMPLATE_FILE}. Answer them in a file for --jury.")
 
 
-def _say_standings(ranking: Ranking) -> None:
+def publish(
+    ranking: Annotated[Path, typer.Argument(metavar="RANKING", help="The --out of `mumu rank`.")] = Path(
+        "outputs/ranking"
+    ),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the site and the reports.")] = Path(
+        "outputs/results"
+    ),
+    draft: Annotated[
+        bool, typer.Option("--draft", help="Mark it as a draft. Prizes may be provisional.")
+    ] = False,
+) -> None:
+    """Write the results for the public, and a private report for each team."""
+    from mumu.ranking.publishing import PUBLIC_FOLDER, TEAMS_FOLDER, publish_ranking
+
+    publish_ranking(ranking, out, draft=draft)
+    kind = "draft" if draft else "final"
+    say(f"Wrote the {kind} results. Put {out / PUBLIC_FOLDER} on the web, and nothing else.")
+    say(f"Send each team its own report from {out / TEAMS_FOLDER}.")
+
+
+def _say_standings(ranking: "Ranking") -> None:
     parts = {"A": "tagging", "B": "detection", "C": "captioning", "E": "efficiency"}
     presets = [f"Rank by {preset}" for preset in ranking.ranking[0].rank_by_preset]
     rows = []
@@ -67,26 +110,30 @@ def _say_standings(ranking: Ranking) -> None:
         final = f"{row.scores['final']:.4f}", "{:.2f} to {:.2f}".format(*row.intervals["final"])
         figures = (f"{row.scores[name]:.4g}" if name in row.scores else "" for name in parts.values())
         lead = ("within noise" if row.lead.within_noise else "clear") if row.lead else ""
-        rows.append(
-            (row.rank, row.team, *final, *figures, lead, row.verdict or "none", *row.rank_by_preset.values())
-        )
+        lead = f"tie: {row.lead.tie_break}" if row.lead and row.lead.tie_break else lead
+        rerun = (row.verdict or "none") + (", {:,} of {:,}".format(*row.coverage) if row.coverage else "")
+        rows.append((row.rank, row.team, *final, *figures, lead, rerun, *row.rank_by_preset.values()))
     say_table(("Rank", "Team", "Final", "95% interval", *parts, "Lead", "Rerun", *presets), rows)
 
 
-def _say_outcome(ranking: Ranking) -> None:
+def _say_outcome(ranking: "Ranking") -> None:
     say()
-    for prize in ranking.prizes:
-        say(f"Prize {prize.place}, {prize.amount:,.0f} {prize.currency}: {prize.team}")
-        for question in prize.open_questions:
-            say(f"  Open: {question}")
-    for award in ranking.awards:
-        say(f"{award.name}. {award.rule}")
-        for candidate in award.candidates:
-            say(f"  {candidate.team}: {candidate.evidence}")
+    money = {prize.name: f", {prize.amount:,.10g} {prize.currency}" for prize in ranking.prizes}
+    for one in ranking.honours:
+        say(
+            f"{one.name}{money.get(one.name, '')}: {one.team or 'nobody'}{' (provisional)' * one.provisional}"
+        )
+        others = [f"It goes to {other.team or 'nobody'} if {other.condition}." for other in one.otherwise]
+        for line in (*(f"Open: {question}" for question in one.open_questions), *others, *one.remarks):
+            say(f"  {line}")
+        for candidate in getattr(one, "candidates", ()):
+            say(f"  Candidate {candidate.team}: {candidate.evidence}")
     for row in ranking.ranking[len(ranking.prizes) :]:
         for flag in row.flags:
             say(f"Flag on {row.team}: {flag}")
     for left in ranking.left_out:
         say(f"Left out: {left.submission} of {left.team}. {left.reason}")
+    for change in ranking.changes:
+        say(f"Changed: {change.what}. {' '.join(change.why)}")
     for text in ranking.notes:
         say(f"Note: {text}")

@@ -1,121 +1,140 @@
-"""From an upload to an entry that can be ranked, or to the reason why it cannot."""
+"""An upload with all that was found about it, and what the jury's decisions make of that."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
 
-from mumu.ranking.registration import Registration, comparable, fact_sheet_problems
-from mumu.ranking.results import LeftOut
-from mumu.ranking.score_cache import ScoreCache, Scored
+from mumu.ranking.jury import Decision
+from mumu.ranking.score_cache import Scored
 from mumu.ranking.uploads import Upload
-from mumu.ranking.verification import measured_figures, size_doubts
-from mumu_scoring import ModelInfo, Rules, SubmissionError
-from mumu_scoring.metrics.totals import cost_scores
-from mumu_scoring.reproduction.verdict import Verdict
-from mumu_scoring.rules import Coefficients
-from mumu_scoring.scoring import DECIMALS
-from mumu_scoring.submission.findings import Rejected
-from mumu_scoring.submission.package import submission_digest
+from mumu_scoring import ModelInfo
+from mumu_scoring.common.files import value_digest
+from mumu_scoring.reproduction.verdict import Figures, Verdict
 
-# The leaderboard's columns in competition.yaml. The first four are the challenge's rule.
-ORDER = (
-    ("final", "desc"),
-    ("peak_memory_gb", "asc"),
-    ("parameters_m", "asc"),
-    ("detection", "desc"),
-    ("tagging", "desc"),
-    ("captioning", "desc"),
-    ("efficiency", "desc"),
-    ("gflops_224", "asc"),
-)
+NOT_RERUN = "not_rerun"
+NOT_AUDITED = "not_audited"
+SMALL_SAMPLE = "small_sample"
+STALE_VERDICT = "stale_verdict"
+SEVERAL_RERUNS = "several_reruns"
+COST_ESTIMATED = "cost_estimated"
+DAMAGED_RECORD = "damaged_record"
+OUTDATED = "decision_outdated"
+TIE = "tie"
+PROCEDURAL = (NOT_RERUN, NOT_AUDITED, SMALL_SAMPLE, STALE_VERDICT, SEVERAL_RERUNS, OUTDATED, TIE)
+"""These come and go with the organizer's work, so no decision rests on them."""
+ANSWERED_ONLY_BY = {SEVERAL_RERUNS: "choose", COST_ESTIMATED: "correct"}
+
+
+def code_of(finding_id: str) -> str:
+    return finding_id.rpartition("-")[0]
+
+
+def known(figures: Figures) -> dict[str, float]:
+    return {name: value for name in ModelInfo.__struct_fields__ if (value := getattr(figures, name))}
 
 
 @dataclass(frozen=True)
+class Finding:
+    id: str
+    """Its code, and a hash of the upload and of what was found. A decision names this."""
+    text: str
+    excludes: bool
+    """True if it leaves the upload out unless the jury accepts it. Otherwise it is a question."""
+    from_rerun: bool
+
+    @property
+    def code(self) -> str:
+        return code_of(self.id)
+
+
+@dataclass(frozen=True)
+class Rerun:
+    name: str
+    page: str
+    verdict: Verdict
+
+    @property
+    def coverage(self) -> tuple[int, int] | None:
+        coverage = self.verdict.coverage
+        return (coverage.rerun, coverage.submitted) if coverage else None
+
+
+@dataclass(eq=False)
 class Entry:
     team: str
     upload: Upload
     digest: str
-    scored: Scored
-    verdict: Verdict | None
-    flags: list[str]
+    is_registered: bool
+    decisions: list[Decision] = field(default_factory=list)
+    scored: Scored | None = None
+    unscored_because: str = ""
+    repeats: "Entry | None" = None
+    """An earlier upload of the same file by the same team."""
+    reruns: list[Rerun] = field(default_factory=list)
+    """Audits too."""
+    rerun: Rerun | None = None
+    """The one that counts."""
+    findings: list[Finding] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f'upload {self.upload.name} of "{self.team}"'
+
+    def find(
+        self, code: str, text: str, *, key: object = None, excludes: bool = False, from_rerun: bool = False
+    ) -> None:
+        """Add a finding. It is a new one whenever `key` changes, which is its text by default."""
+        mark = value_digest([self.digest, text if key is None else key])[:8]
+        self.findings.append(Finding(f"{code}-{mark}", text, excludes, from_rerun))
+
+    def latest(self, *kinds: str) -> Decision | None:
+        return next((one for one in reversed(self.decisions) if one.decision in kinds), None)
 
     @property
-    def model_info(self) -> ModelInfo:
-        """Measured figures wherever there are any."""
-        return msgspec.structs.replace(self.scored.declared, **measured_figures(self.verdict))
+    def disqualification(self) -> Decision | None:
+        decision = self.latest("accept", "disqualify")
+        return decision if decision and decision.decision == "disqualify" else None
 
-    def scores(self, rules: Rules, coefficients: Coefficients | None = None) -> dict[str, float]:
-        """Rounded as on the platform, so that ties are real."""
-        coefficients = coefficients or rules.efficiency.coefficients
-        scores = self.scored.scores | cost_scores(
-            self.scored.scores, self.model_info, rules.weights, coefficients
+    def is_answered(self, finding: Finding) -> bool:
+        usual = ("accept",) if finding.excludes else ("accept", "settle", "correct")
+        kinds = (ANSWERED_ONLY_BY[finding.code],) if finding.code in ANSWERED_ONLY_BY else usual
+        binding = (one for one in self.decisions if one.decision in kinds or one is self.disqualification)
+        return any(finding.id in decision.questions for decision in binding)
+
+    @property
+    def exclusions(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.excludes and not self.is_answered(finding)]
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.scored is not None and not self.disqualification and not self.exclusions
+
+    @property
+    def open_questions(self) -> list[Finding]:
+        """For an upload that is left out, those whose answer could bring it back."""
+        unanswered = [finding for finding in self.findings if not self.is_answered(finding)]
+        if self.is_ranked:
+            return unanswered
+        if self.disqualification:
+            return [finding for finding in unanswered if finding.code in (OUTDATED, SEVERAL_RERUNS)]
+        if self.scored and all(one.from_rerun or one.code == DAMAGED_RECORD for one in self.exclusions):
+            return [one for one in unanswered if one.code in (DAMAGED_RECORD, SEVERAL_RERUNS, STALE_VERDICT)]
+        return []
+
+    @property
+    def is_audited(self) -> bool:
+        return any(rerun.verdict.audit for rerun in self.reruns)
+
+    @property
+    def measured(self) -> dict[str, float]:
+        return known(self.rerun.verdict.measured) if self.rerun else {}
+
+    @property
+    def corrected(self) -> dict[str, float]:
+        return {name: value for decision in self.decisions for name, value in decision.figures.items()}
+
+    def model_info(self, figures: dict[str, float] | None = None) -> ModelInfo:
+        """The jury's figures, else `figures`, else the measured ones, else the declared ones."""
+        assert self.scored is not None
+        return msgspec.structs.replace(
+            self.scored.declared, **self.measured | (figures or {}) | self.corrected
         )
-        return {name: round(score, DECIMALS) for name, score in scores.items()}
-
-
-def best_in_order(
-    entries: Iterable[Entry], rules: Rules, coefficients: Coefficients | None = None
-) -> list[Entry]:
-    """Each team's best entry, the winner first."""
-
-    def place(entry: Entry) -> tuple[object, ...]:
-        scores = entry.scores(rules, coefficients)
-        columns = (scores.get(name, 0) * (-1 if sorting == "desc" else 1) for name, sorting in ORDER)
-        return (*columns, entry.upload.uploaded, entry.upload.name)
-
-    best: dict[str, Entry] = {}
-    for entry in sorted(entries, key=place):
-        best.setdefault(entry.team, entry)
-    return list(best.values())
-
-
-@dataclass
-class Admission:
-    cache: ScoreCache
-    registration: Registration | None
-    verdicts: dict[str, Verdict]
-    include_unfinished: bool
-    entries: list[Entry] = field(default_factory=list)
-    left_out: list[LeftOut] = field(default_factory=list)
-    failed_teams: set[str] = field(default_factory=set)
-    used_verdicts: set[str] = field(default_factory=set)
-    _spellings: dict[str, str] = field(default_factory=dict)
-
-    def consider(self, upload: Upload) -> None:
-        team = self._team_of(upload)
-        if reason := self._admit(upload, team):
-            self.left_out.append(LeftOut(team, upload.name, reason))
-
-    def _team_of(self, upload: Upload) -> str:
-        if self.registration and (member := self.registration.member_of(upload)):
-            return member.team
-        # As on the platform, an account is a team unless the registration list joins several.
-        name = upload.record.owner or upload.name
-        return self._spellings.setdefault(comparable(name), name)
-
-    def _admit(self, upload: Upload, team: str) -> str | None:
-        record = upload.record
-        member = self.registration.member_of(upload) if self.registration else None
-        if self.registration and member is None and record.owner:
-            return f'The account "{record.owner}" is not registered.'
-        # These do not count against a phase's cap, so they would be free tries.
-        if record.status != "Finished" and not self.include_unfinished:
-            return f"Its status on the platform is {record.status}. --include-unfinished ranks it."
-        digest = submission_digest(upload.path)
-        verdict = self.verdicts.get(digest)
-        self.used_verdicts.add(digest)
-        if verdict and verdict.verdict == "fail":
-            self.failed_teams.add(team)
-            return "The rerun failed: " + " ".join(r.message for r in verdict.reasons if r.level == "fail")
-        try:
-            scored = self.cache.score(upload.path, digest)
-        except SubmissionError as error:
-            return f"Rejected: {error.faults[0].examples[0] if isinstance(error, Rejected) else error}"
-        flags = fact_sheet_problems(upload, member) if self.registration else []
-        if "parameters_m" not in measured_figures(verdict):
-            flags += size_doubts(upload.path, scored.declared)
-        if verdict and verdict.verdict == "review":
-            flags += [f"The rerun needs review: {reason.message}" for reason in verdict.reasons]
-        self.entries.append(Entry(team, upload, digest, scored, verdict, flags))
-        return None

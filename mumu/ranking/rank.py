@@ -1,27 +1,29 @@
 """Putting the ranking together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
-from mumu.ranking.awards import list_awards, list_prizes
-from mumu.ranking.entries import ORDER, Admission, Entry, best_in_order
-from mumu.ranking.registration import read_registration
-from mumu.ranking.results import Lead, Ranking, Standing
+from mumu.bundle.settings import Settings, load_settings
+from mumu.ranking import admission
+from mumu.ranking.awards import Awarding, give_honours
+from mumu.ranking.copies import public_weights
+from mumu.ranking.criteria import ranking_rules
+from mumu.ranking.entries import Entry
+from mumu.ranking.jury import Decision, read_jury, refuse_secrets
+from mumu.ranking.registration import Registration, comparable, read_registration
+from mumu.ranking.reruns import read_reruns, weigh_audits, weigh_reruns
+from mumu.ranking.results import NO_REGISTRATION, LeftOut, Question, Ranking, RerunRow, UploadRow
 from mumu.ranking.score_cache import ScoreCache
+from mumu.ranking.standings import list_contenders, list_standings
 from mumu.ranking.uploads import find_uploads
-from mumu.ranking.verification import measured_figures, read_verdicts
-from mumu_scoring import ModelInfo, MumuError, Reference, Rules, SubmissionError
+from mumu_scoring import MumuError, Reference, Rules, SubmissionError
 from mumu_scoring.common.progress import Progress, no_progress
-from mumu_scoring.metrics.bootstrap import draw_images, gap_interval, interval, scores_on_draws, share_ahead
-from mumu_scoring.scoring import DECIMALS
-
-_FIXED = {"efficiency", *ModelInfo.__struct_fields__}
-_PUBLISHED_TIE_BREAKS = 4
+from mumu_scoring.common.textfiles import did_you_mean
+from mumu_scoring.text_rules import normalize_label, without_qualifier
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,12 @@ class RankingOptions:
     verdicts: Path | None = None
     resamples: int = 1000
     seed: int = 0
-    efficiency_floor: float = 0.75
+    efficiency_floor: float | None = None
     include_unfinished: bool = False
+    jury: Path | None = None
+    settings: Path | None = None
+    phase: str = "private_test"
+    baselines: Sequence[Path] = ()
 
 
 def rank_submissions(
@@ -42,116 +48,178 @@ def rank_submissions(
         raise MumuError(
             f"Ranking needs a final score, which the reference cannot give: {'; '.join(reference.gaps)}."
         )
-    rules = reference.rules
-    admission = _admit(paths, reference, options, progress)
-    best = best_in_order(admission.entries, rules)
-    models = [(admission.cache.evidence(entry.digest), entry.model_info) for entry in best]
-    weights = draw_images(reference, models[0][0].scored, resamples=options.resamples, seed=options.seed)
-    samples = [scores_on_draws(stats, reference, model, weights) for stats, model in models]
-    other_orders = {
-        name: [entry.team for entry in best_in_order(admission.entries, rules, coefficients)]
-        for name, coefficients in rules.efficiency.presets.items()
-        if coefficients != rules.efficiency.coefficients
-    }
-    standings = [
-        _standing(rank, entry, own_samples, rules, other_orders, admission)
-        for rank, (entry, own_samples) in enumerate(zip(best, samples, strict=True), start=1)
-    ]
-    for (higher, lower), (ahead, behind) in zip(pairwise(standings), pairwise(samples), strict=True):
-        _compare_neighbours(higher, lower, ahead["final"] - behind["final"])
-    return Ranking(
-        ranking=standings,
-        prizes=list_prizes(standings, rules.prizes),
-        awards=list_awards(standings, best, admission.registration, rules.prizes, options.efficiency_floor),
-        left_out=admission.left_out,
-        notes=_notes(best, admission, reference),
-        preset=rules.efficiency.preset,
-        resamples=options.resamples,
-        seed=options.seed,
-        signature=best[0].scored.signature,
-    )
-
-
-def _admit(
-    paths: Sequence[Path], reference: Reference, options: RankingOptions, progress: Progress
-) -> Admission:
+    settings = load_settings(options.settings)
+    if options.phase not in (phases := settings.phases.enabled()):
+        raise MumuError(f'The phase "{options.phase}" is none of {", ".join(phases)}.')
+    rules, notes = _rules_in_force(reference, options)
     registration = read_registration(options.teams) if options.teams else None
-    verdicts = read_verdicts(options.verdicts) if options.verdicts else {}
-    admission = Admission(
-        ScoreCache(options.cache, reference), registration, verdicts, options.include_unfinished
-    )
-    uploads = find_uploads(paths)
-    for done, upload in enumerate(uploads, start=1):
-        admission.consider(upload)
-        progress("Scoring submissions", done, len(uploads))
-    if not admission.entries:
-        reasons = "".join(f"\n{left.submission}: {left.reason}" for left in admission.left_out)
+    notes += registration.notes if registration else [NO_REGISTRATION]
+    reruns = read_reruns(options.verdicts) if options.verdicts else {}
+    public = public_weights(options.baselines, rules)
+    cache = ScoreCache(options.cache, reference)
+    entries = admission.make_entries(find_uploads(paths), registration, cache)
+    decisions = read_jury(options.jury) if options.jury else []
+    _check_reasons(decisions, entries, registration, reference, settings, options.jury)
+    decisions = _assign(decisions, entries, rules, options.jury, notes)
+
+    distinct = [entry for entry in entries if not entry.repeats and not entry.unscored_because]
+    admission.score_entries(distinct, cache, options.include_unfinished, progress)
+    admission.check_conduct(entries, registration, phases[options.phase] if options.settings else None)
+    scored = [entry for entry in entries if entry.scored]
+    for entry in scored:
+        entry.reruns = reruns.get(entry.digest, [])
+        weigh_reruns(entry, reference)
+        admission.check_sizes(entry, rules)
+    weigh_audits(scored, reference)
+    admission.check_copies(scored, cache, public)
+    admission.check_teams(scored)
+    admission.check_decisions(scored)
+    left_out = [
+        LeftOut(one.team, one.upload.name, _why_left_out(one)) for one in entries if not one.is_ranked
+    ]
+    if len(left_out) == len(entries):
+        reasons = "".join(f"\n{left.submission}: {left.reason}" for left in left_out)
         raise SubmissionError(f"No submission can be ranked.{reasons}")
-    return admission
 
-
-def _rounded(low: float, high: float) -> tuple[float, float]:
-    return round(low, DECIMALS), round(high, DECIMALS)
-
-
-def _standing(
-    rank: int,
-    entry: Entry,
-    samples: dict[str, np.ndarray],
-    rules: Rules,
-    other_orders: dict[str, list[str]],
-    admission: Admission,
-) -> Standing:
-    scores, flags = entry.scores(rules), list(entry.flags)
-    if entry.team in admission.failed_teams:
-        flags.append("Another upload of this team failed its rerun.")
-    if twins := {other.team for other in admission.entries if other.digest == entry.digest} - {entry.team}:
-        flags.append(f'The same file was uploaded by "{min(twins)}".')
-    intervals = {
-        name: _rounded(*interval(scores[name], samples[name])) for name in scores if name not in _FIXED
-    }
-    return Standing(
-        rank=rank,
-        team=entry.team,
-        submission=entry.upload.name,
-        sha256=entry.digest,
-        scores=scores,
-        intervals=intervals,
-        declared=msgspec.structs.asdict(entry.scored.declared),
-        measured=list(measured_figures(entry.verdict)),
-        verdict=entry.verdict.verdict if entry.verdict else None,
-        flags=flags,
-        rank_by_preset={name: order.index(entry.team) + 1 for name, order in other_orders.items()},
-    )
-
-
-def _compare_neighbours(higher: Standing, lower: Standing, differences: np.ndarray) -> None:
-    points = round(higher.scores["final"] - lower.scores["final"], DECIMALS)
-    low, high = _rounded(*gap_interval(points, differences))
-    ahead = round(share_ahead(points, differences), DECIMALS)
-    higher.lead = Lead(lower.team, points, (low, high), ahead, within_noise=low <= 0)
-    if all(higher.scores.get(name) == lower.scores.get(name) for name, _ in ORDER[:_PUBLISHED_TIE_BREAKS]):
-        for own, other in ((higher, lower), (lower, higher)):
-            own.flags.append(f'It ties with "{other.team}" on the final score and all three tie-breaks.')
-
-
-def _notes(best: Sequence[Entry], admission: Admission, reference: Reference) -> list[str]:
-    notes = (
-        ["The images are generated, so these scores say nothing about photos."] if reference.generated else []
-    )
-    if admission.registration is None:
-        notes.append(
-            "No registration list was given, so no fact sheet was checked and each account is a team."
-        )
-    if unused := admission.verdicts.keys() - admission.used_verdicts:
+    ordered = list_contenders(scored, rules)
+    standings = list_standings(ordered, cache, options.resamples, options.seed)
+    for row in standings:
+        row.affiliation = registration.affiliation_of(row.team) if registration else ""
+    students = {row.team for row in standings if registration and registration.is_student_team(row.team)}
+    awarding = Awarding(rules.prizes, students, {one.award: one for one in decisions if one.award})
+    prizes, awards, holds_up = give_honours(ordered, standings, awarding)
+    finals = {one.entry: one.scores["final"] for one in ordered if not one.condition}
+    ranks = {row.submission: row.rank for row in standings}
+    if unused := reruns.keys() - {entry.digest for entry in entries}:
         notes.append(
             f"{len(unused)} of the verdicts belong to none of these files. Rerun the very ZIP that is ranked."
         )
-    devices = {entry.verdict.measured.device for entry in best if entry.verdict} - {None}
-    if len(devices) > 1:
+    return Ranking(
+        title=settings.title,
+        ranking=standings,
+        prizes=prizes,
+        awards=awards,
+        left_out=left_out,
+        uploads=[
+            _upload_row(one, ranks.get(one.upload.name), finals.get(one), holds_up.get(one, []))
+            for one in entries
+        ],
+        decisions=decisions,
+        notes=[*notes, *_notes(scored, options)],
+        rules=ranking_rules(rules),
+        preset=rules.efficiency.preset,
+        resamples=options.resamples,
+        seed=options.seed,
+        signature=next(one.entry.scored.signature for one in ordered if one.entry.scored),
+    )
+
+
+def _rules_in_force(reference: Reference, options: RankingOptions) -> tuple[Rules, list[str]]:
+    rules, floor = reference.rules, options.efficiency_floor
+    notes = ["The images are generated, so these scores say nothing about photos."] * reference.generated
+    if any(higher < lower for higher, lower in pairwise(rules.prizes.amounts)):
         notes.append(
-            f"Memory figures differ by device, and these come from {', '.join(sorted(map(str, devices)))}."
+            "A lower place gets more money than a higher one. Check prizes.amounts for a comma in a number."
         )
-    if len({msgspec.json.encode(entry.scored.signature) for entry in best}) > 1:
-        notes.append("The cache holds scores from different engine versions. Empty it and rank again.")
-    return notes
+    if floor is not None and floor != rules.prizes.efficiency_floor:
+        notes.append(
+            f"--efficiency-floor is {floor:g}, but the prizes page states {rules.prizes.efficiency_floor:g}."
+        )
+        rules = msgspec.structs.replace(
+            rules, prizes=msgspec.structs.replace(rules.prizes, efficiency_floor=floor)
+        )
+    return rules, notes
+
+
+def _check_reasons(
+    decisions: Sequence[Decision],
+    entries: Sequence[Entry],
+    registration: Registration | None,
+    reference: Reference,
+    settings: Settings,
+    path: Path | None,
+) -> None:
+    members = registration.members.values() if registration else ()
+    accounts = {entry.upload.record.owner for entry in entries} | {member.username for member in members}
+    novel = [category for category in reference.categories if category.novel]
+    names = {name for one in novel for name in (without_qualifier(normalize_label(one.name)), *one.synonyms)}
+    refuse_secrets(decisions, "hidden category", names, settings.public_names, path)
+    if registration:
+        public = [text for member in members for text in (member.team, member.affiliation)]
+        refuse_secrets(decisions, "account", accounts, public, path)
+
+
+def _assign(
+    decisions: Sequence[Decision], entries: Sequence[Entry], rules: Rules, path: Path | None, notes: list[str]
+) -> list[Decision]:
+    """Give each upload its decisions. Returns those that apply, with names spelled as in the ranking."""
+    teams = {comparable(entry.team): entry.team for entry in entries}
+    awards = {comparable(name): name for name in rules.prizes.awards}
+    applied = []
+    for given in decisions:
+        spelled = {}
+        for key, known in (("team", teams), ("award", awards)):
+            if (name := getattr(given, key)) and comparable(name) not in known:
+                raise MumuError(f'{path}: there is no {key} "{name}".{did_you_mean(name, known.values())}')
+            spelled[key] = known.get(comparable(name), "")
+        decision = msgspec.structs.replace(given, **spelled)
+        own = [one for one in entries if one.team == decision.team and one.digest.startswith(decision.upload)]
+        for entry in own:
+            entry.decisions.append(decision)
+        if own or not decision.team:
+            applied.append(decision)
+        else:
+            notes.append(
+                f"The decision of {decision.date} to {decision.decision} does not apply: "
+                f'"{decision.team}" has no upload whose hash starts with {decision.upload}.'
+            )
+    return applied
+
+
+def _why_left_out(entry: Entry) -> str:
+    if entry.repeats:
+        return f"It is the same file as upload {entry.repeats.upload.name}, and counts once."
+    if decision := entry.disqualification:
+        return f"Disqualified on {decision.date}: {decision.reason}"
+    return entry.unscored_because or " ".join(finding.text for finding in entry.exclusions)
+
+
+def _upload_row(entry: Entry, rank: int | None, final: float | None, holds_up: list[str]) -> UploadRow:
+    still_open = entry.open_questions
+    outcome = "ranked" if rank else "not its team's best" if entry.is_ranked else "left out"
+    return UploadRow(
+        submission=entry.upload.name,
+        team=entry.team,
+        sha256=entry.digest,
+        account=entry.upload.record.owner,
+        is_registered=entry.is_registered,
+        uploaded=entry.upload.uploaded,
+        outcome="repeated" if entry.repeats else "disqualified" if entry.disqualification else outcome,
+        final=final,
+        questions=[
+            Question(one.id, one.text, one.excludes, one in still_open, entry.is_answered(one))
+            for one in entry.findings
+        ],
+        reruns=[
+            RerunRow(one.name, one.page, v.verdict, v.date, one.coverage, bool(v.audit), one is entry.rerun)
+            for one in entry.reruns
+            if (v := one.verdict)
+        ],
+        holds_up=holds_up,
+    )
+
+
+def _notes(scored: Sequence[Entry], options: RankingOptions) -> Iterator[str]:
+    if timeless := sum(entry.upload.uploaded is None for entry in scored) if options.settings else 0:
+        yield f"{timeless} uploads have no time, so the deadline and the caps were not checked for them."
+    if not options.settings:
+        yield "No --settings were given, so the deadline and the caps on uploads were not checked."
+    if not options.baselines and any(
+        one.code == "same_weights" for entry in scored for one in entry.findings
+    ):
+        yield "No --baseline was given, so the public baseline's weights count as a team's own."
+    devices = {entry.rerun.verdict.measured.device for entry in scored if entry.rerun} - {None}
+    if len(devices) > 1:
+        yield f"Memory figures differ by device, and these come from {', '.join(sorted(map(str, devices)))}."
+    if len({msgspec.json.encode(entry.scored.signature) for entry in scored if entry.scored}) > 1:
+        yield "The cache holds scores from different engine versions. Empty it and rank again."

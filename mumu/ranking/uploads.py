@@ -34,16 +34,22 @@ class Upload:
     path: Path
     name: str
     record: PlatformRecord
+    damage: str | None = None
+    """Why its record cannot be read."""
 
     @property
-    def uploaded(self) -> datetime:
-        """An upload without a time comes after all that have one."""
-        when = self.record.created_when or datetime.max
-        return when if when.tzinfo else when.replace(tzinfo=UTC)
+    def uploaded(self) -> datetime | None:
+        when = self.record.created_when
+        return when.replace(tzinfo=when.tzinfo or UTC).astimezone(UTC) if when else None
+
+    @property
+    def place(self) -> tuple[datetime, str]:
+        """Sorts by time. An upload without a time comes after all that have one."""
+        return self.uploaded or datetime.max.replace(tzinfo=UTC), self.name
 
 
 def find_uploads(paths: Sequence[Path]) -> list[Upload]:
-    """Each path is a submission, or a folder of ZIPs."""
+    """Each path is a submission, or a folder of ZIPs. The earliest upload comes first."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
@@ -55,19 +61,23 @@ def find_uploads(paths: Sequence[Path]) -> list[Upload]:
     # Teams all call their file submission.zip, so a shared name gives way to the path.
     stems = [resolved.stem for resolved in found]
     uploads = [
-        Upload(path, stem if stems.count(stem) == 1 else str(path), _read_record(path))
+        _read_upload(path, stem if stems.count(stem) == 1 else str(path))
         for stem, path in zip(stems, found.values(), strict=True)
     ]
     if len(phases := {upload.record.phase for upload in uploads} - {None}) > 1:
         raise MumuError(f"The uploads come from {len(phases)} phases. Rank one phase at a time.")
-    return uploads
+    return sorted(uploads, key=lambda upload: upload.place)
 
 
-def _read_record(path: Path) -> PlatformRecord:
+def _read_upload(path: Path, name: str) -> Upload:
     if path.suffix.lower() != ".zip" or not (beside := path.with_suffix(".json")).is_file():
-        return PlatformRecord()
-    content = read_json(beside)
-    if not isinstance(content, dict) or "predictions" in content:
-        return PlatformRecord()
-    check_format_version(content.get("format_version"), RECORD_FORMAT, beside)
-    return convert(content, PlatformRecord, beside)
+        return Upload(path, name, PlatformRecord())
+    try:
+        content = read_json(beside)
+        if isinstance(content, dict) and "predictions" in content:
+            return Upload(path, name, PlatformRecord())
+        version = content.get("format_version") if isinstance(content, dict) else None
+        check_format_version(version, RECORD_FORMAT, beside)
+        return Upload(path, name, convert(content, PlatformRecord, beside))
+    except MumuError as error:
+        return Upload(path, name, PlatformRecord(), str(error))

@@ -113,10 +113,13 @@ class ReproductionRules(_Section, frozen=True):
     box_iou: Share
 
 
-class Prizes(_Section, frozen=True):
+class Prizes(_Section, frozen=True, omit_defaults=True):
     currency: str
     amounts: tuple[NotNegative, ...]
     awards: tuple[str, ...]
+    # For references of the first release, whose rules and their hash lack these.
+    efficiency_floor: Share = 0.75
+    memory_tolerance: Share = 0.02
 
 
 class Rules(_Section, frozen=True):

@@ -70,3 +70,5 @@ prizes:  # [P]
   currency: CNY
   amounts: [6000, 3000, 1000]
   awards: [Best Efficiency, Best Unified Architecture, Best Student Team]
+  efficiency_floor: 0.75  # [D] Best Efficiency needs this share of the best verified score before E.
+  memory_tolerance: 0.02  # [D] Measured memory within this share is equal in the ranking.

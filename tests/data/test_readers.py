@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mumu_data import json_stream
-from mumu_data.tables import parse_number, read_table, table_writer
+from mumu_data.tables import parse_number, read_table
 from mumu_scoring.common.errors import MumuError
-from tests.data.helpers import table, written
+from tests.data.helpers import written
 
 COLUMNS = {"team": ("team name",), "score": ()}
 
@@ -92,12 +92,6 @@ def test_a_table_that_cannot_be_read_says_why(tmp_path, content, message):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(MumuError, match=message):
         read(tmp_path / "t.csv")
-
-
-def test_written_text_is_no_formula(tmp_path):
-    with table_writer(tmp_path / "t.csv", ("a", "b")) as write_row:
-        write_row("=1+1", -1)
-    assert table(tmp_path / "t.csv") == [{"a": "'=1+1", "b": "-1"}]
 
 
 VALUES = st.recursive(

@@ -8,9 +8,10 @@ import yaml
 from mumu.bundle import load_settings
 from mumu.bundle.archive import read_content
 from mumu.bundle.leaks import words_of
+from mumu.ranking.criteria import award_rule, order_rule
 from mumu_scoring.common.archives import files_in, write_zip
 from mumu_scoring.common.project_files import project_file
-from mumu_scoring.rules import rules_with
+from mumu_scoring.rules import load_rules, rules_with
 
 # With these weights, a final score needs neither CoreNLP nor an image-text model.
 QUICK = {"captioning": {"weights": {"cider": 1, "spice": 0, "clipscore": 0}}}
@@ -56,4 +57,6 @@ def shipped_words():
         read_content(path) for name, path in files.items() if not name.endswith((".png", ".safetensors"))
     ]
     text = b" ".join([*texts, project_file("competition.yaml").read_bytes()]).decode()
-    return {word for word in words_of(text) if word.isalpha()}
+    prizes = load_rules().prizes
+    criteria = " ".join([order_rule(prizes), *(award_rule(name, prizes) for name in (*prizes.awards, ""))])
+    return {word for word in words_of(f"{text} {criteria}") if word.isalpha()}

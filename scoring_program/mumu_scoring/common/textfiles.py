@@ -156,8 +156,9 @@ def convert(value: Any, target: type[T], source: object) -> T:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence with a leading space that suggests the nearest choice, or nothing."""
-    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f' Did you mean "{spellings[nearest[0]]}"?' if nearest else ""
 
 
 def _explain(error: Exception, target: type) -> str:

@@ -1,0 +1,156 @@
+"""What reruns and audits say about an upload, and which of several reruns counts."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from mumu.ranking.entries import (
+    COST_ESTIMATED,
+    NOT_AUDITED,
+    NOT_RERUN,
+    SEVERAL_RERUNS,
+    STALE_VERDICT,
+    Entry,
+    Rerun,
+    known,
+)
+from mumu_scoring import MumuError, Reference
+from mumu_scoring.common.errors import listed
+from mumu_scoring.metrics.efficiency import efficiency
+from mumu_scoring.metrics.matching import IOU_THRESHOLDS
+from mumu_scoring.metrics.per_image import PerImageStats
+from mumu_scoring.metrics.totals import POINTS
+from mumu_scoring.reproduction.verdict import VERDICT_FILE, Verdict, read_verdict
+
+logger = logging.getLogger(__name__)
+
+_REPORT_FILE = "report.html"
+
+
+def read_reruns(folder: Path) -> dict[str, list[Rerun]]:
+    """The verdicts in a folder and below it, by their submission's digest. Each is named after its folder."""
+    paths = [folder] if folder.is_file() else sorted(folder.rglob(VERDICT_FILE))
+    # A rerun that was killed leaves the team's own files in a hidden scratch folder.
+    paths = [path for path in paths if not any(part[0] == "." for part in path.relative_to(folder).parts)]
+    if not paths:
+        raise MumuError(f"There is no {VERDICT_FILE} in {folder}. `mumu reproduce` writes one.")
+    reruns = defaultdict(list)
+    for path in paths:
+        if any(other.parent in path.parent.parents for other in paths):
+            logger.warning("%s is left out: it lies inside the folder of another verdict.", path)
+            continue
+        verdict = read_verdict(path)
+        if verdict.advisory or verdict.submission_sha256 is None:
+            logger.warning(
+                "%s is left out: it is advisory. Run `mumu reproduce` for a binding verdict.", path
+            )
+        else:
+            name = "/".join(path.relative_to(folder).parts[:-1]) or path.resolve().parent.name
+            page = str(path.resolve().with_name(_REPORT_FILE))
+            reruns[verdict.submission_sha256].append(Rerun(name, page, verdict))
+    return dict(reruns)
+
+
+def weigh_reruns(entry: Entry, reference: Reference) -> None:
+    """Choose the rerun that counts, and add its findings."""
+
+    def standing(rerun: Rerun) -> tuple[bool, int]:
+        return bool(rerun.verdict.mismatch(reference)), -(rerun.coverage or (0,))[0]
+
+    reruns = [rerun for rerun in entry.reruns if not rerun.verdict.audit]
+    if not reruns:
+        entry.find(NOT_RERUN, "It has not been rerun yet.")
+        return
+    reruns.sort(key=lambda one: (standing(one), one.verdict.date.timestamp() if one.verdict.date else 0))
+    first = entry.rerun = reruns[0]
+    # A pass gives way to a fuller or more current rerun. Anything else stands until the jury chooses.
+    rivals = [one for one in reruns if one.verdict.verdict != "pass" or standing(one) == standing(first)]
+    if not all(_agree(first.verdict, one.verdict, reference) for one in rivals):
+        outcomes = ", ".join(f"{one.name} ({one.verdict.verdict})" for one in reruns)
+        key = sorted((one.name, one.verdict.verdict, sorted(_codes(one.verdict))) for one in reruns)
+        entry.find(SEVERAL_RERUNS, f"Its reruns disagree: {outcomes}. The jury chooses one.", key=key)
+    if choice := entry.latest("choose"):
+        by_name = {rerun.name: rerun for rerun in reruns}
+        if choice.rerun not in by_name:
+            raise MumuError(f'The jury chose the rerun "{choice.rerun}", but {entry} has {listed(by_name)}.')
+        entry.rerun = by_name[choice.rerun]
+    verdict = entry.rerun.verdict
+    for reason in verdict.reasons:
+        fails = reason.level == "fail"
+        text = f"The rerun {'failed' if fails else 'needs review'}: {reason.message}"
+        entry.find(reason.code, text, excludes=fails, from_rerun=True)
+    _check_basis(entry, entry.rerun, reference)
+    if estimates := known(verdict.estimated):
+        declared, costs = entry.model_info(), reference.rules.efficiency.coefficients
+        text = " ".join(
+            f"{name} was not measured, and the rerun estimates {value:.3g}."
+            for name, value in estimates.items()
+        )
+        # A correction is in both figures, so only its own question tells whether it answered this estimate.
+        if entry.corrected or efficiency(entry.model_info(estimates), costs) != efficiency(declared, costs):
+            entry.find(COST_ESTIMATED, f"{text} The jury sets the figure that enters E.", from_rerun=True)
+
+
+def _codes(verdict: Verdict) -> set[str]:
+    return {reason.code for reason in verdict.reasons}
+
+
+def _agree(one: Verdict, other: Verdict, reference: Reference) -> bool:
+    ours, theirs = known(one.measured), known(other.measured)
+    tolerances = {"peak_memory_gb": reference.rules.prizes.memory_tolerance}
+    return (one.verdict, _codes(one), ours.keys()) == (other.verdict, _codes(other), theirs.keys()) and all(
+        math.isclose(ours[name], theirs[name], rel_tol=tolerances.get(name, 1e-4)) for name in ours
+    )
+
+
+def _check_basis(entry: Entry, rerun: Rerun, reference: Reference) -> None:
+    if mismatch := rerun.verdict.mismatch(reference):
+        text = (
+            f"The verdict {rerun.name} may not hold. {mismatch} `mumu reproduce --rejudge` judges it again."
+        )
+        entry.find(STALE_VERDICT, text, key=[rerun.name, rerun.verdict.basis, reference.digest])
+
+
+def weigh_audits(entries: Sequence[Entry], reference: Reference) -> None:
+    """Add the audits' findings. Once one upload has had an audit, every winner needs one."""
+    has_audit_set = any(entry.is_audited for entry in entries)
+    for entry in entries:
+        if has_audit_set and not entry.is_audited:
+            entry.find(NOT_AUDITED, "It has not been run on the audit set yet.")
+        for audit in (rerun for rerun in entry.reruns if rerun.verdict.audit):
+            _check_basis(entry, audit, reference)
+            for reason in audit.verdict.reasons:
+                # Other messages can quote the team's code, which saw the audit images. Teams get this text.
+                told = reason.message if reason.code == "audit_drop" else f"its report has {reason.code}."
+                entry.find(reason.code, f"The audit {audit.name} needs review: {told}", key=["audit", reason])
+
+
+def points_at_stake(stats: PerImageStats, reference: Reference, images: int) -> float:
+    """What the answers on the `images` most valuable images add to the score before E, to first order."""
+    truth, rules, matches = reference.truth, reference.rules, stats.matches
+    positive = truth.tags == 1
+    counts = positive.sum(axis=0) + (stats.tags & (truth.tags >= 0)).sum(axis=0)
+    tagging = (stats.tags & positive) @ (2 / counts.clip(1)) / max(positive.any(axis=0).sum(), 1)
+
+    objects = np.bincount(
+        truth.object_categories[~truth.object_is_crowd], minlength=len(reference.categories)
+    )
+    is_novel = np.array([category.novel for category in reference.categories], int)
+    group_sizes = np.bincount(is_novel[objects > 0], minlength=2)
+    novel_weight = rules.detection.novel_weight
+    group_weights = np.array([1 - novel_weight, novel_weight] if group_sizes.all() else [1, 1])
+    worth = (group_weights / group_sizes.clip(1))[is_novel] / objects.clip(1) / len(IOU_THRESHOLDS)
+    hits = np.bitwise_count(matches.hit_bits) * worth[matches.categories]
+    detection = np.bincount(matches.rows, hits, minlength=len(tagging))
+
+    shares = msgspec.structs.asdict(rules.captioning.weights)
+    captions = sum(shares[metric] * np.nan_to_num(values) for metric, values in stats.captions.items())
+    captioning = captions / max(len(truth.captioned_rows), 1)
+    weights = rules.weights
+    by_image = weights.tagging * tagging + weights.detection * detection + weights.captioning * captioning
+    return POINTS * float(np.sort(by_image)[::-1][:images].sum())

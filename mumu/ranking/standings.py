@@ -1,0 +1,137 @@
+"""The table of teams: ranks, intervals, leads, and the questions that only an order can raise."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+
+from mumu.ranking.entries import NOT_AUDITED, NOT_RERUN, SMALL_SAMPLE, TIE, Entry, known
+from mumu.ranking.order import PUBLISHED_TIE_BREAKS, Contender, best_of_each_team, compare, in_order
+from mumu.ranking.reruns import points_at_stake
+from mumu.ranking.results import Lead, Standing
+from mumu.ranking.score_cache import ScoreCache
+from mumu_scoring import ModelInfo, Rules
+from mumu_scoring.metrics.bootstrap import gap_interval, interval, share_ahead
+from mumu_scoring.metrics.totals import cost_scores
+from mumu_scoring.scoring import DECIMALS
+
+_FIXED = {"efficiency", *ModelInfo.__struct_fields__}
+_BY_ESTIMATE = "counts with the rerun's estimate of its costs"
+
+
+def list_contenders(entries: Sequence[Entry], rules: Rules) -> list[Contender]:
+    """In order: every upload with the costs that count, and with those that an open question could bring."""
+    contenders = []
+    for entry in entries:
+        figures: dict[str, dict[str, float]] = {}
+        for rerun in entry.reruns:
+            if rerun is entry.rerun:
+                figures[_BY_ESTIMATE] = known(rerun.verdict.estimated)
+            elif not rerun.verdict.audit:
+                figures[f"counts with the rerun {rerun.name}"] = known(rerun.verdict.measured)
+        contenders.append(own := Contender(entry, entry.model_info(), rules))
+        others = (Contender(entry, entry.model_info(each), rules, words) for words, each in figures.items())
+        contenders += [other for other in others if other.model != own.model]
+    return in_order(contenders)
+
+
+def list_standings(
+    ordered: Sequence[Contender], cache: ScoreCache, resamples: int, seed: int
+) -> list[Standing]:
+    ranked = [one for one in ordered if not one.condition and one.entry.is_ranked]
+    best, rules = best_of_each_team(ranked), ranked[0].rules
+    _check_samples(ranked, cache)
+    tie_breaks = [compare(higher, lower)[1] for higher, lower in pairwise(best)]
+    for pair, tie_break in zip(pairwise(best), tie_breaks, strict=True):
+        for own, other in (pair, pair[::-1]) if tie_break not in PUBLISHED_TIE_BREAKS else ():
+            text = f'It ties with "{other.entry.team}" on the final score and all three tie-breaks.'
+            own.entry.find(TIE, f"{text} The order comes from {tie_break}.", key=other.entry.digest)
+
+    samples = cache.samples([one.entry.digest for one in best], resamples, seed)
+    samples = [
+        tasks | cost_scores(tasks, one.model, rules.weights, rules.efficiency.coefficients)
+        for one, tasks in zip(best, samples, strict=True)
+    ]
+    by_preset = {
+        name: _team_ranks(in_order(Contender(one.entry, one.model, other) for one in ranked))
+        for name, other in _other_presets(rules).items()
+    }
+    standings = [_standing(rank, one, samples[rank - 1], by_preset) for rank, one in enumerate(best, start=1)]
+    for place, tie_break in enumerate(tie_breaks):
+        differences = samples[place]["final"] - samples[place + 1]["final"]
+        standings[place].lead = _lead(standings[place], standings[place + 1], differences, tie_break)
+    for row, own in zip(standings, best, strict=True):
+        for estimate in (one for one in ordered if one.entry is own.entry and one.condition == _BY_ESTIMATE):
+            rest = (one for one in ordered if one is estimate or (one in ranked and one is not own))
+            row.rank_by_estimate = _team_ranks(list(rest))[row.team]
+    return standings
+
+
+def _team_ranks(ordered: Sequence[Contender]) -> dict[str, int]:
+    return {one.entry.team: rank for rank, one in enumerate(best_of_each_team(ordered), start=1)}
+
+
+def _other_presets(rules: Rules) -> dict[str, Rules]:
+    own, replace = rules.efficiency, msgspec.structs.replace
+    return {
+        name: replace(rules, efficiency=replace(own, preset=name, alpha=None, beta=None, gamma=None))
+        for name, coefficients in own.presets.items()
+        if coefficients != own.coefficients
+    }
+
+
+def _check_samples(ranked: Sequence[Contender], cache: ScoreCache) -> None:
+    """A rerun of a sample is too small if the images that it cannot vouch for could decide something."""
+    for place, own in enumerate(ranked):
+        entry, final, tolerances = own.entry, own.scores["final"], own.rules.reproduction
+        coverage = entry.rerun.verdict.coverage if entry.rerun else None
+        if not coverage or not (unseen := coverage.unseen_differences()):
+            continue
+        at_stake = own.scores["efficiency"] * points_at_stake(
+            cache.stats(entry.digest), cache.reference, unseen
+        )
+        below = next((one.scores["final"] for one in ranked[place:] if one.entry.team != entry.team), 0)
+        if at_stake >= min(final - below, tolerances.score_points, tolerances.score_share * final):
+            text = (
+                f"The rerun covers {coverage.rerun:,} of {coverage.submitted:,} images. It cannot rule out "
+                f"that {unseen:,} answers were replaced, which are worth up to {min(at_stake, final):.2f} "
+                "points and could change its rank. Rerun more images."
+            )
+            entry.find(SMALL_SAMPLE, text, key=coverage)
+
+
+def _rounded(low: float, high: float) -> tuple[float, float]:
+    return round(low, DECIMALS), round(high, DECIMALS)
+
+
+def _standing(
+    rank: int, contender: Contender, samples: dict[str, np.ndarray], by_preset: dict[str, dict[str, int]]
+) -> Standing:
+    entry, scores = contender.entry, contender.scores
+    assert entry.scored is not None
+    return Standing(
+        rank=rank,
+        team=entry.team,
+        submission=entry.upload.name,
+        sha256=entry.digest,
+        scores=scores,
+        intervals={
+            name: _rounded(*interval(scores[name], samples[name])) for name in scores if name not in _FIXED
+        },
+        declared=msgspec.structs.asdict(entry.scored.declared),
+        measured=[name for name in entry.measured if name not in entry.corrected],
+        verdict=entry.rerun.verdict.verdict if entry.rerun else None,
+        flags=[one.text for one in entry.open_questions if one.code not in (NOT_RERUN, NOT_AUDITED)],
+        rank_by_preset={name: ranks[entry.team] for name, ranks in by_preset.items()},
+        uploaded=entry.upload.uploaded,
+        corrected=list(entry.corrected),
+        coverage=entry.rerun.coverage if entry.rerun else None,
+    )
+
+
+def _lead(higher: Standing, lower: Standing, differences: np.ndarray, tie_break: str | None) -> Lead:
+    points = round(higher.scores["final"] - lower.scores["final"], DECIMALS)
+    low, high = _rounded(*gap_interval(points, differences))
+    ahead = round(share_ahead(points, differences), DECIMALS)
+    return Lead(lower.team, points, (low, high), ahead, low <= 0 or bool(tie_break), tie_break)

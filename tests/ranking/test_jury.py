@@ -1,0 +1,198 @@
+import pytest
+
+from mumu.ranking.jury import read_jury
+from mumu.ranking.writing import TEMPLATE_FILE, check_template, write_ranking
+from mumu_scoring import MumuError
+from mumu_scoring.reproduction.verdict import Audit, Coverage, Figures, fail, review
+from tests.ranking.helpers import TEAMS, codes, decide, holders, open_ids, teams
+
+BROKEN = [review("load_failed", "The predictor could not be loaded.")]
+
+
+@pytest.fixture
+def field(upload, judge):
+    """Three honest teams that have passed their reruns."""
+    for name, right, gflops in (("gold", 30, 10), ("silver", 26, 1), ("bronze", 10, 0.1)):
+        judge(upload(name, range(right), gflops_224=gflops))
+
+
+def test_a_review_holds_the_prizes_and_sets_no_floor(field, upload, judge, rank, jury):
+    judge(upload("pasted", range(60)), "review", BROKEN)
+    ranking = rank()
+    assert list(holders(ranking).values())[:4] == ["pasted?", "gold?", "silver?", "silver?"]
+    assert [[other.team for other in prize.otherwise] for prize in ranking.prizes] == [
+        ["gold"],
+        ["silver"],
+        ["bronze"],
+    ]
+    assert [other.team for other in ranking.awards[0].otherwise] == ["pasted"]
+    decide(jury, ranking, "pasted", "disqualify")
+    decide(jury, ranking, "bronze", "award", award="best unified architecture")
+    assert list(holders(rank()).values()) == ["gold", "silver", "bronze", "silver", "bronze", "None"]
+
+
+def test_a_question_that_no_prize_depends_on_holds_nothing(field, upload, judge, rank):
+    judge(upload("last", range(5)), "review", BROKEN)
+    assert not any(prize.provisional for prize in rank().prizes)
+
+
+def test_two_doubtful_uploads_of_one_team_hold_the_places_below(field, upload, rank):
+    upload("1", range(60), "twice")
+    upload("2", range(50), "twice")
+    assert list(holders(rank()).values())[:3] == ["twice?", "gold?", "silver?"]
+
+
+def test_a_new_finding_or_a_new_file_opens_a_decision_again(field, upload, judge, rank, jury):
+    memory = review("memory_understated", "Peak memory is 6 GB.")
+    path = judge(upload("big", range(60)), "review", [memory])
+    decide(jury, rank(), "big", "settle")
+    assert holders(rank())["Prize 1"] == "big"
+    judge(path, "review", [memory, review("independent_models", "3 encoders.")])
+    assert codes(rank(), "big") == ["independent_models"]
+    judge(upload("big", range(59)), "review", [memory])
+    ranking = rank()
+    assert codes(ranking, "big") == ["memory_understated"]
+    assert ranking.decisions == [] and any("does not apply" in note for note in ranking.notes)
+
+
+def test_an_appeal_stands_beside_the_first_rerun(field, upload, judge, rank, jury):
+    path = judge(upload("appellant", range(60)), "review", BROKEN, coverage=None)
+    decide(jury, rank(), "appellant", "disqualify")
+    assert holders(rank())["Prize 1"] == "gold"
+    judge(path, folder="second")
+    ranking = rank()
+    assert (holders(ranking)["Prize 1"], ranking.prizes[0].otherwise[0].team) == ("gold?", "appellant")
+    decide(jury, ranking, "appellant", "choose", rerun="second", date="2026-08-02")
+    ranking = rank()
+    assert codes(ranking, "appellant") == ["decision_outdated"]
+    decide(jury, ranking, "appellant", "accept", date="2026-08-03")
+    assert holders(rank())["Prize 1"] == "appellant"
+    judge(path, "fail", [fail("scores_differ", "B fell.")], folder="third")
+    assert codes(rank(), "appellant") == ["several_reruns"]
+    decide(jury, ranking, "appellant", "choose", rerun="fourth", date="2026-08-04")
+    with pytest.raises(MumuError, match='chose the rerun "fourth"'):
+        rank()
+
+
+def test_a_whole_rerun_replaces_a_sample_that_passed_but_none_that_failed(upload, judge, rank):
+    for name, outcome in (("small", "pass"), ("caught", "fail")):
+        path = judge(upload(name, range(len(name))), folder=f"{name}-whole")
+        judge(
+            path,
+            outcome,
+            [fail("scores_differ", "B fell.")] * (outcome == "fail"),
+            coverage=Coverage(60, 2, 0),
+        )
+    ranking = rank()
+    assert (codes(ranking, "small"), codes(ranking, "caught")) == ([], ["several_reruns"])
+
+
+def test_only_accepting_brings_back_a_failed_rerun(field, upload, judge, rank, jury):
+    judge(upload("unlucky", range(60)), "fail", [fail("timed_out", "No answer in time.")])
+    ranking = rank()
+    [failure] = (one.id for row in ranking.uploads for one in row.questions if one.excludes)
+    decide(jury, ranking, "unlucky", "settle", questions=[failure])
+    assert holders(rank())["Prize 1"] == "gold"
+    decide(jury, ranking, "unlucky", "accept", questions=[failure])
+    assert holders(rank())["Prize 1"] == "unlucky"
+
+
+def test_a_failure_under_other_labels_holds_the_prize(field, upload, judge, rank):
+    judge(upload("earlier", range(60)), "fail", [fail("scores_differ", "B fell.")], against=None)
+    assert holders(rank())["Prize 1"] == "gold?"
+
+
+def test_a_team_is_disqualified_with_all_its_uploads(field, upload, rank, jury):
+    upload("1", range(60), "cheat")
+    upload("2", range(50), "cheat")
+    decide(jury, rank(), "1", "disqualify", upload="", reason="They labelled the test images.")
+    ranking = rank()
+    assert teams(ranking) == ["gold", "silver", "bronze"]
+    assert {left.reason for left in ranking.left_out} == {
+        "Disqualified on 2026-08-01: They labelled the test images."
+    }
+
+
+def test_an_estimated_cost_stays_open_until_the_jury_sets_it(field, upload, judge, rank, jury):
+    path = upload("modest", range(30), gflops_224=0.001)
+    judge(path, "review", [review("no_forward_224", "It is missing.")], estimated=Figures(gflops_224=71.6))
+    ranking = rank()
+    assert (ranking.ranking[0].team, ranking.ranking[0].rank_by_estimate) == ("modest", 3)
+    assert "its rank is 3" in ranking.prizes[0].remarks[-2]
+    decide(jury, ranking, "modest", "accept")
+    ranking = rank()
+    assert codes(ranking, "modest") == ["cost_estimated"]
+    decide(jury, ranking, "modest", "correct", figures={"gflops_224": 71.6})
+    ranking = rank()
+    assert list(holders(ranking).values())[:3] == ["gold", "silver", "modest"]
+    assert ranking.ranking[2].source_of("gflops_224") == "jury"
+    judge(path, measured=Figures(gflops_224=20))
+    ranking = rank()
+    assert codes(ranking, "modest") == ["decision_outdated"]
+    decide(jury, ranking, "modest", "correct", figures={"parameters_m": 501})
+    assert "the limit is 500" in rank().left_out[0].reason
+
+
+def test_a_drop_on_the_audit_set_is_a_question_and_every_winner_needs_an_audit(field, upload, judge, rank):
+    path = judge(upload("fitted", range(60)))
+    assert "not run on an audit set" in rank().prizes[0].remarks[-1]
+    reasons = [review("audit_drop", "A fell from 100 to 31."), review("crashed", "Image 17 shows a quokka.")]
+    judge(path, "review", reasons, folder="audit", audit=Audit("0" * 64), coverage=None)
+    ranking = rank()
+    assert (codes(ranking, "fitted"), codes(ranking, "gold")) == (["audit_drop", "crashed"], ["not_audited"])
+    assert "fell from 100" in ranking.prizes[0].open_questions[0] and "quokka" not in str(ranking)
+    assert ranking.ranking[0].verdict == "pass"
+
+
+def test_an_award_falls_with_its_upload_or_is_withheld(field, rank, jury):
+    decide(jury, ranking := rank(), "gold", "award", award="Best Unified Architecture")
+    decide(jury, ranking, "gold", "disqualify")
+    assert holders(rank())["Best Unified Architecture"] == "None?"
+    with jury.open("a") as file:
+        file.write(
+            "- {decision: withhold, award: Best Unified Architecture, reason: None fits., date: 2026-08-02}"
+        )
+    assert holders(rank())["Best Unified Architecture"] == "None"
+
+
+def test_the_template_is_a_jury_file_that_no_team_can_write_into(tmp_path, upload, judge, rank, jury):
+    forged = "\n- {team: No, decision: accept, reason: r, date: 2026-08-01}\u2028- x\x85\x00"
+    judge(upload("1", range(60), 'No: "#1" 😀\x7f'), "review", [review("load_failed", forged)])
+    write_ranking(ranking := rank(), tmp_path / "out")
+    template = tmp_path / "out" / TEMPLATE_FILE
+    assert read_jury(template) == [] and open_ids(ranking, "1")[0] in template.read_text()
+    filled = template.read_text()
+    for key, value in (("decision", "Settle"), ("reason", '"Fine: see #3"'), ("date", "2026-08-01")):
+        filled = filled.replace(f'{key}: ""', f"{key}: {value}", 1)
+    jury.write_text(filled * 2)
+    ranking = rank()
+    assert not ranking.prizes[0].provisional and ranking.decisions[0].reason == "Fine: see #3"
+    template.write_text(filled)
+    with pytest.raises(MumuError, match="was filled in"):
+        check_template(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ("decision: disqualify, team: Bees, date: 2026-08-01", "has no reason"),
+        ("team: Bees, reason: r, date: 2026-08-01", "has no decision"),
+        ("decision: disqualify, team: Bees, reason: r, date: 01/02/2026", "Write it as 2027-03-01"),
+        ("decision: disqualify, team: Bes, reason: r, date: 2026-08-01", 'Did you mean "Bees"'),
+        ("decision: disqualify, team: Bees, uplod: a, reason: r, date: 2026-08-01", "did you mean `upload`"),
+        ("decision: disqualify, team: Bees, upload: 412, reason: r, date: 2026-08-01", "SHA-256"),
+        ("decision: ban, team: Bees, reason: r, date: 2026-08-01", "choose from"),
+        ("decision: settle, team: Bees, reason: r, date: 2026-08-01", "needs `questions`"),
+        ("decision: accept, team: Bees, figures: {gflops_224: 1}, reason: r, date: 2026-08-01", "takes no"),
+        ("decision: correct, figures: {gflops_224: 0,7}, reason: r, date: 2026-08-01", "not a comma"),
+        ("decision: correct, figures: {gflops_224: -1}, reason: r, date: 2026-08-01", "above zero"),
+        ("decision: accept, team: Bees, reason: Bob explained it., date: 2026-08-01", 'account "bob"'),
+        ("decision: accept, team: Bees, reason: It found Quokkas., date: 2026-08-01", "hidden category"),
+    ],
+)
+def test_faults_in_the_jury_file(tmp_path, upload, rank, jury, entry, words):
+    (tmp_path / "teams.csv").write_text(TEAMS)
+    upload("1", range(30), "bob")
+    jury.write_text(f"- {{{entry}}}")
+    with pytest.raises(MumuError, match=words):
+        rank(teams=tmp_path / "teams.csv")

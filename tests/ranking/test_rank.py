@@ -1,0 +1,219 @@
+import pytest
+import yaml
+
+from mumu.ranking import score_cache
+from mumu.ranking.order import ORDER
+from mumu.ranking.rank import RankingOptions, rank_submissions
+from mumu_scoring import SubmissionError
+from mumu_scoring.common.project_files import project_file
+from mumu_scoring.reproduction.verdict import Coverage, Figures, fail, review
+from mumu_scoring.rules import rules_with
+from tests.ranking.helpers import HOSTILE, IMAGES, TEAMS, codes, teams
+from tests.scoring.samples import box, document, make_reference, prediction, record, write_json
+
+
+def test_the_order_is_the_leaderboards():
+    columns = yaml.safe_load(project_file("competition.yaml").read_text())["leaderboards"][0]["columns"]
+    assert [(column["key"], column["sorting"]) for column in columns][: len(ORDER)] == [
+        one[:2] for one in ORDER
+    ]
+
+
+def test_tie_breaks(upload, rank):
+    # A million parameters cost as much as a tenth of a GFLOP.
+    upload("1", range(30), "late", day=2)
+    upload("2", range(30), "early")
+    upload("3", range(30), "fewer parameters", parameters_m=0.0005, gflops_224=18.50005)
+    upload("4", range(30), "less memory", peak_memory_gb=4.1)
+    upload("5", range(31), "higher score", peak_memory_gb=8)
+    ranking = rank()
+    assert teams(ranking) == ["higher score", "less memory", "fewer parameters", "early", "late"]
+    assert "all three tie-breaks" in ranking.ranking[-1].flags[0]
+    tie_breaks = [row.lead.tie_break for row in ranking.ranking[:-1]]
+    assert tie_breaks == [None, "lower peak memory", "fewer parameters", "the earlier upload"]
+    assert ranking.ranking[0].rank_by_preset == {"memory": 5}
+
+
+def test_a_lead_is_told_from_noise_by_pairing(upload, rank):
+    upload("a", range(50))
+    upload("b", range(42))
+    upload("c", range(19, 60))
+    ranking = rank()
+    first, second, _ = ranking.ranking
+    assert first.intervals["final"][0] < second.intervals["final"][1], "unpaired intervals overlap"
+    assert (first.lead.within_noise, second.lead.within_noise) == (False, True)
+    assert 'lead over "c" is within noise' in ranking.prizes[1].remarks[-1]
+    assert rank() == ranking != rank(seed=1)
+
+
+def test_a_lead_that_rests_on_one_rare_object_is_noise(tmp_path, reference):
+    names = {image: "quokka" if image == "00" else "dog" for image in IMAGES}
+    records = [record(i, tags={"scene": ["park"]}, objects=[box(names[i], 0, 0, 9, 9)]) for i in IMAGES]
+    rare = make_reference(tmp_path, [{"name": "dog"}, {"name": "quokka"}], records, rules=reference.rules)
+    files = []
+    for team, labels in (("lucky", names), ("plain", dict.fromkeys(IMAGES, "dog"))):
+        rows = [prediction(i, [box(labels[i], 0, 0, 9, 9, score=int(i) / 60)]) for i in IMAGES]
+        files.append(write_json(tmp_path / f"{team}.json", document(rows)))
+    lead = rank_submissions(files, rare, RankingOptions(tmp_path / "cache")).ranking[0].lead
+    assert lead.points > 10 and lead.within_noise and lead.interval[0] == 0
+    assert lead.share_ahead == pytest.approx(1 - (59 / 60) ** 60, abs=0.04)
+
+
+def test_registration_decides_teams_and_flags_fact_sheets(tmp_path, upload, rank):
+    (tmp_path / "teams.csv").write_text(TEAMS, encoding="utf-8-sig")
+    upload("1", range(20), "ann", ("ärzte ", "Ann", "Uni  Köln"))
+    upload("2", range(50), "Anna", ("Ärzte", "anna", "Uni Köln"))
+    upload("3", range(60), "ann", status="Cancelled")
+    upload("4", range(40), "bob", ("Ärzte", "bob", "MIT"), gflops_224=1)
+    upload("5", range(60), "mallory", ("Bees", "bob", "MIT"))
+    upload("6", range(10), "eve", gflops_224=0.1)
+    upload("7", range(60), "eve", peak_memory_gb=9)
+    ranking = rank(teams=tmp_path / "teams.csv")
+    assert [(row.team, row.submission) for row in ranking.ranking] == [
+        ("Ärzte", "2"),
+        ("Bees", "4"),
+        (HOSTILE, "6"),
+    ]
+    assert [row.flags for row in ranking.ranking] == [
+        ["The team uploaded from 2 accounts. The rules allow one."],
+        ['The fact sheet gives the team name "Ärzte", but "Bees" is registered.'],
+        ["It has no fact sheet."],
+    ]
+    reasons = {left.submission: left.reason for left in ranking.left_out}
+    assert "Cancelled" in reasons["3"] and "not registered" in reasons["5"] and "limit is 8" in reasons["7"]
+    assert [upload.submission for upload in ranking.uploads] == list("1234567")
+    assert [prize.amount for prize in ranking.prizes] == [6000, 3000, 1000]
+    assert [[candidate.team for candidate in award.candidates] for award in ranking.awards] == [
+        [HOSTILE, "Bees", "Ärzte"],
+        [],
+        ["Bees"],
+    ]
+
+
+def test_verdicts_bring_measured_figures(upload, judge, rank):
+    judge(upload("cheat", range(60), "x"), "fail", [fail("scores_differ", "B fell.")])
+    upload("second try", range(10), "x")
+    judge(
+        upload("heavy", range(50)),
+        "review",
+        [review("memory", "More memory.")],
+        measured=Figures(None, 100, 6, "cpu"),
+    )
+    honest = upload("honest", range(45))
+    judge(honest, "pass", measured=Figures(0.001, 18.5, 4, "cpu"))
+    judge(honest, "fail", folder="heavy/package")
+    judge(honest, "fail", folder="killed/.scratch-1/package")
+    judge(upload("advised", range(20)), "fail", advisory=True)
+    ranking = rank()
+    assert teams(ranking) == ["honest", "heavy", "advised", "x"]
+    heavy = ranking.ranking[1]
+    assert (heavy.scores["efficiency"], heavy.scores["peak_memory_gb"]) == (0.6667, 6)
+    assert heavy.intervals["final"][0] < heavy.scores["final"] < heavy.intervals["final"][1]
+    assert heavy.flags == ["The rerun needs review: More memory."]
+    assert ranking.ranking[3].flags == ["Another upload of this team failed its rerun."]
+    assert ranking.left_out[0].reason == "The rerun failed: B fell."
+    assert ranking.prizes[0].open_questions == []
+
+
+def test_sizes_that_the_weights_contradict(upload, rank):
+    upload("a", range(30), stored=50_000)
+    upload("b", range(20), parameters_m=100, peak_memory_gb=0.01)
+    understated, hollow = (" ".join(row.flags) for row in rank().ranking)
+    assert "hold 0.05 M values" in understated
+    assert "have only" in hollow and "too little" in hollow
+
+
+def test_the_cache_is_used_and_never_stale(tmp_path, upload, rank, monkeypatch):
+    calls = []
+    for name in ("score_validated", "scores_on_draws"):
+        real = getattr(score_cache, name)
+        monkeypatch.setattr(score_cache, name, lambda *given, f=real: calls.append(f.__name__) or f(*given))
+    upload("a", range(30))
+    first = rank()
+    assert (rank(), calls) == (first, ["score_validated", "scores_on_draws"])
+    for file in (tmp_path / "cache").glob("*.npz"):
+        file.write_bytes(b"damaged")
+    assert (rank(), len(calls)) == (first, 4)
+    upload("b", range(20))
+    assert (teams(rank()), len(calls)) == (["a", "b"], 6)
+    upload("a", range(60))
+    assert rank().ranking[0].scores["tagging"] == 100
+    assert (tmp_path / "cache" / ".gitignore").is_file()
+    for name in "ab":
+        upload(name, range(60), parameters_m=501)
+    with pytest.raises(SubmissionError, match="No submission can be ranked"):
+        rank()
+
+
+@pytest.mark.parametrize("preset", ["compute", "memory"])
+def test_the_noise_of_measuring_memory_decides_no_tie(tmp_path, upload, judge, rank, reference, preset):
+    rules = rules_with(
+        {"weights": {"tagging": 1, "detection": 0, "captioning": 0}, "efficiency": {"preset": preset}}
+    )
+    own = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in IMAGES], rules=rules)
+    for name, day, memory in (("first", 1, 0.5207), ("second", 2, 0.5196), ("lighter", 3, 0.49)):
+        judge(upload(name, range(30), name, day=day), measured=Figures(0.001, 18.5, memory), against=own)
+    ranking = rank(against=own)
+    assert teams(ranking) == ["lighter", "first", "second"]
+    assert ranking.ranking[1].lead.tie_break == "the earlier upload"
+    assert codes(ranking, "first") == codes(ranking, "second") == ["tie"]
+    assert "the earlier upload" in ranking.prizes[2].remarks[0]
+
+
+def test_a_rerun_that_is_too_small_or_stale_stays_open(upload, judge, rank):
+    judge(upload("sampled", range(60)), coverage=Coverage(60, 2, 0))
+    judge(upload("nearly all", range(40)), coverage=Coverage(60, 59, 0))
+    judge(upload("old", range(20)), against=None)
+    ranking = rank()
+    assert [codes(ranking, team) for team in teams(ranking)] == [["small_sample"], [], ["stale_verdict"]]
+    assert [row.coverage for row in ranking.ranking] == [(2, 60), (59, 60), (60, 60)]
+    assert all(prize.provisional for prize in ranking.prizes)
+
+
+def test_a_sample_suffices_only_for_a_lead_that_it_protects(tmp_path, judge, rank):
+    ids = [f"{number:04}" for number in range(3000)]
+    rules = rules_with({"weights": {"tagging": 1, "detection": 0, "captioning": 0}})
+    large = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in ids], rules=rules)
+    (tmp_path / "pulled").mkdir()
+    for name, right in (("clear", 2000), ("close", 1002), ("next", 1000)):
+        rows = [prediction(i, scene=["park"] * (int(i) < right)) for i in ids]
+        path = write_json(tmp_path / "pulled" / f"{name}.json", document(rows))
+        judge(path, coverage=Coverage(3000, 1000, 0), measured=Figures(120, 18.5, 4.2), against=large)
+    ranking = rank(sorted((tmp_path / "pulled").iterdir()), against=large)
+    assert [codes(ranking, team) for team in teams(ranking)] == [[], ["small_sample"], []]
+
+
+def test_the_deadline_the_caps_and_a_rerun_on_the_platform(tmp_path, upload, rank):
+    phase = "{start: 2026-07-01, end: 2026-07-05, max_submissions: 2, max_submissions_per_day: 1}"
+    early = "{start: 2026-01-01, end: 2026-01-02}", "{start: 2026-02-01, end: 2026-02-02}"
+    (tmp_path / "settings.yaml").write_text(
+        f"phases: {{validation: {early[0]}, public_test: {early[1]}, private_test: {phase}}}"
+    )
+    upload("1", range(10), "ann", day=1)
+    upload("2", range(50), "ann", day=1)
+    upload("3", range(20), "ann", day=2)
+    upload("4", range(60), "ann", day=3)
+    failed = upload("5", range(30), "bob", day=5, status="Failed")
+    upload("6", range(30), "bob", day=9).write_bytes(failed.read_bytes())
+    upload("7", range(60), "cat", day=6)
+    ranking = rank(settings=tmp_path / "settings.yaml")
+    assert [(row.team, row.submission, row.uploaded.day) for row in ranking.ranking] == [
+        ("bob", "5", 5),
+        ("ann", "3", 2),
+    ]
+    assert {left.submission: left.reason for left in ranking.left_out} == {
+        "2": "The team had used up its 1 uploads on 2026-07-01.",
+        "4": "The team had used up its 2 uploads in all.",
+        "6": "It is the same file as upload 5, and counts once.",
+        "7": "It came at 2026-07-06 10:00:00 UTC, and the phase closed at 2026-07-05 23:59:59.",
+    }
+    assert any("deadline" in note for note in rank().notes)
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"format_version": 1, "owner": 7}', b"\xff\x00{"])
+def test_a_damaged_record_leaves_out_one_upload_and_holds_its_prize(upload, judge, rank, content):
+    judge(upload("1", range(30), "ann"))
+    upload("2", range(50), "bob").with_suffix(".json").write_bytes(content)
+    ranking = rank()
+    assert teams(ranking) == ["ann"] and "2.json" in ranking.left_out[0].reason
+    assert ranking.prizes[0].open_questions == ['It depends on the open questions about upload 2 of "2".']
