@@ -19,15 +19,19 @@ from PIL import Image
 
 from benchmarks.measure import print_table
 from mumu_baseline.config import ModelConfig, Scratch
-from mumu_baseline.pretrained import Base, florence_architecture, load_base, one_tile
+from mumu_baseline.families.chat import one_tile
+from mumu_baseline.families.checkpoints import Checkpoint
+from mumu_baseline.families.florence2 import florence_base
+from mumu_baseline.families.florence2.scratch import build_from_scratch
+from mumu_baseline.families.loading import load_base
+from mumu_baseline.families.spec import Base
 from mumu_baseline.runtime import onednn
-from mumu_baseline.runtime.backbone import Backbone
-from mumu_baseline.runtime.decoding import write_all
+from mumu_baseline.runtime.backbones.base import Backbone
+from mumu_baseline.runtime.generation.constraints import Constraint
+from mumu_baseline.runtime.generation.decoding import decode_greedily
 from mumu_baseline.runtime.images import to_pixels
 from mumu_baseline.runtime.model import UnifiedModel, best_device
-from mumu_baseline.runtime.settings import Limits, Settings
-from mumu_baseline.runtime.writers import Writer
-from mumu_baseline.scratch import build_from_scratch
+from mumu_baseline.runtime.settings import OutputLimits, Settings
 
 # transformers' defaults are those of Florence-2-base's image encoder. The language model is BART-base.
 FLORENCE2_BASE = Scratch(
@@ -46,7 +50,7 @@ PHRASES = "man, horse, beach"
 _MEDIAN_TOKENS = (14, 44, 20)
 
 
-class FixedLengthWriter(Writer):
+class FixedLength(Constraint):
     def _choose(self, probabilities: np.ndarray) -> int:
         probabilities[self.tokens.end] = 0
         return super()._choose(probabilities)
@@ -55,7 +59,7 @@ class FixedLengthWriter(Writer):
 def random_florence() -> Base:
     model = ModelConfig(scratch=FLORENCE2_BASE, image_size=768, location_bins=1000)
     network, processor = build_from_scratch(model, FLORENCE2_BASE, [PHRASES] * 9, seed=0)
-    return Base(network.eval(), processor, florence_architecture(network, processor, model))
+    return florence_base(network, processor, model)
 
 
 def prompts_of(backbone: Backbone) -> list[str]:
@@ -101,26 +105,27 @@ def stock_inputs(base: Base, image: Image.Image, prompt: str) -> Any:
 def shared_pass(backbone: Backbone, images: Sequence[Image.Image], lengths: np.ndarray) -> list[list[int]]:
     """The pipeline's two rounds: caption and detection together, then grounding."""
     features = torch.cat(
-        [backbone.encode_images(to_pixels(image, backbone.architecture)[None]) for image in images]
+        [backbone.encode_images(to_pixels(image, backbone.architecture)[None]).tokens for image in images]
     )
-    contexts = backbone.contexts(features)
+    prefills = backbone.prefill(features)
     prompts = [backbone.tokens.encode(prompt) for prompt in prompts_of(backbone)]
-    writers = [[FixedLengthWriter(backbone.tokens, length) for length in row] for row in lengths.tolist()]
+    constraints = [[FixedLength(backbone.tokens, length) for length in row] for row in lengths.tolist()]
     for round_ in ((0, 1), (2,)):
         jobs = [(image, prompt) for image in range(len(images)) for prompt in round_]
         decoder = backbone.start(
-            [contexts[image] for image, _ in jobs], [prompts[prompt] for _, prompt in jobs]
+            [prefills[image] for image, _ in jobs], [prompts[prompt] for _, prompt in jobs]
         )
-        write_all(decoder, [writers[image][prompt] for image, prompt in jobs])
-    return [writer.written for row in writers for writer in row]
+        decode_greedily(decoder, [constraints[image][prompt] for image, prompt in jobs])
+    return [constraint.written for row in constraints for constraint in row]
+
+
+def plain_settings(base: Base) -> Settings:
+    limits = OutputLimits(detections=1, label_characters=1, caption_tokens=1, caption_characters=1)
+    return Settings(base_model="", architecture=base.architecture, limits=limits, tags={"quality": ("blur",)})
 
 
 def wrap(base: Base) -> UnifiedModel:
-    limits = Limits(detections=1, label_characters=1, caption_tokens=1, caption_characters=1)
-    settings = Settings(
-        base_model="", architecture=base.architecture, limits=limits, tags={"quality": ("blur",)}
-    )
-    return UnifiedModel(base.network, base.processor.tokenizer, settings)
+    return UnifiedModel(base.network, base.tokenizer, plain_settings(base))
 
 
 def _timed(work: Callable[[], list[list[int]]]) -> tuple[list[list[int]], float, float]:
@@ -144,7 +149,7 @@ def main() -> None:
     def load() -> Base:
         if arguments.model == "florence2-random":
             return random_florence()
-        return load_base(arguments.model, None, ModelConfig(name=arguments.model))
+        return load_base(Checkpoint(arguments.model), ModelConfig(name=arguments.model))
 
     base = load()
     backbone = wrap(base).eval().to(best_device()).backbone

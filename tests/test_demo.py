@@ -31,6 +31,7 @@ def test_the_demo_says_what_it_did_instead(monkeypatch, caplog, missing, stand_i
     assert set(caplog.messages) == {f"How to get {name}." for name in missing}
 
 
+@pytest.mark.slow
 def test_the_demo_runs_to_its_bundle_without_java_or_a_hub(tmp_path, mumu):
     environment = {"MUMU_JAVA": os.devnull, "HF_HUB_OFFLINE": "1"}
     done = mumu("demo", "--steps", 2, cwd=tmp_path, env=environment)

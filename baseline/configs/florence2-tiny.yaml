@@ -30,6 +30,8 @@ model:
       max_position_embeddings: 256
       dropout: 0.0
       init_std: 0.05
+heads:
+  box: {width: 32, embedding_width: 128, text_encoder: spelling, general_names: false, caption_phrases: true, teacher_crops: 0}
 train:
   steps: 900
   batch_size: 16

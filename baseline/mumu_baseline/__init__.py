@@ -9,20 +9,20 @@ from mumu_scoring.common.errors import require
 
 if TYPE_CHECKING:
     from mumu_baseline.answering import load_answerer
-    from mumu_baseline.comparison import compare_with_trivial
     from mumu_baseline.config import load_config
-    from mumu_baseline.exporting import export_package
-    from mumu_baseline.packing import pack
+    from mumu_baseline.evaluation.constant import compare_with_trivial
+    from mumu_baseline.submission.exporting import export_package
+    from mumu_baseline.submission.packing import pack
     from mumu_baseline.training.loop import train
 
 __all__ = ["compare_with_trivial", "export_package", "load_answerer", "load_config", "pack", "train"]
 
 _HOMES = {
-    "compare_with_trivial": "comparison",
-    "export_package": "exporting",
+    "compare_with_trivial": "evaluation.constant",
+    "export_package": "submission.exporting",
     "load_answerer": "answering",
     "load_config": "config",
-    "pack": "packing",
+    "pack": "submission.packing",
     "train": "training.loop",
 }
 

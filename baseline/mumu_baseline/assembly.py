@@ -1,8 +1,7 @@
-"""Putting a run's model together: the base, LoRA, the tag head and the learned weights."""
+"""Putting a run's model together: the base, LoRA, the heads and the learned weights."""
 
 import json
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,27 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from mumu_baseline.config import TrainConfig
-from mumu_baseline.pretrained import load_base
+from mumu_baseline.config import LoraConfig
+from mumu_baseline.families.loading import load_base
+from mumu_baseline.families.spec import Family, family_named
 from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, Run
 from mumu_baseline.runtime.model import UnifiedModel
-from mumu_baseline.runtime.settings import Limits, Settings
+from mumu_baseline.runtime.settings import Architecture, BoxSource, OutputLimits, PredictOptions, Settings
+from mumu_baseline.tasks.base import head_task
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import NAMESPACES
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    """What validation chose for a step's weights."""
+
+    thresholds: dict[str, float] = {}
+    box_source: BoxSource = "generated"
+
+    def applied_to(self, settings: Settings) -> Settings:
+        return msgspec.structs.replace(settings, **msgspec.structs.asdict(self))
 
 
 @dataclass
@@ -30,24 +40,33 @@ class Assembly:
     processor: Any
     lora: Any = None
 
+    @property
+    def family(self) -> Family:
+        return family_named(self.settings.architecture.family)
+
     def learned(self) -> dict[str, nn.Parameter]:
-        return {
-            name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
+        return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+
+    def _own(self) -> dict[str, torch.Tensor]:
+        """All that the base model does not give: what learns, and the heads' tables."""
+        heads = {
+            name: value for name, value in self.model.state_dict().items() if not name.startswith("backbone.")
         }
+        return heads | self.learned()
 
     def snapshot(self) -> dict[str, torch.Tensor]:
-        return {name: value.detach().cpu().contiguous().clone() for name, value in self.learned().items()}
+        return {name: value.detach().cpu().contiguous().clone() for name, value in self._own().items()}
 
     def restore(self, weights: dict[str, torch.Tensor], source: Path) -> None:
-        shapes = {name: value.shape for name, value in self.learned().items()}
+        shapes = {name: value.shape for name, value in self._own().items()}
         if shapes != {name: value.shape for name, value in weights.items()}:
             raise MumuError(f"{source} does not fit the run's config and base model. Was either changed?")
         self.model.load_state_dict(weights, strict=False)
 
 
-def _settings(run: Run, architecture: Any) -> Settings:
+def _settings(run: Run, architecture: Architecture) -> Settings:
     rules = run.rules
-    limits = Limits(
+    limits = OutputLimits(
         detections=rules.limits.detections_per_image,
         label_characters=rules.upload.label_characters,
         caption_tokens=rules.limits.caption_tokens,
@@ -59,109 +78,87 @@ def _settings(run: Run, architecture: Any) -> Settings:
         limits=limits,
         tags={namespace: rules.tags[namespace] for namespace in NAMESPACES},
         trained_categories=run.info.categories,
+        heads=run.info.heads,
         predict=run.config.predict,
     )
 
 
 def assemble(run: Run) -> Assembly:
     """The model as it is before the first step."""
-    name = run.info.base_model or str((run.folder / BASE_FOLDER).resolve())
-    base = load_base(name, run.info.base_revision, run.config.model)
+    base = load_base(run.checkpoint, run.config.model, run.folder / BASE_FOLDER)
     settings, train = _settings(run, base.architecture), run.config.train
     torch.manual_seed(train.seed)
     try:
-        assembly = Assembly(
-            UnifiedModel(base.network, base.processor.tokenizer, settings), settings, base.processor
-        )
+        assembly = Assembly(UnifiedModel(base.network, base.tokenizer, settings), settings, base.processor)
     except ValueError as error:
-        raise MumuError(f"Cannot use {name}: {error}.") from error
-    learns_anything = run.info.plan.steps > 0
+        raise MumuError(f"Cannot use {run.checkpoint.name}: {error}.") from error
     base.network.requires_grad_(False)
-    if learns_anything and train.lora.rank:
-        assembly.lora = _add_lora(base.network, train)
-    elif learns_anything:
-        for part in _learning_parts(base.network, train):
+    if run.info.plan.steps:
+        parts = assembly.family.pretrained_parts(
+            base.network, with_image_encoder=not train.freeze_image_encoder
+        )
+        if parts and train.lora.rank:
+            assembly.lora, parts = _add_lora(base.network, parts, train.lora), []
+        for part in parts + assembly.family.new_parts(base.network):
             part.requires_grad_(True)
     return assembly
 
 
-def _learning_parts(network: Any, train: TrainConfig) -> list[nn.Module]:
-    if not train.freeze_image_encoder:
-        return [network]
-    is_florence = network.config.model_type == "florence2"
-    return [
-        network.model.language_model if is_florence else network.get_decoder(),
-        network.get_output_embeddings(),
-    ]
+def _add_lora(network: Any, parts: list[nn.Module], lora: LoraConfig) -> Any:
+    import peft
 
-
-def _add_lora(network: Any, train: TrainConfig) -> Any:
-    from peft import LoraConfig, LoraModel
-
-    inside = {module for part in _learning_parts(network, train) for module in part.modules()}
-    inside.discard(network.get_output_embeddings())
+    inside = {module for part in parts for module in part.modules()} - {network.get_output_embeddings()}
     names = [
         name for name, module in network.named_modules() if module in inside and isinstance(module, nn.Linear)
     ]
-    for target in train.lora.targets:
+    if not names:
+        raise MumuError("This model has no linear layer for LoRA to adapt. Set train.lora.rank=0.")
+    for target in lora.targets:
         if not any(name.endswith(f".{target}") for name in names):
             choices = ", ".join(sorted({name.rsplit(".", 1)[-1] for name in names}))
             raise MumuError(
                 f'train.lora.targets: no layer that learns is called "{target}". There are: {choices}.'
             )
-    endings = tuple(f".{target}" for target in train.lora.targets) or ("",)
-    config = LoraConfig(
-        r=train.lora.rank,
-        lora_alpha=train.lora.alpha,
-        lora_dropout=train.lora.dropout,
-        target_modules=[name for name in names if name.endswith(endings)],
+    endings = tuple(f".{target}" for target in lora.targets) or ("",)
+    targets = [name for name in names if name.endswith(endings)]
+    config = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
     )
-    return LoraModel(network, config, "default")
+    return peft.LoraModel(network, config, "default")
 
 
-def checkpoint_activations(network: Any) -> None:
-    network.activation_checkpointing_enable()
-    if network.config.model_type == "florence2":
-        # transformers leaves out Florence-2's image encoder, which holds most of the activations.
-        for stage in network.model.vision_tower.blocks:
-            for block in stage:
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def halve_frozen_layers(network: Any, dtype: torch.dtype) -> None:
-    """Mixed precision would otherwise cast these weights again at every call."""
-    embeddings = network.get_input_embeddings().weight
-    for module in network.modules():
-        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight is not embeddings:
-            module.to(dtype)
-
-
-def save_best(run: Run, assembly: Assembly, thresholds: dict[str, float]) -> None:
+def save_best(run: Run, assembly: Assembly, tuning: Tuning) -> None:
+    metadata = {key: json.dumps(value) for key, value in msgspec.structs.asdict(tuning).items()}
     with atomic_file(run.folder / BEST_FILE) as scratch:
-        save_file(assembly.snapshot(), scratch, metadata={"thresholds": json.dumps(thresholds)})
+        save_file(assembly.snapshot(), scratch, metadata=metadata)
 
 
-def read_best(run: Run) -> tuple[dict[str, torch.Tensor], dict[str, float]]:
-    """The learned weights of the best validated step, and its thresholds."""
-    path = run.folder / BEST_FILE
-    if not path.is_file():
-        raise MumuError(
-            f"{run.folder} has no weights yet. Go on with: mumu train --resume --out {run.folder}"
-        )
+def read_best(run: Run) -> tuple[dict[str, torch.Tensor], Tuning]:
+    """The learned weights of the best validated step, and what was tuned for them."""
+    path = run.best_file
     try:
         with safe_open(path, "pt") as file:
-            return file.get_tensors(), json.loads(file.metadata()["thresholds"])
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            tuned = {key: json.loads(text) for key, text in file.metadata().items()}
+            return file.get_tensors(), msgspec.convert(tuned, Tuning)
+    except (SafetensorError, AttributeError, ValueError) as error:
         raise MumuError(f"{path} is damaged: {error}.") from error
 
 
-def load_trained(run: Run, *, adapted: bool = True) -> Assembly:
+def load_trained(run: Run, options: PredictOptions | None = None, *, adapted: bool = True) -> Assembly:
     """A run's best model in float32, with LoRA merged. Without `adapted`, the model before training."""
+    options = options or run.config.predict
+    if options.boxes in ("head", "fused") and not run.info.heads:
+        raise MumuError(f"predict.boxes={options.boxes} needs a box head, and {run.folder} has none.")
     best = read_best(run) if adapted else None
     assembly = assemble(run)
+    assembly.settings = msgspec.structs.replace(assembly.settings, predict=options)
     if best is not None:
-        assembly.restore(best[0], run.folder / BEST_FILE)
-        assembly.settings = msgspec.structs.replace(assembly.settings, thresholds=best[1])
+        assembly.restore(best[0], run.best_file)
+        assembly.settings = best[1].applied_to(assembly.settings)
+        for name in run.info.heads:
+            assembly.settings = head_task(name).adapt(
+                run.config.head(name), assembly.model, assembly.settings
+            )
     if assembly.lora is not None:
         assembly.lora.merge_and_unload()
         assembly.lora = None

@@ -5,15 +5,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-import yaml
 
-from mumu_baseline.runtime.settings import Count, Options, Pooling, Section, Share, Term, Weight, Whole
+from mumu_baseline.runtime.settings import (
+    Count,
+    Pooling,
+    PredictOptions,
+    Section,
+    Share,
+    Weight,
+    Whole,
+)
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
-from mumu_scoring.common.textfiles import convert, did_you_mean, read_json, read_text, read_yaml
+from mumu_scoring.common.textfiles import convert, did_you_mean, parse_yaml, read_yaml
 from mumu_scoring.rules import overlay
-from mumu_scoring.split import read_categories
-from mumu_scoring.text_rules import single_line
 
 DEFAULT_CONFIG = "florence2-base"
 TINY_CONFIG = "florence2-tiny"
@@ -30,6 +35,14 @@ class Scratch(Section, frozen=True):
     text: dict[str, Any]
 
 
+class DecoderConfig(Section, frozen=True):
+    """The caption decoder that a plain image encoder gets."""
+
+    vocabulary: Annotated[int, msgspec.Meta(ge=300)] = 3000
+    width: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)] = 256
+    layers: Count = 3
+
+
 class ModelConfig(Section, frozen=True):
     name: str | None = None
     revision: str | None = None
@@ -38,6 +51,7 @@ class ModelConfig(Section, frozen=True):
     location_bins: Annotated[int, msgspec.Meta(ge=8, le=1000)] = 100
     tag_width: Annotated[int, msgspec.Meta(gt=0, multiple_of=8)] = 256
     tag_pooling: Pooling = "attention"
+    decoder: DecoderConfig = DecoderConfig()
 
     def __post_init__(self) -> None:
         if (self.name is None) == (self.scratch is None):
@@ -90,7 +104,10 @@ class TrainConfig(Section, frozen=True):
     loss_weights: LossWeights = LossWeights()
     degrade_share: Share = 0.3
     flip: bool = True
+    smallest_crop: Rate = 1.0
     rare_tag_power: Share = 0.5
+    language_every: Count = 1
+    captions_per_image: Count = 1
     max_boxes: Count = 40
     location_spread: Share = 0.0
 
@@ -108,8 +125,24 @@ class TrainConfig(Section, frozen=True):
 class Config(Section, frozen=True, kw_only=True):
     name: str = "run"
     model: ModelConfig
+    heads: dict[str, dict[str, Any] | None] = msgspec.field(default_factory=dict)
+    """Each head checks its own keys. None turns it off."""
     train: TrainConfig = TrainConfig()
-    predict: Options = Options()
+    predict: PredictOptions = PredictOptions()
+
+    def head(self, name: str) -> Any:
+        from mumu_baseline.tasks.base import head_task
+
+        return convert(self.heads[name], head_task(name).Config, f"The config's heads.{name}")
+
+    def completed(self) -> "Config":
+        """With each head's defaults written out, so that a run does not change when they do."""
+        heads = {
+            name: msgspec.to_builtins(self.head(name))
+            for name, keys in self.heads.items()
+            if keys is not None
+        }
+        return msgspec.structs.replace(self, heads=heads)
 
 
 def config_names() -> list[str]:
@@ -148,7 +181,7 @@ def load_config(
     values = {"name": path.stem} | _read_layers(path)
     if model is not None:
         values = overlay(values, {"model": {"name": model, "revision": None, "scratch": None}})
-    return convert(overlay(values, changes or {}), Config, f"The config {name_or_file}")
+    return convert(overlay(values, changes or {}), Config, f"The config {name_or_file}").completed()
 
 
 def changed(section: S, changes: dict[str, Any], source: str = "The changed config") -> S:
@@ -162,39 +195,8 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
         path, equals, text = assignment.partition("=")
         if not equals:
             raise MumuError(f'"{assignment}" is not KEY=VALUE, such as train.steps=100.')
-        value = _parse_value(text)
+        value = parse_yaml(text, f"The value of {path.strip()}")
         for key in reversed(path.strip().split(".")):
             value = {key: value}
         changes = overlay(changes, value)
     return changes
-
-
-def _parse_value(text: str) -> Any:
-    try:
-        value = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError):
-        raise MumuError(f'"{text}" is not a valid YAML value.') from None
-    try:
-        return float(value) if isinstance(value, str) and value == text else value  # YAML reads 1e-4 as text.
-    except ValueError:
-        return value
-
-
-def read_terms(path: Path) -> tuple[Term, ...]:
-    """Read categories from a categories.json, a JSON list of names, or a text file with one name a line."""
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".yaml", ".yml"):
-        raise MumuError(
-            f"Categories cannot come from {path.suffix} files. Save {path} as .txt, one name a line."
-        )
-    if path.suffix.lower() != ".json":
-        terms = [Term(name=single_line(line.lstrip("\ufeff"))) for line in read_text(path).split("\n")]
-    elif isinstance(names := read_json(path), list) and all(isinstance(name, str) for name in names):
-        terms = [Term(name=single_line(name)) for name in names]
-    else:
-        terms = [Term(name=category.name, synonyms=category.synonyms) for category in read_categories(path)]
-    if not any(term.name for term in terms):
-        raise MumuError(f"{path} names no category. Write one name a line.")
-    named = tuple(dict.fromkeys(term for term in terms if term.name))
-    if len(named) == 1 and "," in named[0].name:
-        raise MumuError(f"{path} holds one name with commas in it. Write one name a line.")
-    return named

@@ -1,19 +1,21 @@
 """A run: the folder that training writes."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from mumu_baseline.config import Config
-from mumu_baseline.runtime.settings import Term
+from mumu_baseline.runtime.settings import Category
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules, rules_with
+
+if TYPE_CHECKING:
+    from mumu_baseline.families.checkpoints import Checkpoint
 
 RUN_FORMAT = 1
 RUN_FILE = "run.json"
@@ -21,6 +23,8 @@ BEST_FILE = "best.safetensors"
 CHECKPOINT_FILE = "checkpoint.pt"
 BASE_FOLDER = "base"
 BOARD_FOLDER = "tensorboard"
+WORK_FOLDER = ".work"
+"""What tasks keep between steps, until the run finishes."""
 OUTPUTS = Path("outputs")
 
 
@@ -39,6 +43,8 @@ class Validated(msgspec.Struct, frozen=True):
     step: int
     score: float
     scores: dict[str, float]
+    box_sources: dict[str, float] = {}
+    """B from each source of boxes that there was to choose from."""
 
 
 class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +56,9 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     data: str | None
     validation: str | None
     generated: bool
-    categories: tuple[Term, ...]
+    categories: tuple[Category, ...]
+    heads: dict[str, dict[str, Any]] = {}
+    """What each head other than the tag head is built from."""
     finished: bool = False
     best: Validated | None = None
 
@@ -69,6 +77,21 @@ class Run:
         return rules_with(self.info.plan.rules, self.folder / RUN_FILE)
 
     @property
+    def best_file(self) -> Path:
+        if not (self.folder / BEST_FILE).is_file():
+            raise MumuError(
+                f"{self.folder} has no weights yet. Go on with: mumu train --resume --out {self.folder}"
+            )
+        return self.folder / BEST_FILE
+
+    @property
+    def checkpoint(self) -> "Checkpoint":
+        from mumu_baseline.families.checkpoints import Checkpoint
+
+        own = str((self.folder / BASE_FOLDER).resolve())
+        return Checkpoint(self.info.base_model or own, self.info.base_revision)
+
+    @property
     def model_name(self) -> str:
         """Without the path of a local folder, which has no place in a submission."""
         name = self.info.base_model
@@ -81,14 +104,17 @@ class Run:
 
 
 def digest_of(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(msgspec.to_builtins(values), sort_keys=True).encode()).hexdigest()[:32]
+    return value_digest(values)[:32]
 
 
 def load_run(folder: Path | str) -> Run:
     folder = Path(folder)
     path = folder / RUN_FILE
     if not path.is_file():
-        raise MumuError(f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one.")
+        raise MumuError(
+            f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one. "
+            "A model of your own is packed by the starting kit's make_submission.py."
+        )
     content = read_json(path)
     check_format_version(
         content.get("format_version") if isinstance(content, dict) else None, RUN_FORMAT, folder

@@ -24,7 +24,7 @@ Changes = Annotated[
 ConfigName = Annotated[
     str | None,
     typer.Option(
-        help="florence2-base (the default), florence2-tiny, smolvlm-256m, zero-shot or a YAML file."
+        help="florence2-base (the default), florence2-tiny, mobile, smolvlm-256m, zero-shot or a YAML file."
     ),
 ]
 ModelName = Annotated[str | None, typer.Option(help="A model's name on the hub, or its folder.")]
@@ -59,12 +59,13 @@ def _demo() -> "Challenge":
 
 def _config_without_arguments(changes: dict[str, Any]) -> "Config":
     from mumu_baseline.config import DEFAULT_CONFIG, TINY_CONFIG, load_config
-    from mumu_baseline.pretrained import ModelUnavailableError, load_base, locate
+    from mumu_baseline.families.checkpoints import ModelUnavailableError, locate
+    from mumu_baseline.families.loading import load_base
     from mumu_scoring.rules import overlay
 
     config = load_config(DEFAULT_CONFIG, changes=overlay(_TRIAL, changes))
     try:
-        load_base(*locate(config.model), config.model)
+        load_base(locate(config.model), config.model)
     except ModelUnavailableError as error:
         if "model" in changes:
             raise
@@ -102,7 +103,11 @@ def train(
                 "--resume takes the config, the model and the rules from the run. Leave them out."
             )
         stopped = load_run(out) if out else latest_run(finished=False)
-        chosen, out, chosen_rules = changed(stopped.config, changes_by_key), stopped.folder, stopped.rules
+        chosen, out, chosen_rules = (
+            changed(stopped.config, changes_by_key).completed(),
+            stopped.folder,
+            stopped.rules,
+        )
         data = data or (Path(stopped.info.data) if stopped.info.data else None)
         validation = validation or (Path(stopped.info.validation) if stopped.info.validation else None)
     elif config or model or data:
@@ -139,7 +144,8 @@ def pack(
     ] = None,
     as_zip: Annotated[bool, typer.Option("--zip", help="Write a ZIP to upload instead of a folder.")] = False,
     categories: Annotated[
-        Path | None, typer.Option(help="Categories to look for: a categories.json, or one name a line.")
+        Path | None,
+        typer.Option(help="Further categories to look for: a categories.json or a list of names."),
     ] = None,
     changes: Changes = None,
     allow_unreadable: Annotated[
@@ -147,17 +153,18 @@ def pack(
     ] = False,
 ) -> None:
     """Predict, measure the model, pack a submission and validate it."""
-    import msgspec
-
-    from mumu_baseline.config import parse_changes, read_terms
+    from mumu_baseline.config import parse_changes
     from mumu_baseline.runs import OUTPUTS, latest_run, load_run
+    from mumu_scoring.category_lists import read_category_list
 
     changes_by_key = parse_changes(changes or ())
     options = changes_by_key.pop("predict", {})
     if changes_by_key or not isinstance(options, dict):
         raise MumuError("When packing, --set can only change keys of predict, such as predict.flip=true.")
     if categories is not None:
-        options["categories"] = msgspec.to_builtins(read_terms(categories))
+        options["categories"] = [
+            {"name": c.name, "synonyms": c.synonyms} for c in read_category_list(categories)
+        ]
     chosen = load_run(run) if run else latest_run()
     if run is None:
         _tell(f"No --run given: using the latest run, {chosen.folder}.")
@@ -202,12 +209,9 @@ def ablate(
     skip: Skip = None,
 ) -> None:
     """Train, pack and score on held-out images, and measure what each mechanism adds."""
-    import msgspec
-
+    from mumu.ablation.mechanisms import choose_mechanisms
     from mumu_baseline.config import DEFAULT_CONFIG, load_config, parse_changes
-    from mumu_baseline.mechanisms import choose_mechanisms
     from mumu_data import load_challenge
-    from mumu_scoring.common.atomic import write_json, write_text
     from mumu_scoring.reference.stored import checked_skip
     from mumu_scoring.rules import load_rules
 
@@ -218,23 +222,18 @@ def ablate(
     skipped = checked_skip(skipped_metrics(skip))
     if _start().join_processes().num_processes > 1:
         raise MumuError("`mumu ablate` runs in one process. Start it without a launcher.")
-    from mumu.experiment import CocoFolder, make_challenge
-    from mumu_baseline.ablation import Study
-    from mumu_baseline.ablation_report import as_markdown
+    from mumu.ablation.data import CocoFolder, make_challenge
+    from mumu.ablation.study import RESULTS_FILE, Study
 
-    with show_progress() as progress:
+    with show_progress() as progress, Study.claim(out, [images, instances, captions, challenge, rules]):
         if images is not None:
             data = make_challenge(CocoFolder(images, instances, captions), out, chosen_rules, progress)
         elif challenge is not None:
             data = load_challenge(challenge)
         training, validation, test = map(data.split, ("train", "validation", "public_test"))
-        findings = Study(chosen, training, validation, test, chosen_rules, skipped, out, progress).conduct(
-            wanted
-        )
-    write_json(out / "results.json", msgspec.to_builtins(findings))
-    write_text(out / "results.md", as_markdown(findings))
-    say(as_markdown(findings))
-    say(f"Wrote {out / 'results.md'}, and the submission with its scores beside it.")
+        study = Study(chosen, training, validation, test, chosen_rules, skipped, out, progress)
+        say(study.write(study.run(wanted)))
+    say(f"Wrote {out / RESULTS_FILE}, and the submission with its scores beside it.")
 
 
 def register(app: typer.Typer) -> None:

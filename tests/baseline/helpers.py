@@ -1,14 +1,19 @@
 """Small models with random weights, of each family."""
 
+from pathlib import Path
+
 import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from mumu_baseline.config import load_config, parse_changes
-from mumu_baseline.pretrained import Base, florence_architecture, load_base
-from mumu_baseline.runs import BEST_FILE
-from mumu_baseline.scratch import BART_SPECIAL_TOKENS, build_from_scratch, learn_tokenizer
+from mumu_baseline.families.checkpoints import Checkpoint
+from mumu_baseline.families.florence2 import florence_base
+from mumu_baseline.families.florence2.scratch import build_from_scratch
+from mumu_baseline.families.loading import load_base
+from mumu_baseline.families.tokenizers import BART_SPECIAL_TOKENS, learn_tokenizer
+from mumu_baseline.runs import BEST_FILE, Plan, Run, RunInfo
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUICK = (
@@ -25,6 +30,15 @@ def quick_config(*changes, model=None):
     return load_config("florence2-tiny", model=model, changes=parse_changes([*QUICK, *changes]))
 
 
+def unsaved_run(config, folder=Path()):
+    """Enough of a run to build a task from."""
+    plan = Plan(
+        config=config, rules={}, data_digest=None, validation_digest=None, steps=10, images_per_step=1
+    )
+    nothing = dict.fromkeys(("base_model", "base_revision", "data", "validation"))
+    return Run(folder, RunInfo(plan=plan, generated=True, categories=(), **nothing))
+
+
 def best_weights(folder):
     return load_file(folder / BEST_FILE)
 
@@ -37,7 +51,7 @@ def largest_difference(first, second):
 def tiny_florence(*changes):
     model = quick_config(*changes).model
     network, processor = build_from_scratch(model, model.scratch, TEXTS, seed=1)
-    return Base(network.eval(), processor, florence_architecture(network, processor, model))
+    return florence_base(network, processor, model)
 
 
 def save_tiny_chat(folder, family):
@@ -76,5 +90,21 @@ def save_tiny_chat(folder, family):
     return folder
 
 
+def save_tiny_encoder(folder, kind):
+    """A random ViT with a classifier, or a random ResNet."""
+    torch.manual_seed(0)
+    if kind == "vit":
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
+        network = transformers.ViTForImageClassification(
+            transformers.ViTConfig(image_size=32, patch_size=8, **sizes)
+        )
+    else:
+        sizes = {"embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1] * 4}
+        network = transformers.ResNetModel(transformers.ResNetConfig(**sizes))
+    network.save_pretrained(folder)
+    transformers.ViTImageProcessor().save_pretrained(folder)
+    return folder
+
+
 def tiny_chat(folder):
-    return load_base(str(folder), None, quick_config(model=str(folder)).model)
+    return load_base(Checkpoint(str(folder)), quick_config(model=str(folder)).model)

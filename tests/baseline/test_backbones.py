@@ -7,17 +7,29 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.prediction import prompts_of, shared_pass, stock_inputs, usual_loop, wrap
-from mumu_baseline.config import ModelConfig, TrainConfig
-from mumu_baseline.pretrained import Base, check_chat_model, load_base
-from mumu_baseline.runtime.asking import BoxRequest, TextRequest, View, ask
-from mumu_baseline.runtime.decoding import search_beams
+from benchmarks.prediction import plain_settings, prompts_of, shared_pass, stock_inputs, usual_loop, wrap
+from mumu_baseline.config import ModelConfig
+from mumu_baseline.families.chat import check_chat_model
+from mumu_baseline.families.checkpoints import Checkpoint
+from mumu_baseline.families.loading import load_base
+from mumu_baseline.families.spec import Base
+from mumu_baseline.runtime.generation.decoding import search_beams
+from mumu_baseline.runtime.generation.requests import BoxRequest, EncodedImage, TextRequest, generate
 from mumu_baseline.runtime.images import to_pixels
 from mumu_baseline.runtime.int8 import Int8Linear
+from mumu_baseline.tasks.base import Sample
+from mumu_baseline.tasks.language import LanguageTask, Target
+from mumu_baseline.tasks.tags import TagTask
 from mumu_baseline.training.objective import Objective
-from mumu_baseline.training.samples import Lesson, Sample
 from mumu_scoring.common.errors import MumuError
-from tests.baseline.helpers import SMOLVLM, save_tiny_chat, tiny_chat, tiny_florence
+from tests.baseline.helpers import (
+    SMOLVLM,
+    quick_config,
+    save_tiny_chat,
+    tiny_chat,
+    tiny_florence,
+    unsaved_run,
+)
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -64,7 +76,7 @@ def own_logits(base, backbone, image, prompt, answer):
 
 @pytest.mark.parametrize("long_row", [1, 1000])
 def test_a_shrinking_batch_writes_what_generate_writes(base, model, images, monkeypatch, long_row):
-    monkeypatch.setattr("mumu_baseline.runtime.florence._LONG_ROW", long_row)
+    monkeypatch.setattr("mumu_baseline.runtime.backbones.florence2._LONG_ROW", long_row)
     lengths = np.array([[3, 12, 5], [9, 2, 7], [1, 6, 11]])
     expected = usual_loop(base, model.backbone, images, lengths)
     assert len({tuple(answer[:2]) for answer in expected}) > 3
@@ -79,9 +91,9 @@ def test_answers_do_not_depend_on_the_batch(model, images):
         BoxRequest(backbone.prompts.detect, 30, True, 0.5),
         BoxRequest("man, red car", 20, True, 0.5, ("man", "red car")),
     ]
-    together, alone = ([View(row) for row in encode(backbone, images)] for _ in range(2))
-    ask(backbone, [(view, request) for view in together for request in requests], 64)
-    ask(backbone, [(view, request) for view in alone for request in requests], 1)
+    together, alone = ([EncodedImage(row) for row in encode(backbone, images).unbind()] for _ in range(2))
+    generate(backbone, [(view, request) for view in together for request in requests], 64)
+    generate(backbone, [(view, request) for view in alone for request in requests], 1)
     assert any(found for view in together for found in view.boxes.values())
     for first, second in zip(together, alone, strict=True):
         for request, texts in first.texts.items():
@@ -96,7 +108,7 @@ def test_answers_do_not_depend_on_the_batch(model, images):
 def test_each_beam_has_the_probability_that_the_model_gives_it(base, model, images):
     backbone, prompt = model.backbone, model.backbone.prompts.caption
     decoder = backbone.start(
-        list(backbone.contexts(encode(backbone, images))), [backbone.tokens.encode(prompt)] * 3
+        list(backbone.prefill(encode(backbone, images).tokens)), [backbone.tokens.encode(prompt)] * 3
     )
     for image, beams in zip(images, search_beams(decoder, backbone.tokens, 3, 5), strict=True):
         assert len({beam.written for beam in beams}) == 3
@@ -122,17 +134,20 @@ def test_the_loss_of_a_padded_batch_equals_one_computed_by_hand(base, model, ima
     ]
     tags = [1, 0, -1]
     samples, expected = [], 0.0
-    tag_chances = model.tag_head(encode(backbone, images)).sigmoid()[:, 0]
+    tag_chances = model.tag_head(encode(backbone, images).tokens).sigmoid()[:, 0]
     for image, own, tag, chance in zip(images, lessons, tags, tag_chances, strict=True):
-        taught = [Lesson(task, tokens.encode(prompt), [*answer, tokens.end]) for task, prompt, answer in own]
-        samples.append(Sample(np.array([tag], np.int8), to_pixels(image, base.architecture), lessons=taught))
+        taught = [Target(task, tokens.encode(prompt), [*answer, tokens.end]) for task, prompt, answer in own]
+        targets = {"tag": np.array([tag], np.int8), "language": taught or None}
+        samples.append(Sample(targets["tag"], to_pixels(image, base.architecture), targets=targets))
         expected += {1: -3 * chance.log(), 0: -(1 - chance).log(), -1: 0}[tag]
         for (_, prompt, _), lesson in zip(own, taught, strict=True):
             chances = own_logits(base, backbone, image, prompt, lesson.answer).softmax(-1)
             expected += -sum(chances[i, token].log() for i, token in enumerate(lesson.answer)) / len(
                 lesson.answer
             )
-    loss, _ = Objective(model, TrainConfig(), torch.tensor([3.0]), [1])(samples)
+    parts = unsaved_run(quick_config("train.location_spread=0")), model, plain_settings(base)
+    tasks = {"tag": TagTask(*parts, np.array([[0], [8]])), "language": LanguageTask(*parts)}
+    loss, _ = Objective(model, tasks, None, frozen_encoder=True)(samples)
     assert float(loss) == pytest.approx(float(expected) / 3, rel=1e-4)
 
 
@@ -160,10 +175,12 @@ def test_a_chat_model_that_reads_images_its_own_way_is_refused(tmp_path):
         check_chat_model("odd", Base(network, base.processor, base.architecture))
 
 
+@pytest.mark.slow
 def test_smolvlm_with_its_real_weights_describes_a_photo(shared_data):
-    base = load_base(SMOLVLM, None, ModelConfig(name=SMOLVLM, image_size=384))
+    base = load_base(Checkpoint(SMOLVLM), ModelConfig(name=SMOLVLM, image_size=384))
+    assert base.architecture.grid_layers[0] == "model.vision_model.encoder.layers.2"
     backbone = wrap(base).backbone.eval()
-    view = View(encode(backbone, [Image.open(shared_data / "coco_sample/images/000000000802.jpg")])[0])
+    view = EncodedImage(encode(backbone, [Image.open(shared_data / "coco_sample/images/000000000802.jpg")]))
     request = TextRequest(backbone.prompts.caption, 14)
-    ask(backbone, [(view, request)], 1)
+    generate(backbone, [(view, request)], 1)
     assert "kitchen" in view.texts[request][0].text

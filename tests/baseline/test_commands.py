@@ -7,16 +7,19 @@ import sys
 
 import pytest
 
-from mumu_baseline import pretrained, train
-from mumu_baseline.config import config_names, load_config, parse_changes, read_terms
-from mumu_baseline.mechanisms import mechanisms
-from mumu_baseline.pretrained import ModelUnavailableError
+from mumu.ablation.mechanisms import mechanisms
+from mumu_baseline import train
+from mumu_baseline.config import config_names, load_config, parse_changes
+from mumu_baseline.families import checkpoints
+from mumu_baseline.families.checkpoints import ModelUnavailableError
 from mumu_baseline.runs import latest_run, load_run
-from mumu_baseline.runtime.settings import Term
+from mumu_baseline.runtime.settings import Category
 from mumu_data import make_demo
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from tests.baseline.helpers import QUICK
+
+pytestmark = pytest.mark.slow
 
 SETS = [f"--set={change}" for change in QUICK]
 
@@ -25,7 +28,7 @@ SETS = [f"--set={change}" for change in QUICK]
 def call(capsys, monkeypatch, tmp_path, packed):
     """call("train.py", ...) runs a script of baseline/, and call("ablate", ...) a command."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mumu_baseline.packing.profile_package", lambda *_: packed.profile)
+    monkeypatch.setattr("mumu_baseline.submission.packing.profile_package", lambda *_: packed.profile)
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("mumu") and "." not in name:
             for setting in ("handlers", "propagate"):
@@ -53,9 +56,9 @@ def no_hub(monkeypatch):
     def refuse(name, *_, **__):
         raise OSError(f"no route to {name}")
 
-    local = pretrained.cached_file
+    local = checkpoints.cached_file
     monkeypatch.setattr(
-        pretrained,
+        checkpoints,
         "cached_file",
         lambda name, *a, **k: (local if name.startswith("/") else refuse)(name, *a, **k),
     )
@@ -143,13 +146,19 @@ def test_ablate_goes_from_coco_files_to_the_table(call, shared_data, tmp_path):
         "spice,clipscore",
         "--mechanisms",
         "nms,degradations",
+        "--set=predict.boxes=generated",
+        "--set=predict.stop_probability=1",
+        "--set=predict.box_tokens=40",
     ]
     table = call(*arguments)
-    assert "| Class-wise NMS | on | = |" in table and "| Degradations on the fly | on |" in table
+    assert "| Degradations on the fly | on |" in table
     results = json.loads((tmp_path / "outputs/ablation/results.json").read_text())
     scores = json.loads((tmp_path / "outputs/ablation/scores/scores.json").read_text())
     assert results["after"]["tagging"]["value"] == pytest.approx(scores["tagging"], abs=1e-4)
     assert results["novel_categories"] > 0
+    # A gain is only given for the scores whose predictions the switch changed.
+    (nms,) = (effect for effect in results["effects"] if effect["name"] == "nms")
+    assert set(nms["gains"]) == {"detection", "map_base", "map_novel"}
     again = call(*arguments)
     assert "Training " not in again and table.split("Scored on")[1].split("Wrote")[0] in again
 
@@ -158,8 +167,8 @@ def test_ablate_goes_from_coco_files_to_the_table(call, shared_data, tmp_path):
 def test_each_mechanism_changes_each_config(name):
     config = load_config(name)
     for mechanism in mechanisms(config):
-        with_it, without = mechanism.configs(config, [Term(name="zebra")])
-        assert with_it != without and mechanism.is_on(with_it) and not mechanism.is_on(without)
+        with_it, without = mechanism.configs(config, [Category(name="zebra")])
+        assert with_it != without and mechanism.is_on(with_it) and not mechanism.is_on(without), mechanism
 
 
 def test_a_config_file_extends_another(tmp_path):
@@ -178,6 +187,8 @@ def test_a_config_file_extends_another(tmp_path):
         ("florence2-base", "train.lora.rnak=4", "did you mean `rank`"),
         ("florence2-base", "train.batch_size=0", "train.batch_size"),
         ("florence2-base", "train.learning_rate=.nan", "train.learning_rate"),
+        ("florence2-base", "heads.box.widht=8", "did you mean `width`"),
+        ("florence2-base", "heads.boxes={}", 'Did you mean "box"'),
         ("florence2-base", "train.steps", "not KEY=VALUE"),
         ("florence2-tiny", "train.cache_features=true", "needs freeze_image_encoder"),
     ],
@@ -185,13 +196,3 @@ def test_a_config_file_extends_another(tmp_path):
 def test_a_bad_config_names_its_fault(name, change, message):
     with pytest.raises(MumuError, match=message):
         load_config(name, changes=parse_changes([change]))
-
-
-def test_category_lists(tmp_path, demo):
-    (tmp_path / "a.json").write_text('["dog", "cat", "dog"]')
-    assert [term.name for term in read_terms(tmp_path / "a.json")] == ["dog", "cat"]
-    assert len(read_terms(demo.split("validation").folder / "categories.json")) == 8
-    for name, text in (("empty.txt", "\n"), ("row.txt", "dog, cat"), ("table.csv", "id,name\n1,dog")):
-        (tmp_path / name).write_text(text)
-        with pytest.raises(MumuError, match="one name a line"):
-            read_terms(tmp_path / name)

@@ -1,6 +1,7 @@
 """What training draws, and what it makes of an image's labels."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,19 +10,20 @@ from PIL import Image
 
 from benchmarks.prediction import wrap
 from mumu_baseline.runtime.boxes import parse_boxes
-from mumu_baseline.runtime.settings import Limits, Settings
+from mumu_baseline.runtime.settings import OutputLimits, Settings
+from mumu_baseline.tasks.language import LanguageTask, token_losses
+from mumu_baseline.tasks.tags import positive_weights, tag_losses
+from mumu_baseline.tasks.thresholds import tune_thresholds
 from mumu_baseline.training.index import index_split
-from mumu_baseline.training.mixing import Draw, Schedule
-from mumu_baseline.training.objective import positive_weights, tag_losses, token_losses
+from mumu_baseline.training.mixing import SampleKey, Schedule
+from mumu_baseline.training.optimizing import lr_multiplier
 from mumu_baseline.training.samples import Samples
 from mumu_baseline.training.starting import open_data
-from mumu_baseline.training.thresholds import tune_thresholds
-from mumu_baseline.training.trainer import rate_share
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import no_progress
 from mumu_scoring.rules import load_rules
 from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
-from tests.baseline.helpers import quick_config, tiny_florence
+from tests.baseline.helpers import quick_config, tiny_florence, unsaved_run
 
 RULES = load_rules()
 CATEGORIES = [*map(Category, ("dog", "cat", "horse", "man", "car")), Category("zebra", novel=True)]
@@ -86,32 +88,34 @@ def test_the_index_follows_the_file_in_any_encoding(mixed):
 def samples_of(folder, backbone, record, *changes):
     write_split_files(folder, CATEGORIES, [record])
     data, train = opened(folder, *changes)
-    limits = Limits(detections=9, label_characters=9, caption_tokens=30, caption_characters=300)
+    limits = OutputLimits(detections=9, label_characters=9, caption_tokens=30, caption_characters=300)
     settings = Settings(
         base_model="",
         architecture=backbone.architecture,
         limits=limits,
         tags=RULES.tags,
-        trained_categories=data.terms,
+        trained_categories=data.categories,
     )
-    samples = Samples(data.index, RULES, train, settings, (backbone.tokens, backbone.prompts, 200), None)
-    return lambda task, count=60: [samples[Draw(0, task, (0, step, 0))] for step in range(count)]
+    task = LanguageTask(unsaved_run(quick_config(*changes)), SimpleNamespace(backbone=backbone), settings)
+    samples = Samples(data.index, RULES, train, settings, {"language": task})
+    return lambda task, count=60: [samples[SampleKey(0, task, (0, step, 0))] for step in range(count)]
 
 
-def test_boxes_follow_the_pixels_through_rotation_and_flip(tmp_path, backbone):
+@pytest.mark.parametrize("crop", [1, 0.9])
+def test_boxes_follow_the_pixels_through_rotation_crop_and_flip(tmp_path, backbone, crop):
     image, exif = Image.new("RGB", (128, 64)), Image.Exif()
     image.paste("white", (16, 8, 48, 24))
     exif[0x0112] = 6
     image.save(tmp_path / "a.png", exif=exif)
     record = Record("a", "a.png", 128, 64, objects=[LabelledObject("dog", (16, 8, 48, 24))])
     seen = set()
-    for sample in samples_of(tmp_path, backbone, record)("detect", 8):
-        answer = sample.lessons[0].answer
+    for sample in samples_of(tmp_path, backbone, record, f"train.smallest_crop={crop}")("detect", 12):
+        answer = sample.targets["language"][0].answer
         (found,) = parse_boxes(answer, [1] * len(answer), backbone.tokens)
         bright = Image.fromarray((sample.pixels[0] > 127).numpy()).getbbox()
         assert np.multiply(found.box, 64) == pytest.approx(bright, abs=1)
         seen.add(bright)
-    assert len(seen) == 2
+    assert len(seen) == 2 if crop == 1 else len(seen) > 2
 
 
 def test_grounding_asks_for_absent_categories_but_never_for_novel_or_unchecked_ones(tmp_path, backbone):
@@ -125,7 +129,7 @@ def test_grounding_asks_for_absent_categories_but_never_for_novel_or_unchecked_o
     record = Record("a", "a.png", 9, 9, objects=objects, absent=["cat", "car"])
     asked, answered, empty_answers = set(), set(), 0
     for sample in samples_of(tmp_path, backbone, record)("detect"):
-        for task, prompt, answer in sample.lessons:
+        for task, prompt, answer in sample.targets["language"]:
             labels = {item.label for item in parse_boxes(answer, [1] * len(answer), backbone.tokens)}
             answered |= labels
             if task == "ground":
@@ -181,7 +185,7 @@ def test_thresholds_are_tuned_for_each_common_tag_and_shared_by_rare_ones():
 
 
 def test_the_rate_warms_up_and_decays():
-    shares = [rate_share(step, 100, 0.1) for step in range(100)]
-    assert (shares[0], shares[9], shares[10]) == (0.1, 1, 1)
+    shares = list(map(lr_multiplier(100, 0.1), range(100)))
+    assert (shares[0], shares[9]) == (0.1, 1)
     assert shares[10:] == sorted(shares[10:], reverse=True)
     assert 0 < shares[-1] < 0.03

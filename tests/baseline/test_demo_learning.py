@@ -1,7 +1,10 @@
+import pytest
+
 from mumu_baseline import compare_with_trivial, load_config, train
 from mumu_data import make_demo
 
 
+@pytest.mark.slow
 def test_the_tiny_model_beats_the_untrained_one_and_the_best_constant_answer(tmp_path):
     demo = make_demo(tmp_path / "demo")
     # Half of the config's steps are enough.

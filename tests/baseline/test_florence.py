@@ -1,5 +1,6 @@
 """The real Florence-2: its generations, its old format and, where at hand, its weights."""
 
+import copy
 import gzip
 import json
 import os
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import Florence2Config
 from transformers.utils import cached_file
@@ -17,22 +18,24 @@ from transformers.utils import cached_file
 from benchmarks.prediction import stock_inputs, wrap
 from mumu_baseline import export_package, load_config, train
 from mumu_baseline.config import ModelConfig
-from mumu_baseline.legacy import ADDED_TOKENS
-from mumu_baseline.pretrained import ModelUnavailableError, load_base
+from mumu_baseline.families.checkpoints import Checkpoint, ModelUnavailableError
+from mumu_baseline.families.florence2.legacy import ADDED_TOKENS
+from mumu_baseline.families.florence2.scratch import florence_processor
+from mumu_baseline.families.loading import load_base
+from mumu_baseline.families.tokenizers import learn_tokenizer
 from mumu_baseline.runtime.boxes import parse_boxes
-from mumu_baseline.runtime.captions import legal_caption
-from mumu_baseline.runtime.images import Frame
+from mumu_baseline.runtime.generation.tokens import Tokens
+from mumu_baseline.runtime.images import ImageGeometry
 from mumu_baseline.runtime.pipeline import Pipeline
 from mumu_baseline.runtime.predictor import Predictor
-from mumu_baseline.runtime.settings import Limits, Settings
-from mumu_baseline.runtime.tokens import Tokens
-from mumu_baseline.scratch import florence_processor, learn_tokenizer
+from mumu_baseline.runtime.settings import OutputLimits, Settings
+from mumu_baseline.runtime.text.captions import legal_caption
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
 from tests.baseline.helpers import TEXTS, tiny_florence
 
-LIMITS = Limits(detections=300, label_characters=200, caption_tokens=30, caption_characters=300)
+LIMITS = OutputLimits(detections=300, label_characters=200, caption_tokens=30, caption_characters=300)
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +62,7 @@ def test_added_tokens_get_the_ids_of_the_converted_model(processor):
     assert processor.num_image_tokens == 577
 
 
+@pytest.mark.slow
 def test_real_detections_are_parsed_as_the_official_processor_does_and_become_legal(generations, processor):
     tokens, total = Tokens(processor.tokenizer, 51328, "</s>"), 0
     base = tiny_florence()
@@ -74,13 +78,16 @@ def test_real_detections_are_parsed_as_the_official_processor_does_and_become_le
             continue
         # The file does not give the image's size, but any one box does.
         official = np.array(row["prediction"]["bboxes"])
-        frame = Frame(*np.rint(official[0].reshape(2, 2).max(axis=0) / found[0].box[2:]))
-        assert np.allclose([frame.to_pixels(item.box) for item in found], official, atol=0.01)
-        detections = pipeline.detections(pipeline.merged(found), Frame(int(frame.width), int(frame.height)))
+        geometry = ImageGeometry(*np.rint(official[0].reshape(2, 2).max(axis=0) / found[0].box[2:]))
+        assert np.allclose([geometry.to_pixels(item.box) for item in found], official, atol=0.01)
+        detections = pipeline.detections(
+            pipeline.merged(found), ImageGeometry(int(geometry.width), int(geometry.height))
+        )
         assert detections and faults(detections, "A dog.") == []
     assert total == 22108
 
 
+@pytest.mark.slow
 def test_real_captions_become_legal_and_keep_their_beginning(generations, processor):
     tokens, shortened, whole_sentences = Tokens(processor.tokenizer, 51328, "</s>"), 0, 0
     for row in (row for row in generations if row["prompt"] != "<OD>"):
@@ -154,7 +161,7 @@ def old_model(tmp_path):
 
 
 def load(folder):
-    return load_base(str(folder), None, ModelConfig(name=str(folder)))
+    return load_base(Checkpoint(str(folder)), ModelConfig(name=str(folder)))
 
 
 @pytest.mark.parametrize("file", ["pytorch_model.bin", "model.safetensors"])
@@ -209,6 +216,36 @@ def test_a_missing_weight_in_the_new_format_is_an_error(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize("shard", ["1GB", "2MB"])
+def test_the_converted_format_loads_natively_although_it_keeps_dim_embed(tmp_path, processor, shard):
+    narrow = "model.scratch.text.d_model=16", "model.scratch.vision.projection_dim=16"
+    network = tiny_florence("model.scratch.text.vocab_size=51328", *narrow).network
+    network.config.vision_config.dim_embed = network.config.vision_config.embed_dim
+    network.save_pretrained(tmp_path, max_shard_size=shard)
+    small = copy.copy(processor)
+    small.image_processor = copy.deepcopy(processor.image_processor)
+    small.image_processor.size = {"height": 192, "width": 192}
+    small.save_pretrained(tmp_path)
+    assert "dim_embed" in (tmp_path / "config.json").read_text()
+    assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "2MB")
+    loaded = load(tmp_path)
+    assert loaded.architecture.image_size == 192
+    assert torch.equal(loaded.network.lm_head.weight, network.lm_head.weight)
+
+
+def test_weights_with_a_prefix_are_an_error_and_do_not_stay_random(tmp_path):
+    base = tiny_florence()
+    base.network.save_pretrained(tmp_path)
+    base.processor.save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    save_file(
+        {f"_orig_mod.{key}": value.clone() for key, value in weights.items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(MumuError, match=r"(?s)missing.*left over, such as _orig_mod"):
+        load(tmp_path)
+
+
+@pytest.mark.slow
 def test_real_weights_work_without_training(shared_data, tmp_path):
     """Runs where the default model can be downloaded, or where MUMU_FLORENCE2 names it or its folder."""
     given = os.environ.get("MUMU_FLORENCE2")

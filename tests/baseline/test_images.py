@@ -14,13 +14,13 @@ def test_a_rotated_image_is_seen_upright_and_boxes_go_back_to_the_stored_grid(tm
     exif[0x0112] = orientation
     path = tmp_path / f"a{suffix}"
     stored.save(path, exif=exif, **({} if suffix == ".tif" else {"quality": 100}))
-    upright, frame = open_upright(path)
+    upright, geometry = open_upright(path)
     stored.info["exif"] = exif.tobytes()
     seen = upright.convert("L").point(lambda level: 255 * (level > 127)).getbbox()
     assert seen == ImageOps.exif_transpose(stored).getbbox()
     unit = tuple(np.divide(seen, upright.size * 2))
-    assert frame.to_pixels(unit) == pytest.approx(box)
-    assert frame.to_unit(box) == pytest.approx(unit)
+    assert geometry.to_pixels(unit) == pytest.approx(box)
+    assert geometry.to_unit(box) == pytest.approx(unit)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def test_a_rotated_image_is_seen_upright_and_boxes_go_back_to_the_stored_grid(tm
 )
 def test_every_mode_looks_as_in_a_viewer(tmp_path, name, image, colour):
     image.save(tmp_path / name)
-    upright, frame = open_upright(tmp_path / name)
-    assert (upright.mode, frame.width, frame.height) == ("RGB", *image.size)
+    upright, geometry = open_upright(tmp_path / name)
+    assert (upright.mode, geometry.width, geometry.height) == ("RGB", *image.size)
     assert upright.getpixel((0, 0)) == pytest.approx(colour, abs=2)
 
 

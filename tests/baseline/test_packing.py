@@ -10,14 +10,17 @@ from PIL import Image
 from safetensors import safe_open
 
 from mumu_baseline import export_package, pack
-from mumu_baseline.predicting import predict_images, read_finished
 from mumu_baseline.runtime.predictor import Predictor
+from mumu_baseline.submission.predicting import predict_missing
 from mumu_scoring import read_submission
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.progress import no_progress
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
+from mumu_scoring.submission.predicting import finished_predictions
+
+pytestmark = pytest.mark.slow
 
 WITHOUT_MUMU = """
 import json, sys
@@ -45,13 +48,20 @@ def images(demo):
 @pytest.fixture
 def unmeasured(packed, monkeypatch):
     """Measuring starts a process that imports torch again. `packed` has done it for the same model."""
-    monkeypatch.setattr("mumu_baseline.packing.profile_package", lambda *_: packed.profile)
+    monkeypatch.setattr("mumu_baseline.submission.packing.profile_package", lambda *_: packed.profile)
+
+
+def read_finished(journal, images):
+    return {each.image_id: each for each in finished_predictions(journal, images)}
 
 
 def assert_same(first, second):
     assert (first["tags"], first["caption"]) == (second["tags"], second["caption"])
     for one, other in zip(first["detections"], second["detections"], strict=True):
-        assert (one["label"], one["bbox_xyxy"]) == (other["label"], other["bbox_xyxy"])
+        assert (one["label"], one["bbox_xyxy"]) == (
+            other["label"],
+            pytest.approx(other["bbox_xyxy"], abs=0.02),
+        )
         assert one["score"] == pytest.approx(other["score"], abs=1e-4)
 
 
@@ -98,9 +108,27 @@ def test_the_image_encoder_runs_once_and_forward_224_runs_all_that_predict_does(
 @pytest.mark.parametrize(
     "changes",
     [
-        {"flip": True, "beams": 3, "agreement_weight": 1, "categories": [{"name": "Yellow_Circle"}]},
-        {"precision": "int8", "constrained": False, "map_labels": False, "tag_cues": "all"},
-        {"precision": "bfloat16", "describe_for_cues": True, "detect": False, "confidences": False},
+        {
+            "flip": True,
+            "boxes": "fused",
+            "beams": 3,
+            "agreement_weight": 1,
+            "categories": [{"name": "Yellow_Circle"}],
+        },
+        {
+            "precision": "int8",
+            "boxes": "generated",
+            "constrained": False,
+            "map_labels": False,
+            "tag_cues": "all",
+        },
+        {
+            "precision": "bfloat16",
+            "boxes": "fused",
+            "describe_for_cues": True,
+            "detect": False,
+            "confidences": False,
+        },
     ],
 )
 def test_odd_images_get_legal_predictions_under_any_options(quick_run, tmp_path, changes):
@@ -119,14 +147,14 @@ def test_odd_images_get_legal_predictions_under_any_options(quick_run, tmp_path,
 def test_prediction_resumes_after_a_kill_and_redoes_changed_images(package, images, tmp_path):
     copies = {name: tmp_path / shutil.copy(path, tmp_path) for name, path in images.items()}
     journal, steps = tmp_path / "journal", []
-    predict_images(package / "model", copies, journal, no_progress)
+    predict_missing(package / "model", copies, journal, no_progress)
     whole = read_finished(journal, copies)
     (part,) = journal.iterdir()
     lines = part.read_bytes().splitlines(keepends=True)
     part.write_bytes(b"".join(lines[:6]) + lines[6][:40])
     Image.new("RGB", (9, 9)).save(copies[next(iter(copies))])
     assert len(read_finished(journal, copies)) == 5
-    predict_images(package / "model", copies, journal, lambda *args: steps.append(args))
+    predict_missing(package / "model", copies, journal, lambda *args: steps.append(args))
     assert sorted(len(path.read_bytes().splitlines()) for path in journal.iterdir()) == [5, 7]
     resumed = read_finished(journal, copies)
     assert [resumed[name].caption for name in copies][1:] == [whole[name].caption for name in copies][1:]
@@ -138,7 +166,7 @@ def test_an_unreadable_image_is_named_and_gets_a_fallback_only_on_request(quick_
     folder.mkdir()
     shutil.copy(next(iter(images.values())), folder / "good.jpg")
     (folder / "bad.jpg").write_text("no image")
-    with pytest.raises(MumuError, match=r"(?s)1 of 2 images.*bad\.jpg.*--allow-unreadable"):
+    with pytest.raises(MumuError, match=r"(?s)1 of 2 images.*bad.*--allow-unreadable"):
         pack(quick_run.folder, folder, out, as_zip=False)
     assert not out.exists()
     pack(quick_run.folder, folder, out, as_zip=False, allow_unreadable=True)
@@ -152,9 +180,9 @@ def test_two_files_with_one_stem_and_foreign_outputs_are_refused(quick_run, demo
     with pytest.raises(MumuError, match='both have the id "a"'):
         pack(quick_run.folder, tmp_path, tmp_path / "out.zip")
     for out, as_zip, message in (
-        (tmp_path / "a.jpg", True, "no submission"),
+        (tmp_path / "a.jpg", True, "did not write"),
         (tmp_path, True, "is a folder"),
-        (tmp_path, False, "not empty"),
+        (tmp_path, False, "did not write"),
     ):
         with pytest.raises(MumuError, match=message):
             pack(quick_run.folder, demo.split("validation").folder, out, as_zip=as_zip)

@@ -2,15 +2,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mumu_baseline.runtime.boxes import Found
-from mumu_baseline.runtime.captions import Text, choose_caption, legal_caption
-from mumu_baseline.runtime.english import mentions, noun_phrases
-from mumu_baseline.runtime.settings import Limits, Term
-from mumu_baseline.runtime.vocabulary import Vocabulary
+from mumu_baseline.runtime.boxes import ScoredBox
+from mumu_baseline.runtime.settings import Category, OutputLimits
+from mumu_baseline.runtime.text.captions import Text, choose_caption, legal_caption
+from mumu_baseline.runtime.text.english import mentions, noun_phrases
+from mumu_baseline.runtime.text.vocabulary import Vocabulary
+from mumu_scoring.common.plurals import number_forms
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
 
-LIMITS = Limits(detections=300, label_characters=200, caption_tokens=30, caption_characters=300)
+LIMITS = OutputLimits(detections=300, label_characters=200, caption_tokens=30, caption_characters=300)
 NAMES = (
     "car_(automobile)",
     "bat (animal)",
@@ -21,7 +22,9 @@ NAMES = (
     "Dining_Table",
     "person",
 )
-VOCABULARY = Vocabulary([*(Term(name=name) for name in NAMES), Term(name="couch", synonyms=("sofa",))])
+VOCABULARY = Vocabulary(
+    [*(Category(name=name) for name in NAMES), Category(name="couch", synonyms=("sofa",))]
+)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,27 @@ def test_noun_phrases(caption, phrases):
 )
 def test_free_text_is_mapped(text, labels):
     assert [label for label, _ in VOCABULARY.labels(text)] == labels
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("cookie", "cookies"),
+        ("scarf", "scarves"),
+        ("brownie", "brownies"),
+        ("lens", "lens"),
+        ("lens", "lenses"),
+        ("hoodie", "hoodies"),
+        ("knife", "knives"),
+        ("leaf", "leaves"),
+        ("bus", "buses"),
+        ("puppy", "puppies"),
+        ("child", "children"),
+    ],
+)
+def test_a_plural_finds_its_category_and_is_made_singular_without_one(name, said):
+    assert Vocabulary([Category(name=name)]).labels(said) == Vocabulary([]).labels(said) == [(name, 1.0)]
+    assert said in number_forms(name) and name in number_forms(said)
 
 
 def test_a_qualifier_is_spoken_only_where_it_is_needed():
@@ -100,6 +124,6 @@ def test_any_text_becomes_a_legal_caption(text, ended):
 
 def test_detections_can_choose_the_beam():
     beams = [Text("A cat on a sofa.", -0.5, True), Text("Two dogs on a sofa.", -0.7, True)]
-    found = [Found("dog", 0.9, (0, 0, 1, 1)), Found("cat", 0.1, (0, 0, 1, 1))]
+    found = [ScoredBox("dog", 0.9, (0, 0, 1, 1)), ScoredBox("cat", 0.1, (0, 0, 1, 1))]
     assert choose_caption(beams, found, 0.0, LIMITS) == "A cat on a sofa."
     assert choose_caption(beams, found, 0.5, LIMITS) == "Two dogs on a sofa."

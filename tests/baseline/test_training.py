@@ -16,14 +16,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mumu_baseline import load_answerer, train
 from mumu_baseline.assembly import assemble, load_trained, read_best
-from mumu_baseline.evaluation import predict_split
+from mumu_baseline.evaluation.splits import predict_split
+from mumu_baseline.families.spec import Example
 from mumu_baseline.runs import load_run
-from mumu_baseline.runtime.backbone import Backbone, Example
+from mumu_baseline.runtime.backbones.base import Backbone
 from mumu_baseline.training.validation import Validator
 from mumu_scoring import prepare_reference, score_predictions
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.lock import LOCK_SUFFIX
 from mumu_scoring.split import Category, LabelledObject, Record, load_split, write_split_files
 from tests.baseline.helpers import QUICK, best_weights, largest_difference, quick_config, save_tiny_chat
+
+pytestmark = pytest.mark.slow
 
 LORA = ("train.lora.rank=4", "train.freeze_image_encoder=true")
 
@@ -46,11 +50,12 @@ def test_a_run_describes_itself(quick_run):
     assert load_run(folder).info == quick_run.info
     assert quick_run.info.finished and quick_run.info.generated
     assert set(quick_run.info.best.scores) == {"tagging", "detection", "cider"}
+    assert set(quick_run.info.best.box_sources) == {"head", "generated", "fused"}
     assert Image.open(folder / "loss.png").width > 500
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     losses = [event.value for event in board.Scalars("loss/caption")]
     assert len(losses) == 40 and losses[-1] < losses[0] / 2
-    thresholds = read_best(quick_run)[1]
+    thresholds = read_best(quick_run)[1].thresholds
     assert "quality:blur" in thresholds and "scene:airport" not in thresholds
 
 
@@ -90,11 +95,11 @@ from pathlib import Path
 data, images, out, *changes = sys.argv[1:]
 baseline.train(config="florence2-tiny", data=Path(data), out=Path(out, "two"), changes=changes)
 import mumu_baseline
-from mumu_baseline.predicting import predict_images
+from mumu_baseline.submission.predicting import predict_missing
 from mumu_baseline.processes import on_main
 from mumu_scoring.common.images import find_images
 package = on_main(lambda: mumu_baseline.export_package(Path(out, "two"), Path(out, "package")))
-predict_images(package / "model", find_images(Path(images)), Path(out, "journal"), lambda *_: None)
+predict_missing(package / "model", find_images(Path(images)), Path(out, "journal"), lambda *_: None)
 """
 
 
@@ -132,14 +137,14 @@ def test_no_run_overwrites_another_or_other_files(quick_run, data, tmp_path):
         train(quick_config("train.steps=40", "train.learning_rate=0.1"), data, quick_run.folder)
     assert (quick_run.folder / "best.safetensors").stat().st_mtime_ns == before
     (tmp_path / "thesis.txt").write_text("mine")
-    with pytest.raises(MumuError, match="not empty"):
+    with pytest.raises(MumuError, match=r"thesis\.txt"):
         train(quick_config(), data, tmp_path)
 
 
 def test_a_run_has_one_trainer_at_a_time(data, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(quick_config(), data, tmp_path, progress=stop_after(1))
-    with FileLock(tmp_path / ".lock"), pytest.raises(MumuError, match="Another process"):
+    with FileLock(tmp_path / LOCK_SUFFIX), pytest.raises(MumuError, match="Another process"):
         train(quick_config(), data, tmp_path)
     assert (tmp_path / "run.json").is_file()
 
@@ -147,9 +152,9 @@ def test_a_run_has_one_trainer_at_a_time(data, tmp_path):
 def test_the_best_step_is_kept(data, tmp_path, monkeypatch):
     scores, seen, validate = iter([1.0, 3.0, 2.0]), [], Validator.run
 
-    def rigged(self, pipeline, step, progress):
-        seen.append(pipeline.model.tag_head.classify[1].weight.detach().clone())
-        validated, thresholds = validate(self, pipeline, step, progress)
+    def rigged(self, model, settings, step, progress):
+        seen.append(model.tag_head.classify[1].weight.detach().clone())
+        validated, thresholds = validate(self, model, settings, step, progress)
         return msgspec.structs.replace(validated, score=next(scores)), thresholds
 
     monkeypatch.setattr(Validator, "run", rigged)
@@ -183,13 +188,18 @@ def test_lora_learns_in_mixed_precision_merges_exactly_and_answers(pretrained, d
     changes = ("train.precision=bfloat16", "train.checkpoint_activations=true", "train.learning_rate=0.02")
     run = train(quick_config(*LORA, *changes, model=pretrained), data, tmp_path)
     weights = best_weights(tmp_path)
-    assert all(("lora_" in name and "vision" not in name) or name.startswith("tag_head") for name in weights)
+    assert all(
+        ("lora_" in name and "vision" not in name) or name.startswith(("tag_head", "box_head"))
+        for name in weights
+    )
     unmerged = assemble(run)
     unmerged.restore(weights, tmp_path)
     models = [unmerged.model.eval(), load_trained(run).model, load_trained(run, adapted=False).model]
     assert not any("lora" in name for name in models[1].state_dict())
     features = torch.randn(1, 4, unmerged.settings.architecture.feature_width)
-    apart, merged, before = (m.backbone.answer_logits(features, [Example(0, [9, 8], [7, 6])]) for m in models)
+    apart, merged, before = (
+        unmerged.family.answer_logits(m.backbone, features, [Example(0, [9, 8], [7, 6])]) for m in models
+    )
     assert torch.allclose(apart, merged, atol=1e-3) and not torch.allclose(before, merged, atol=0.1)
     answerer, image = load_answerer(tmp_path), Image.new("L", (30, 20))
     for parts in (["What is <image> this?"], ["Compare", image, "with", image], [image, "word " * 1100]):
@@ -198,7 +208,9 @@ def test_lora_learns_in_mixed_precision_merges_exactly_and_answers(pretrained, d
 
 def test_cached_features_spare_the_encoder_and_change_nothing(quick_run, data, tmp_path, monkeypatch):
     encoded, encode = [], Backbone.encode_images
-    monkeypatch.setattr(Backbone, "encode_images", lambda self, x: encoded.append(len(x)) or encode(self, x))
+    monkeypatch.setattr(
+        Backbone, "encode_images", lambda self, x, **k: encoded.append(len(x)) or encode(self, x, **k)
+    )
     counts = {}
     for name, cached in (("plain", "false"), ("cold", "true"), ("warm", "true")):
         changes = (*LORA, f"train.cache_features={cached}", "train.flip=false", "train.degrade_share=0")
@@ -209,7 +221,9 @@ def test_cached_features_spare_the_encoder_and_change_nothing(quick_run, data, t
     plain, warm = (
         json.loads((tmp_path / name / "history.json").read_text())["losses"] for name in ("plain", "warm")
     )
-    assert warm == [pytest.approx(step, rel=1e-4) for step in plain]
+    # The grid is cached in eight bits.
+    assert warm == [pytest.approx(step, rel=0.1) for step in plain]
+    assert [step["tags"] for step in warm] == pytest.approx([step["tags"] for step in plain], rel=1e-4)
 
 
 def test_one_unreadable_image_is_passed_over_and_many_stop_the_run(demo, tmp_path, monkeypatch):
@@ -227,10 +241,11 @@ def test_one_unreadable_image_is_passed_over_and_many_stop_the_run(demo, tmp_pat
         path.unlink()
     with pytest.raises(MumuError, match="4 of 4 training images could not be read"):
         train(config, folder, tmp_path / "all")
-    assert not list((tmp_path / "all").iterdir())
+    assert not (tmp_path / "all").exists()
 
 
-def test_eight_photos_can_be_overfitted(shared_data, tmp_path):
+@pytest.mark.parametrize("source", ["generated", "head"])
+def test_eight_photos_can_be_overfitted(shared_data, tmp_path, source):
     coco = json.loads((shared_data / "coco_sample/instances.json").read_text())
     names = {category["id"]: category["name"] for category in coco["categories"]}
 
@@ -252,6 +267,7 @@ def test_eight_photos_can_be_overfitted(shared_data, tmp_path):
     )
     changes = ("train.steps=110", "train.batch_size=8", "train.flip=false", "train.degrade_share=0")
     changes += ("train.loss_weights.ground=0", "predict.ground_caption=false", "predict.box_tokens=30")
+    changes += ("heads.box=null",) if source == "generated" else ("train.loss_weights.detect=0",)
     run = train(quick_config(*changes, "train.tasks={tags: 0, caption: 0}"), tmp_path, tmp_path / "run")
     reference = prepare_reference(tmp_path, tmp_path / "reference")
     result = score_predictions(predict_split(run, load_split(tmp_path), [run.config.predict])[0], reference)

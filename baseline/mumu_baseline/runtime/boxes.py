@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from .generation.tokens import Tokens
 from .images import Box
-from .tokens import Tokens
 
 _FLIP_MATCH_IOU = 0.5
 
 
-class Found(NamedTuple):
+class ScoredBox(NamedTuple):
     label: str
     score: float
     box: Box
@@ -27,7 +27,7 @@ def iou(first: Box, second: Box) -> float:
     return width * height / (areas - width * height)
 
 
-def parse_boxes(written: Sequence[int], probabilities: Sequence[float], tokens: Tokens) -> list[Found]:
+def parse_boxes(written: Sequence[int], probabilities: Sequence[float], tokens: Tokens) -> list[ScoredBox]:
     """Read `label<loc><loc><loc><loc>...` as Florence-2's processor does.
 
     Every four locations after a label are a box, and a remainder is dropped. A box's score is the probability
@@ -45,13 +45,13 @@ def parse_boxes(written: Sequence[int], probabilities: Sequence[float], tokens: 
             for start in range(0, len(run) - 3, 4):
                 x1, y1, x2, y2 = tokens.unit_box(run[start : start + 4])
                 score = label_probability * math.prod(chances[start : start + 4]) ** 0.25
-                found.append(Found(label, score, (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))))
+                found.append(ScoredBox(label, score, (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))))
     return found
 
 
-def suppress_overlaps(found: Iterable[Found], threshold: float) -> list[Found]:
+def suppress_overlaps(found: Iterable[ScoredBox], threshold: float) -> list[ScoredBox]:
     """Class-wise non-maximum suppression. The result is sorted by falling score."""
-    kept: list[Found] = []
+    kept: list[ScoredBox] = []
     boxes: dict[str, list[Box]] = {}
     for candidate in sorted(found, key=lambda item: -item.score):
         rivals = boxes.setdefault(candidate.label, [])
@@ -61,7 +61,7 @@ def suppress_overlaps(found: Iterable[Found], threshold: float) -> list[Found]:
     return kept
 
 
-def average_views(first: Sequence[Found], second: Sequence[Found]) -> list[Found]:
+def average_views(first: Sequence[ScoredBox], second: Sequence[ScoredBox]) -> list[ScoredBox]:
     """Average the boxes that two views agree on. A box that only one view has keeps half its score."""
     merged = []
     unmatched = list(second)
@@ -75,6 +75,6 @@ def average_views(first: Sequence[Found], second: Sequence[Found]) -> list[Found
         total = own.score + twin.score
         share = own.score / total if total else 0.5
         x1, y1, x2, y2 = (share * a + (1 - share) * b for a, b in zip(own.box, twin.box, strict=True))
-        merged.append(Found(own.label, total / 2, (x1, y1, x2, y2)))
+        merged.append(ScoredBox(own.label, total / 2, (x1, y1, x2, y2)))
     merged += [other._replace(score=other.score / 2) for other in unmatched]
     return sorted(merged, key=lambda item: -item.score)

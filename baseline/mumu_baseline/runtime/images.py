@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import torch
 from PIL import ExifTags, Image
 
 from .settings import Architecture
+
+pillow_heif.register_heif_opener()
 
 Box = tuple[float, float, float, float]
 
@@ -38,7 +41,7 @@ def _swapped(box: Box) -> Box:
 
 
 @dataclass(frozen=True)
-class Frame:
+class ImageGeometry:
     """The stored pixel grid, which submitted boxes refer to. Unit boxes span 0 to 1 of the upright image."""
 
     width: int
@@ -84,7 +87,7 @@ def _orientation(image: Image.Image) -> int:
     return found if isinstance(found, int) and found in _TURNS else 1
 
 
-def open_upright(path: Path | str) -> tuple[Image.Image, Frame]:
+def open_upright(path: Path | str) -> tuple[Image.Image, ImageGeometry]:
     try:
         with Path(path).open("rb") as file:
             stored = Image.open(file)
@@ -102,16 +105,16 @@ def open_upright(path: Path | str) -> tuple[Image.Image, Frame]:
     turn = _TURNS[orientation]
     if turned:
         width, height = image.size[::-1] if turn[0] else image.size
-        return image, Frame(width, height, orientation)
-    frame = Frame(*image.size, orientation)
+        return image, ImageGeometry(width, height, orientation)
+    geometry = ImageGeometry(*image.size, orientation)
     steps = Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
     for wanted, step in zip(turn, steps, strict=True):
         image = image.transpose(step) if wanted else image
-    return image, frame
+    return image, geometry
 
 
-def to_pixels(image: Image.Image, architecture: Architecture) -> torch.Tensor:
+def to_pixels(image: Image.Image, architecture: Architecture, crop: Box | None = None) -> torch.Tensor:
     """Resize an RGB image to the model's square. The result is uint8, [3, size, size]."""
     size = architecture.image_size
-    resized = image.resize((size, size), Image.Resampling(architecture.resample), reducing_gap=3)
+    resized = image.resize((size, size), Image.Resampling(architecture.resample), crop, reducing_gap=3)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)

@@ -1,22 +1,19 @@
-"""The one model: a backbone, and a tag head on its image features."""
+"""The one model: a backbone, and heads on its image features."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from torch import Tensor, nn
+from transformers import AutoTokenizer
 
 from . import onednn
-from .backbone import Backbone
-from .chat import ChatBackbone
-from .florence import FlorenceBackbone
+from .backbones.base import Backbone, ImageFeatures, backbone_class
+from .heads.base import Head
 from .int8 import quantize
 from .settings import Precision, Settings
-from .tag_head import TagHead
-
-TAG_HEAD_FILE = "tag_head.safetensors"
 
 
 def best_device(precision: Precision = "float32") -> torch.device:
@@ -27,12 +24,36 @@ def _dtype(precision: Precision) -> torch.dtype:
     return torch.float32 if precision == "int8" else getattr(torch, precision)
 
 
+def head_file(name: str) -> str:
+    return f"{name}_head.safetensors"
+
+
 class UnifiedModel(nn.Module):
     def __init__(self, network: Any, tokenizer: Any, settings: Settings) -> None:
         super().__init__()
-        family = FlorenceBackbone if settings.architecture.family == "florence2" else ChatBackbone
-        self.backbone: Backbone = family(network, tokenizer, settings.architecture)
-        self.tag_head = TagHead(settings.architecture, len(settings.tag_names))
+        architecture = settings.architecture
+        self.backbone: Backbone = backbone_class(architecture.family)(network, tokenizer, architecture)
+        self.heads: dict[str, Head] = {}
+        for name in ("tag", *settings.heads):
+            self.set_head(name, settings)
+
+    def set_head(self, name: str, settings: Settings) -> Head:
+        """Build the head that the module `heads.NAME` defines. Its weights are called `NAME_head.*`."""
+        self.heads[name] = importlib.import_module(f"..heads.{name}", __name__).HEAD(settings)
+        self.add_module(f"{name}_head", self.heads[name])
+        return self.heads[name]
+
+    @property
+    def needs_grid(self) -> bool:
+        return any(head.needs_grid for head in self.heads.values())
+
+    def encode(self, pixels: Tensor) -> list[ImageFeatures]:
+        """uint8 [images, 3, size, size] -> each image's features."""
+        # On a CPU, large images go faster one by one: their activations then stay near the cache.
+        singly = self.backbone.device.type == "cpu" and pixels.shape[-1] > 224 and not torch.is_grad_enabled()
+        parts = pixels.split(1) if singly else [pixels]
+        encoded = (self.backbone.encode_images(part, with_grid=self.needs_grid) for part in parts)
+        return [one for features in encoded for one in features.unbind()]
 
     def for_inference(self, precision: Precision, device: torch.device) -> "UnifiedModel":
         # Only parameters are cast. Rotary position tables lose too much in half precision.
@@ -51,9 +72,10 @@ class UnifiedModel(nn.Module):
 def load_model(folder: Path, settings: Settings, device: torch.device | None = None) -> UnifiedModel:
     """Load a package's model/ folder. Nothing is downloaded."""
     precision = settings.predict.precision
-    network = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=_dtype(precision), attn_implementation="sdpa", local_files_only=True
+    network = backbone_class(settings.architecture.family).load_network(
+        folder, dtype=_dtype(precision), local_files_only=True
     )
     model = UnifiedModel(network, AutoTokenizer.from_pretrained(folder, local_files_only=True), settings)
-    model.tag_head.load_state_dict(load_file(folder / TAG_HEAD_FILE))
+    for name, head in model.heads.items():
+        head.load_state_dict(load_file(folder / head_file(name)))
     return model.for_inference(precision, device or best_device(precision))

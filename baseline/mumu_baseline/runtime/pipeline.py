@@ -1,36 +1,41 @@
-"""The three tasks from one pass of the image encoder."""
+"""From an encoded image to its tags, boxes and caption: thresholds, fusion, NMS, labels and limits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
-from torch import Tensor
 
-from .asking import BoxRequest, Request, TextRequest, View, ask
-from .boxes import Found, average_views, suppress_overlaps
-from .captions import choose_caption, fallback_caption
-from .english import mentions, noun_phrases
-from .images import Frame, mirrored
+from .backbones.base import join_features
+from .boxes import ScoredBox, average_views, suppress_overlaps
+from .generation.requests import BoxRequest, EncodedImage, Request, TextRequest, generate
+from .heads.base import Findings
+from .images import ImageGeometry, mirrored
 from .model import UnifiedModel
 from .settings import Settings
-from .text_rules import normalize_label, single_line
-from .vocabulary import Vocabulary
+from .text.captions import choose_caption, fallback_caption
+from .text.english import mentions, noun_phrases
+from .text.text_rules import normalize_label, single_line
+from .text.vocabulary import Vocabulary
 
 _DESCRIPTION_TOKENS = 128
 # A tag that the caption names needs only this share of its threshold.
 _CUED_THRESHOLD_SHARE = 0.5
 
 
-@dataclass(eq=False)
-class Subject:
-    """An image to predict for. Validation turns off the tasks that it has no labels for."""
-
-    frame: Frame
-    view: View
-    mirror: View | None = None
+class ImageJob(NamedTuple):
+    geometry: ImageGeometry
+    views: list[EncodedImage]
+    """The image, and then its mirror image if some pipeline flips."""
     wants_boxes: bool = True
     wants_caption: bool = True
+
+
+class Outcome(NamedTuple):
+    result: dict[str, Any]
+    tag_probabilities: dict[str, float]
+    said: str
+    """The texts in which tags look for their names."""
 
 
 def empty_result(settings: Settings) -> dict[str, Any]:
@@ -45,125 +50,127 @@ class Pipeline:
         self.settings = settings
         self.options = options = settings.predict
         self.vocabulary = Vocabulary((*settings.trained_categories, *options.categories))
-        self._listed = list(dict.fromkeys(self.vocabulary.spoken(term.name) for term in options.categories))
+        self.box_source = settings.box_source if options.boxes == "auto" else options.boxes
+        self._generates_boxes = self.box_source != "head" and model.backbone.tokens.bins > 0
+        self._listed = list(dict.fromkeys(self.vocabulary.spoken(each.name) for each in options.categories))
+        self._head_options = msgspec.structs.replace(options, boxes="auto")
         prompts = model.backbone.prompts
         self._caption = TextRequest(prompts.caption, options.caption_tokens, options.beams)
         self._description = TextRequest(prompts.describe, _DESCRIPTION_TOKENS)
 
     @torch.no_grad()
-    def encode(self, pixels: Tensor) -> Tensor:
-        backbone = self.model.backbone
-        # On a CPU, large images go faster one by one: their activations then stay near the cache.
-        size = 1 if backbone.device.type == "cpu" and pixels.shape[-1] > 224 else len(pixels)
-        return torch.cat([backbone.encode_images(part) for part in pixels.split(size)])
-
-    def subjects(self, pixels: Tensor, frames: Sequence[Frame]) -> list[Subject]:
-        subjects = [Subject(frame, View(row)) for frame, row in zip(frames, self.encode(pixels), strict=True)]
-        if self.options.flip:
-            for subject, row in zip(subjects, self.encode(pixels.flip(-1)), strict=True):
-                subject.mirror = View(row)
-        return subjects
-
-    @torch.no_grad()
-    def tag_probabilities(self, subjects: Sequence[Subject]) -> Tensor:
-        features = torch.stack([subject.view.features for subject in subjects])
-        return self.model.tag_head(features).float().sigmoid().cpu()
-
-    @torch.no_grad()
-    def predict(self, subjects: Sequence[Subject]) -> list[dict[str, Any]]:
+    def predict(self, jobs: Sequence[ImageJob]) -> list[Outcome]:
+        self._run_heads(jobs)
         # Grounding the caption has to wait for the caption, so there are two rounds of prompts.
-        self._ask(subjects, with_caption_phrases=False)
-        self._ask(subjects, with_caption_phrases=True)
-        probabilities = self.tag_probabilities(subjects).tolist()
-        return [self._result(subject, row) for subject, row in zip(subjects, probabilities, strict=True)]
+        self._generate(jobs, with_caption_phrases=False)
+        self._generate(jobs, with_caption_phrases=True)
+        return [self._outcome(job) for job in jobs]
 
-    def _ask(self, subjects: Sequence[Subject], *, with_caption_phrases: bool) -> None:
-        questions: list[tuple[View, Request]] = []
-        for subject in subjects:
-            questions += [(subject.view, request) for request in self._text_requests(subject)]
-            for request in self._box_requests(subject, with_caption_phrases):
-                questions += [(view, request) for view in self._views(subject)]
-        ask(self.model.backbone, questions, self.options.sequences_per_batch)
+    def _run_heads(self, jobs: Sequence[ImageJob]) -> None:
+        for name, head in self.model.heads.items():
+            views = [
+                view
+                for job in jobs
+                for view in self._views(job)
+                if (name, self._head_options) not in view.findings
+                and (job.wants_boxes or not head.needs_grid)
+            ]
+            # As with the encoder, a CPU is quicker with one large grid at a time.
+            size = 1 if head.needs_grid and self.model.backbone.device.type == "cpu" else max(1, len(views))
+            for batch in (views[start : start + size] for start in range(0, len(views), size)):
+                features = join_features([view.features for view in batch], with_grid=head.needs_grid)
+                for view, findings in zip(batch, head.predict(features, self.settings), strict=True):
+                    view.findings[name, self._head_options] = findings
 
-    def _views(self, subject: Subject) -> list[View]:
-        return [subject.view, subject.mirror] if self.options.flip and subject.mirror else [subject.view]
+    def _findings(self, view: EncodedImage) -> list[Findings]:
+        return [found for (_, options), found in view.findings.items() if options == self._head_options]
 
-    def _text_requests(self, subject: Subject) -> list[TextRequest]:
+    def _generate(self, jobs: Sequence[ImageJob], *, with_caption_phrases: bool) -> None:
+        questions: list[tuple[EncodedImage, Request]] = []
+        for job in jobs:
+            questions += [(job.views[0], request) for request in self._text_requests(job)]
+            for request in self._box_requests(job, with_caption_phrases):
+                questions += [(view, request) for view in self._views(job)]
+        generate(self.model.backbone, questions, self.options.sequences_per_batch)
+
+    def _views(self, job: ImageJob) -> list[EncodedImage]:
+        return job.views if self.options.flip else job.views[:1]
+
+    def _text_requests(self, job: ImageJob) -> list[TextRequest]:
         options = self.options
-        captioned = subject.wants_caption or (subject.wants_boxes and options.ground_caption)
+        grounded = job.wants_boxes and self._generates_boxes and options.ground_caption
         described = options.describe_for_cues and options.tag_cues != "none"
-        return [self._caption] * captioned + [self._description] * described
+        return [self._caption] * (job.wants_caption or grounded) + [self._description] * described
 
-    def _box_requests(self, subject: Subject, with_caption_phrases: bool) -> list[BoxRequest]:
-        if not subject.wants_boxes:
+    def _box_requests(self, job: ImageJob, with_caption_phrases: bool) -> list[BoxRequest]:
+        if not (job.wants_boxes and self._generates_boxes):
             return []
         options, prompts = self.options, self.model.backbone.prompts
         decoding = options.box_tokens, options.constrained, options.stop_probability
         requests = [BoxRequest(prompts.detect, *decoding)] if options.detect else []
         lists = [self._listed]
         if with_caption_phrases and options.ground_caption:
-            lists.append(noun_phrases(subject.view.texts[self._caption][0].text))
+            lists.append(noun_phrases(job.views[0].texts[self._caption][0].text))
         for phrases in lists:
             for start in range(0, len(phrases), options.phrases_per_prompt):
                 group = tuple(phrases[start : start + options.phrases_per_prompt])
                 requests.append(BoxRequest(prompts.ground.format(", ".join(group)), *decoding, group))
         return requests
 
-    def _result(self, subject: Subject, tag_probabilities: Sequence[float]) -> dict[str, Any]:
-        limits = self.settings.limits
-        found = self._found(subject)
-        texts = subject.view.texts.get(self._caption, [])
-        caption = choose_caption(texts, found, self.options.agreement_weight, limits)
-        tags = self.tags(tag_probabilities, self.said(subject))
-        return {"tags": tags, "detections": self.detections(found, subject.frame), "caption": caption}
+    def _outcome(self, job: ImageJob) -> Outcome:
+        view = job.views[0]
+        found, *others = (self._boxes(job, each) for each in self._views(job))
+        for other in others:
+            found = average_views(found, [item._replace(box=mirrored(item.box)) for item in other])
+        texts = view.texts.get(self._caption, [])
+        caption = choose_caption(texts, found, self.options.agreement_weight, self.settings.limits)
+        said = " . ".join(view.texts[request][0].text for request in self._text_requests(job))
+        probabilities = {tag: value for each in self._findings(view) for tag, value in each.tags.items()}
+        tags, detections = self.tags(probabilities, said), self.detections(found, job.geometry)
+        return Outcome({"tags": tags, "detections": detections, "caption": caption}, probabilities, said)
 
-    def detections(self, found: Sequence[Found], frame: Frame) -> list[dict[str, Any]]:
+    def _boxes(self, job: ImageJob, view: EncodedImage) -> list[ScoredBox]:
+        requests = self._box_requests(job, with_caption_phrases=True)
+        generated = self.merged([item for request in requests for item in view.boxes[request]])
+        if self.box_source == "generated":
+            return generated
+        own = [item for each in self._findings(view) for item in each.boxes]
+        own = sorted(own, key=lambda item: -item.score)
+        return own if self.box_source == "head" else average_views(generated, own)
+
+    def detections(self, found: Sequence[ScoredBox], geometry: ImageGeometry) -> list[dict[str, Any]]:
         return [
             {
                 "label": label,
                 "score": round(score, 6),
-                "bbox_xyxy": [round(x, 2) for x in frame.to_pixels(box)],
+                "bbox_xyxy": [round(x, 2) for x in geometry.to_pixels(box)],
             }
             for label, score, box in found[: self.settings.limits.detections]
         ]
 
-    def said(self, subject: Subject) -> str:
-        """The texts in which tags look for their names."""
-        return " . ".join(subject.view.texts[request][0].text for request in self._text_requests(subject))
-
-    def _found(self, subject: Subject) -> list[Found]:
-        requests = self._box_requests(subject, with_caption_phrases=True)
-        own, *others = (
-            self.merged([item for request in requests for item in view.boxes[request]])
-            for view in self._views(subject)
-        )
-        for other in others:
-            own = average_views(own, [item._replace(box=mirrored(item.box)) for item in other])
-        return own
-
-    def merged(self, written: Sequence[Found]) -> list[Found]:
-        """Give the boxes of one view legal labels, and drop those that overlap a better one."""
+    def merged(self, written: Sequence[ScoredBox]) -> list[ScoredBox]:
+        """Give generated boxes legal labels, and drop those that overlap a better one."""
         found = []
         for text, score, box in written:
             plain = [(normalize_label(single_line(text)), 1.0)]
             for label, factor in self.vocabulary.labels(text) if self.options.map_labels else plain:
                 if label := label[: self.settings.limits.label_characters].strip().lower():
-                    found.append(Found(label, score * factor if self.options.confidences else 1.0, box))
+                    found.append(ScoredBox(label, score * factor if self.options.confidences else 1.0, box))
         return suppress_overlaps(found, self.options.nms_iou)
 
     def takes_cue(self, tag_name: str) -> bool:
         cues = self.options.tag_cues
         return cues == "all" or (cues == "untrained" and tag_name not in self.settings.thresholds)
 
-    def tags(self, probabilities: Sequence[float], said: str) -> dict[str, list[str]]:
+    def tags(self, probabilities: Mapping[str, float], said: str) -> dict[str, list[str]]:
         tags: dict[str, list[str]] = {namespace: [] for namespace in self.settings.tags}
-        for name, probability in zip(self.settings.tag_names, probabilities, strict=True):
+        for name in self.settings.tag_names:
             namespace, label = name.split(":", 1)
             threshold = self.settings.thresholds.get(name)
             cued = self.takes_cue(name) and mentions(said, label.replace("_", " "))
             if threshold is not None:
                 threshold = threshold if self.options.tuned_thresholds else 0.5
-                applies = probability >= threshold * (_CUED_THRESHOLD_SHARE if cued else 1)
+                applies = probabilities[name] >= threshold * (_CUED_THRESHOLD_SHARE if cued else 1)
             else:
                 applies = cued
             if applies:

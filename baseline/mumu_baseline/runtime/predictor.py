@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .images import open_upright, to_pixels
+from .images import UnreadableImageError
+from .loop import ImageInput, predict_images
 from .model import load_model
 from .pipeline import Pipeline
 from .settings import COUNTED_SIZE, SETTINGS_FILE, read_settings
@@ -29,24 +30,22 @@ class Predictor:
 
     def predict_batch(self, image_paths: Sequence[Path | str]) -> list[dict[str, Any]]:
         results = []
-        size = self.settings.predict.batch_size
-        for start in range(0, len(image_paths), size):
-            opened = map(open_upright, image_paths[start : start + size])
-            resized = [(to_pixels(image, self.settings.architecture), frame) for image, frame in opened]
-            pixels, frames = zip(*resized, strict=True)
-            results += self.pipeline.predict(self.pipeline.subjects(torch.stack(pixels), frames))
+        for outcomes in predict_images([self.pipeline], [ImageInput(Path(path)) for path in image_paths]):
+            if isinstance(outcomes, UnreadableImageError):
+                raise outcomes
+            results.append(outcomes[0].result)
         return results
 
     @torch.no_grad()
-    def forward_224(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The pass that GFLOPs are counted on: 224x224 pixels, an eight-token prompt, one step and the head.
+    def forward_224(self) -> torch.Tensor:
+        """The pass that GFLOPs are counted on: 224x224 pixels, the heads, an eight-token prompt and one step.
 
         An encoder that cannot take 224 pixels gets the next larger size that it can.
         """
         backbone, step = self.model.backbone, self.settings.architecture.size_step
         size = math.ceil(COUNTED_SIZE / step) * step
-        features = backbone.encode_images(torch.full((1, 3, size, size), 100, dtype=torch.uint8))
-        prompt = (backbone.tokens.encode(backbone.prompts.detect) * 8)[:_COUNTED_PROMPT_TOKENS]
-        return self.model.tag_head(features), backbone.start(
-            list(backbone.contexts(features)), [prompt]
-        ).logits
+        (features,) = self.model.encode(torch.full((1, 3, size, size), 100, dtype=torch.uint8))
+        for head in self.model.heads.values():
+            head.predict(features, self.settings)
+        prompt = (backbone.tokens.encode(backbone.prompts.detect or "a") * 8)[:_COUNTED_PROMPT_TOKENS]
+        return backbone.start(list(backbone.prefill(features.tokens)), [prompt]).logits

@@ -1,7 +1,7 @@
 """What a package's model/config.yaml holds."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -16,20 +16,21 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Precision = Literal["float32", "bfloat16", "float16", "int8"]
 Pooling = Literal["attention", "mean"]
+BoxSource = Literal["head", "generated", "fused"]
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Term(Section, frozen=True):
+class Category(Section, frozen=True):
     """A category that free text is mapped to."""
 
     name: str
     synonyms: tuple[str, ...] = ()
 
 
-class Options(Section, frozen=True):
+class PredictOptions(Section, frozen=True):
     """The `predict` section of a config. docs/baseline.md explains each key."""
 
     precision: Precision = "float32"
@@ -40,6 +41,9 @@ class Options(Section, frozen=True):
     tag_cues: Literal["none", "untrained", "all"] = "untrained"
     describe_for_cues: bool = False
 
+    boxes: Literal["auto", "head", "generated", "fused"] = "auto"
+    proposals: Count = 150
+
     detect: bool = True
     box_tokens: Count = 256
     constrained: bool = True
@@ -48,7 +52,7 @@ class Options(Section, frozen=True):
     nms_iou: Share = 0.7
     flip: bool = False
     ground_caption: bool = True
-    categories: tuple[Term, ...] = ()
+    categories: tuple[Category, ...] = ()
     phrases_per_prompt: Count = 8
     map_labels: bool = True
 
@@ -60,7 +64,7 @@ class Options(Section, frozen=True):
 class Architecture(Section, frozen=True):
     """Facts about the backbone that its own config.json does not give."""
 
-    family: Literal["florence2", "chat"]
+    family: str
     image_size: Count
     size_step: Count
     """The image encoder accepts sizes that are multiples of this."""
@@ -73,9 +77,12 @@ class Architecture(Section, frozen=True):
     chat_template: tuple[str, str, str] = ("", "", "")
     """The text before the image, between image and prompt, and after the prompt."""
     end_token: str = "</s>"
+    grid_layers: tuple[str, ...] = ()
+    """The layers of the image encoder that make up the grid of features."""
+    grid_widths: tuple[int, ...] = ()
 
 
-class Limits(Section, frozen=True):
+class OutputLimits(Section, frozen=True):
     detections: Count
     label_characters: Count
     caption_tokens: Count
@@ -86,12 +93,16 @@ class Settings(Section, frozen=True, kw_only=True):
     format_version: int = SETTINGS_FORMAT
     base_model: str
     architecture: Architecture
-    limits: Limits
+    limits: OutputLimits
     tags: dict[str, tuple[str, ...]]
     thresholds: dict[str, float] = {}
     """By `namespace:label`. The head has not learned the labels that are missing here."""
-    trained_categories: tuple[Term, ...] = ()
-    predict: Options = Options()
+    trained_categories: tuple[Category, ...] = ()
+    heads: dict[str, dict[str, Any]] = {}
+    """The settings of each head other than the tag head."""
+    box_source: BoxSource = "generated"
+    """What validation chose."""
+    predict: PredictOptions = PredictOptions()
 
     @property
     def tag_names(self) -> list[str]:

@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 
 from mumu_baseline.runs import BOARD_FOLDER, Validated
-from mumu_baseline.training.objective import LOSS_NAMES
 from mumu_scoring.common.atomic import atomic_file, write_json
 
 _PLOTTED_POINTS = 150
@@ -23,7 +22,7 @@ class History(msgspec.Struct):
         return max(reversed(self.validations), key=lambda found: found.score, default=None)
 
 
-class Board:
+class TensorBoardLogger:
     """TensorBoard logs. Steps that a killed run logged after its last checkpoint are hidden."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
@@ -46,7 +45,7 @@ def save_history(folder: Path, history: History, title: str) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     losses, scores = figure.subplots(1, 2)
-    for name in LOSS_NAMES:
+    for name in dict.fromkeys(name for row in history.losses for name in row):
         points = np.array([(step, row[name]) for step, row in enumerate(history.losses, 1) if name in row])
         if len(points):
             means = [part.mean(axis=0) for part in np.array_split(points, min(len(points), _PLOTTED_POINTS))]

@@ -1,6 +1,5 @@
 """Random access to a split of any size. The rows are checked once, cached, and read from disk."""
 
-import hashlib
 from array import array
 from collections import Counter
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ import msgspec
 import numpy as np
 
 from mumu_baseline.runs import digest_of
-from mumu_scoring.common.atomic import atomic_folder, write_json
+from mumu_scoring.common.atomic import scratch_folder, swap_folder, write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.common.textfiles import read_json
@@ -63,13 +63,13 @@ class SplitIndex:
 
 def index_split(folder: Path, rules: Rules, progress: Progress = no_progress) -> SplitIndex:
     split = load_split(folder)
-    with (split.folder / ANNOTATIONS_FILE).open("rb") as file:
-        digest = digest_of(hashlib.file_digest(file, "sha256").hexdigest(), split.categories)
+    digest = digest_of(file_digest(split.folder / ANNOTATIONS_FILE), split.categories)
     cached = cache_folder() / "splits" / digest_of(_INDEX_FORMAT, digest, rules.tags)
     if not (cached / _SUMMARY_FILE).is_file():
         try:
-            with atomic_folder(cached, replaces_marker=_SUMMARY_FILE) as scratch:
+            with scratch_folder(cached) as scratch:
                 _write_index(split, rules, scratch, progress)
+                swap_folder(scratch, cached)
         except OSError as error:
             problem = f"Cannot write the split's index to {cached.parent}: {error.strerror}."
             raise MumuError(f"{problem} Set MUMU_CACHE to a folder with room.") from error

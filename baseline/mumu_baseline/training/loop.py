@@ -1,27 +1,35 @@
 """Training a run from start to finish."""
 
 import logging
-import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
 import torch
-from filelock import FileLock, Timeout
 
-from mumu_baseline.assembly import assemble, save_best
+from mumu_baseline.assembly import Tuning, assemble, save_best
 from mumu_baseline.config import Config
 from mumu_baseline.processes import join_processes, on_main
-from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, BOARD_FOLDER, CHECKPOINT_FILE, RUN_FILE, Run
+from mumu_baseline.runs import (
+    BASE_FOLDER,
+    BEST_FILE,
+    BOARD_FOLDER,
+    CHECKPOINT_FILE,
+    RUN_FILE,
+    WORK_FOLDER,
+    Run,
+)
 from mumu_baseline.training.starting import Data, make_plan, open_data, open_run
 from mumu_baseline.training.trainer import Trainer
+from mumu_scoring.common.atomic import remove
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import Inputs, SharedFolderKind, claim_output, json_has
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import Rules, load_rules
 
 logger = logging.getLogger(__name__)
 
-_LOCK_FILE = ".lock"
+RUN = SharedFolderKind("run", lambda folder: json_has(folder / RUN_FILE, "format_version", "plan"))
 
 
 def train(
@@ -46,13 +54,13 @@ def train(
         with processes.local_main_process_first():
             opened = open_data(config, Path(data), Path(validation) if validation else None, rules, progress)
     plan = make_plan(config, opened, rules, processes.num_processes)
-    run = on_main(lambda: open_run(out, plan, opened))
-    if run.info.finished:
-        logger.info("%s already holds this run, finished.", out)
-        return run
     with ExitStack() as stack:
-        on_main(lambda: _claim(run, stack))
+        is_new = on_main(lambda: _claim(out, [data, validation, config.model.name], stack))
         try:
+            run = on_main(lambda: open_run(out, plan, opened))
+            if run.info.finished:
+                logger.info("%s already holds this run, finished.", out)
+                return run
             return _fit(run, opened, progress)
         except torch.OutOfMemoryError as error:
             raise MumuError(
@@ -63,31 +71,29 @@ def train(
             logger.info("Stopped. Go on from the last checkpoint with: mumu train --resume --out %s", out)
             raise
         except MumuError:
-            if processes.is_main_process:
+            if is_new and processes.is_main_process:
                 _remove_if_unstarted(out)
             raise
+
+
+def _claim(folder: Path, inputs: Inputs, stack: ExitStack) -> bool:
+    """Lock the folder until `stack` closes, and say whether it held no run before."""
+    if not folder.exists():
+        stack.callback(_remove_if_empty, folder)
+    stack.enter_context(claim_output(folder, RUN, inputs))
+    return not (folder / RUN_FILE).exists()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _remove_if_unstarted(folder: Path) -> None:
     """A run that failed before it kept any weights would only block the corrected command."""
     if not any((folder / name).exists() for name in (CHECKPOINT_FILE, BEST_FILE)):
-        for name in (BASE_FOLDER, BOARD_FOLDER):
-            shutil.rmtree(folder / name, ignore_errors=True)
-        for name in (RUN_FILE, _LOCK_FILE):
-            (folder / name).unlink(missing_ok=True)
-
-
-def _claim(run: Run, stack: ExitStack) -> None:
-    folder = run.folder
-    try:
-        stack.enter_context(FileLock(folder / _LOCK_FILE, timeout=0))
-    except Timeout:
-        raise MumuError(
-            f"Another process is training {folder}. Wait for it, or name another --out."
-        ) from None
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-    run.save()  # A resumed run may have a new batch size.
+        for name in (BASE_FOLDER, BOARD_FOLDER, WORK_FOLDER, RUN_FILE):
+            remove(folder / name)
 
 
 def _fit(run: Run, data: Data | None, progress: Progress) -> Run:
@@ -102,7 +108,7 @@ def _fit(run: Run, data: Data | None, progress: Progress) -> Run:
         )
         best = Trainer(run, assembly, data, progress).fit().best
     else:
-        on_main(lambda: save_best(run, assembly, {}))
+        on_main(lambda: save_best(run, assembly, Tuning()))
     finished = Run(run.folder, msgspec.structs.replace(run.info, finished=True, best=best))
     on_main(lambda: _finish(finished))
     return finished
@@ -110,4 +116,5 @@ def _fit(run: Run, data: Data | None, progress: Progress) -> Run:
 
 def _finish(run: Run) -> None:
     run.save()
-    (run.folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+    for name in (CHECKPOINT_FILE, WORK_FOLDER):
+        remove(run.folder / name)

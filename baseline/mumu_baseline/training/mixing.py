@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _MOST_HELD_OUT = 0.1
 
 
-class Draw(NamedTuple):
+class SampleKey(NamedTuple):
     row: int
     task: str
     seed: tuple[int, int, int]
@@ -78,7 +78,7 @@ class Schedule:
     def __len__(self) -> int:
         return len(self.steps) * self.train.accumulation
 
-    def __iter__(self) -> Iterator[list[Draw]]:
+    def __iter__(self) -> Iterator[list[SampleKey]]:
         drawn = np.zeros(len(self.pools), dtype=np.int64)
         for step in range(self.steps.start):
             drawn += np.bincount(self._pool_numbers(step), minlength=len(self.pools))
@@ -91,7 +91,7 @@ class Schedule:
                 epoch, position = divmod(int(drawn[number]), len(pool.rows))
                 if position == 0 or number not in orders:
                     orders[number] = np.random.default_rng([seed, 1, number, epoch]).permutation(pool.rows)
-                draws.append(Draw(int(orders[number][position]), pool.task, (seed, step, place)))
+                draws.append(SampleKey(int(orders[number][position]), pool.task, (seed, step, place)))
                 drawn[number] += 1
             own = draws[self.process :: self.processes]
             yield from (own[start : start + size] for start in range(0, len(own), size))

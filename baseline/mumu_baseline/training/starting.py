@@ -11,20 +11,22 @@ import numpy as np
 import transformers
 
 from mumu_baseline.config import Config
-from mumu_baseline.pretrained import locate
-from mumu_baseline.runs import BASE_FOLDER, RUN_FILE, Plan, Run, RunInfo, load_run
-from mumu_baseline.runtime.settings import Term
-from mumu_baseline.runtime.vocabulary import Vocabulary
-from mumu_baseline.scratch import build_from_scratch
+from mumu_baseline.families.checkpoints import locate
+from mumu_baseline.families.florence2.scratch import build_from_scratch
+from mumu_baseline.families.spec import family_of
+from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, CHECKPOINT_FILE, RUN_FILE, Plan, Run, RunInfo, load_run
+from mumu_baseline.runtime.settings import Category
+from mumu_baseline.runtime.text.vocabulary import Vocabulary
+from mumu_baseline.tasks.base import head_task
 from mumu_baseline.training.index import SplitIndex, index_split
 from mumu_baseline.training.mixing import Pool, make_pools, validation_rows
 from mumu_baseline.training.samples import assumes_good_quality
-from mumu_scoring.common.atomic import atomic_folder
+from mumu_scoring.common.atomic import scratch_folder, swap_folder
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 
-_ROWS_FOR_TOKENIZER = 20_000
+_MOST_CAPTIONED_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,16 @@ class Data:
     validation_rows: np.ndarray
 
     @property
-    def terms(self) -> tuple[Term, ...]:
+    def categories(self) -> tuple[Category, ...]:
         categories = self.index.split.categories
-        return tuple(Term(name=c.name, synonyms=c.synonyms) for c in categories if not c.novel)
+        return tuple(Category(name=c.name, synonyms=c.synonyms) for c in categories if not c.novel)
+
+    def some_captions(self) -> Iterator[list[str]]:
+        """Those of each training image, or of an even sample of a large split."""
+        rows = np.unique(np.concatenate([pool.rows for pool in self.pools]))
+        rows = rows[self.index.labelled("caption")[rows]]
+        for row in rows[:: max(1, math.ceil(len(rows) / _MOST_CAPTIONED_ROWS))].tolist():
+            yield self.index.record(row).captions or []
 
 
 def open_data(
@@ -99,37 +108,54 @@ def open_run(folder: Path, plan: Plan, data: Data | None) -> Run:
             f"{folder} holds another run, which differs in: {', '.join(different[:6])}. Name another --out"
             + ("." if run.info.finished else f", or finish that run with: mumu train --resume --out {folder}")
         )
-    return Run(folder, msgspec.structs.replace(run.info, plan=plan))
+    if not any((folder / name).exists() for name in (CHECKPOINT_FILE, BEST_FILE)):
+        return _create_run(folder, plan, data)  # It may have been killed while it was being made.
+    if not run.info.finished:
+        (run := Run(folder, msgspec.structs.replace(run.info, plan=plan))).save()
+    return run
 
 
 def _create_run(folder: Path, plan: Plan, data: Data | None) -> Run:
-    model = plan.config.model
-    name, revision = locate(model) if model.scratch is None else (None, None)
+    config, prepared = plan.config, folder / BASE_FOLDER
+    checkpoint = locate(config.model) if config.model.scratch is None else None
+    family = family_of(checkpoint) if checkpoint else None
     own_validation = data is not None and data.validation is not data.index
     info = RunInfo(
         plan=plan,
-        base_model=name,
-        base_revision=revision,
+        base_model=checkpoint.name if checkpoint else None,
+        base_revision=checkpoint.revision if checkpoint else None,
         data=str(data.index.split.folder.resolve()) if data else None,
         validation=str(data.validation.split.folder.resolve()) if data and own_validation else None,
         generated=data is not None and data.index.split.info.generated,
-        categories=data.terms if data else (),
+        categories=data.categories if data else (),
+        heads={name: _head_settings(config, name, data) for name in config.heads}
+        if data and plan.steps
+        else {},
     )
-    with atomic_folder(folder) as scratch:
-        if model.scratch is not None:
-            transformers.logging.disable_progress_bar()
-            for part in build_from_scratch(model, model.scratch, _texts(data), plan.config.train.seed):
-                part.save_pretrained(scratch / BASE_FOLDER)
-        Run(scratch, info).save()
-    return Run(folder, info)
+    # First, since it marks the folder as a run's.
+    (run := Run(folder, info)).save()
+    with scratch_folder(prepared) as scratch:
+        transformers.logging.disable_progress_bar()
+        if config.model.scratch is not None:
+            for part in build_from_scratch(
+                config.model, config.model.scratch, _texts(data), config.train.seed
+            ):
+                part.save_pretrained(scratch)
+        elif family is not None:
+            family.prepare(config.model, _texts(data), scratch)
+        if any(scratch.iterdir()):
+            swap_folder(scratch, prepared)
+    return run
+
+
+def _head_settings(config: Config, name: str, data: Data) -> dict[str, Any]:
+    found = head_task(name).head_settings(config.head(name), data.categories, data.some_captions())
+    return msgspec.json.decode(msgspec.json.encode(found))
 
 
 def _texts(data: Data | None) -> Iterator[str]:
     """What a tokenizer from scratch learns from."""
-    if data is None:
-        return
-    spoken = Vocabulary(data.terms).spoken
-    yield from [spoken(term.name) for term in data.terms] * 20
-    rows = np.unique(np.concatenate([pool.rows for pool in data.pools]))
-    for row in rows[:: math.ceil(len(rows) / _ROWS_FOR_TOKENIZER)].tolist():
-        yield from data.index.record(row).captions or ()
+    if data is not None:
+        spoken = Vocabulary(data.categories).spoken
+        yield from [spoken(category.name) for category in data.categories] * 20
+        yield from (caption for captions in data.some_captions() for caption in captions)

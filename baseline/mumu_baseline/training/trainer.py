@@ -6,32 +6,31 @@ import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import msgspec
-import numpy as np
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState
 from torch.utils.data import DataLoader
 
-from mumu_baseline.assembly import Assembly, checkpoint_activations, halve_frozen_layers, save_best
-from mumu_baseline.config import TrainConfig
-from mumu_baseline.features import FeatureCache
-from mumu_baseline.processes import PATIENCE
-from mumu_baseline.runs import CHECKPOINT_FILE, Run, digest_of
+from mumu_baseline.assembly import Assembly, save_best
+from mumu_baseline.feature_cache import FeatureCache
+from mumu_baseline.runs import CHECKPOINT_FILE, Run, Validated, digest_of
 from mumu_baseline.runtime import onednn
-from mumu_baseline.runtime.pipeline import Pipeline
-from mumu_baseline.training.history import Board, History, save_history
-from mumu_baseline.training.mixing import Schedule
-from mumu_baseline.training.objective import LOSS_NAMES, Objective, positive_weights
-from mumu_baseline.training.samples import (
-    GOOD_QUALITY,
-    Sample,
-    Samples,
-    assumes_good_quality,
-    degradable_tags,
+from mumu_baseline.runtime.backbones.base import ImageFeatures
+from mumu_baseline.runtime.settings import BoxSource
+from mumu_baseline.tasks.base import Sample, Task, head_task
+from mumu_baseline.tasks.language import LanguageTask
+from mumu_baseline.tasks.tags import TagTask
+from mumu_baseline.training.history import History, TensorBoardLogger, save_history
+from mumu_baseline.training.mixing import SampleKey, Schedule
+from mumu_baseline.training.objective import Objective
+from mumu_baseline.training.optimizing import (
+    cast_frozen_layers,
+    lr_multiplier,
+    make_accelerator,
+    make_optimizer,
+    training_precision,
 )
+from mumu_baseline.training.samples import GOOD_QUALITY, Samples, assumes_good_quality, degradable_tags
 from mumu_baseline.training.starting import Data
 from mumu_baseline.training.validation import Validator
 from mumu_scoring.common.atomic import atomic_file
@@ -41,50 +40,9 @@ from mumu_scoring.split import Record
 
 logger = logging.getLogger(__name__)
 
-_FINAL_RATE_SHARE = 0.02
 _MOST_UNREADABLE = 0.2
 _DRAWS_BEFORE_JUDGING = 50
-
-
-def training_precision(train: TrainConfig) -> str:
-    if train.precision == "float16" and not torch.cuda.is_available():
-        raise MumuError("train.precision float16 needs a GPU. On a CPU, take bfloat16 or float32.")
-    if train.precision != "auto":
-        return train.precision
-    if not torch.cuda.is_available():
-        return "float32"
-    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-
-
-def rate_share(step: int, steps: int, warmup: float) -> float:
-    """Linear warm-up, then cosine decay. `step` counts from 0."""
-    rising = round(warmup * steps)
-    if step < rising:
-        return (step + 1) / rising
-    cosine = (1 + math.cos(math.pi * (step - rising) / max(1, steps - rising))) / 2
-    return _FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * cosine
-
-
-def _accelerator(precision: str) -> Any:
-    # accelerate keeps one precision for the life of a process, and one process may train several runs.
-    AcceleratorState._reset_state()
-    return Accelerator(
-        cpu=not torch.cuda.is_available(),
-        mixed_precision={"float32": "no", "bfloat16": "bf16", "float16": "fp16"}[precision],
-        kwargs_handlers=[
-            # A batch of images that only have tags does not reach the language model.
-            DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
-            InitProcessGroupKwargs(timeout=PATIENCE, backend="nccl" if torch.cuda.is_available() else "gloo"),
-        ],
-    )
-
-
-def _trained_labels(record: Record, train: TrainConfig) -> Record:
-    """Validation leaves out a task whose loss has no weight."""
-    weights = train.loss_weights
-    if not (weights.detect or weights.ground):
-        record = msgspec.structs.replace(record, objects=None, covers=None, absent=None, partial=None)
-    return record if weights.caption else msgspec.structs.replace(record, captions=None)
+_STARTING_IMAGES = 32
 
 
 class Trainer:
@@ -92,26 +50,54 @@ class Trainer:
         self.run, self.assembly, self.data, self.progress = run, assembly, data, progress
         self.config = train = run.config.train
         precision = training_precision(train)
-        self.accelerator = _accelerator(precision)
-        network, rules = assembly.model.backbone.network, run.rules
+        self.accelerator = make_accelerator(precision)
+        model, settings, rules = assembly.model, assembly.settings, run.rules
         if train.checkpoint_activations:
-            checkpoint_activations(network)
+            assembly.family.checkpoint_activations(model.backbone.network)
         if precision != "float32":
-            halve_frozen_layers(network, getattr(torch, precision))
+            cast_frozen_layers(model.backbone.network, getattr(torch, precision))
         elif self.accelerator.device.type == "cpu":
-            onednn.use_if_quicker(network)
-        self.cache = FeatureCache.of(run, assembly.settings.architecture, precision)
-        records = [
-            _trained_labels(data.validation.record(row), train) for row in data.validation_rows.tolist()
-        ]
-        self.validator = Validator(data.validation.split, records, rules, self._learned_tags(), self.cache)
-        weights = positive_weights(data.index.tag_counts, train.rare_tag_power)
-        sizes = [len(labels) for labels in assembly.settings.tags.values()]
-        objective = Objective(assembly.model.to(self.accelerator.device), train, weights, sizes)
-        self.objective, self.optimizer = self.accelerator.prepare(objective, self._make_optimizer())
+            onednn.use_if_quicker(model.backbone.network)
+        cache = FeatureCache.of(run, settings.architecture, precision)
+        self.tasks: dict[str, Task] = {
+            "tag": TagTask(run, model, settings, data.index.tag_counts),
+            "language": LanguageTask(run, model, settings),
+            **{name: head_task(name)(run, model, settings) for name in settings.heads},
+        }
+        self.samples = Samples(
+            data.index, rules, train, settings, self.tasks, cache, with_grid=model.needs_grid
+        )
+        records = [self._trained_labels(data.validation.record(row)) for row in data.validation_rows.tolist()]
+        self.validator = Validator(
+            data.validation.split, records, rules, self._learned_tags(), self._box_sources(), cache
+        )
+        model.to(self.accelerator.device)
+        self.objective = Objective(model, self.tasks, cache, frozen_encoder=train.freeze_image_encoder)
+        self.prepared, self.optimizer = self.accelerator.prepare(
+            self.objective, make_optimizer(assembly, train)
+        )
+        self.lr_multiplier = lr_multiplier(run.info.plan.steps, train.warmup)
         self.history = History()
         self._unreadable: list[str] = []
         self._draws = 0
+
+    @property
+    def _teaches_generated_boxes(self) -> bool:
+        return any(self.tasks["language"].weights.get(name) for name in ("detect", "ground"))
+
+    def _box_sources(self) -> list[BoxSource]:
+        if (chosen := self.run.config.predict.boxes) != "auto":
+            return [chosen]
+        if not self.run.info.heads:
+            return ["generated"]
+        # The head comes first, as it is the quickest.
+        return ["head", "generated", "fused"] if self._teaches_generated_boxes else ["head"]
+
+    def _trained_labels(self, record: Record) -> Record:
+        """Validation leaves out a task whose loss has no weight."""
+        if not (self._teaches_generated_boxes or self.run.info.heads):
+            record = msgspec.structs.replace(record, objects=None, covers=None, absent=None, partial=None)
+        return record if self.config.loss_weights.caption else msgspec.structs.replace(record, captions=None)
 
     def _learned_tags(self) -> list[str]:
         rules, train = self.run.rules, self.config
@@ -124,20 +110,12 @@ class Trainer:
             if train.loss_weights.tags and (present or (namespace == "quality" and label in taught))
         ]
 
-    def _make_optimizer(self) -> Any:
-        train, groups = self.config, []
-        for part, rate in (("backbone", train.learning_rate), ("tag_head", train.head_learning_rate)):
-            own = [value for name, value in self.assembly.learned().items() if name.startswith(part)]
-            # Biases and norms do not decay.
-            for is_matrix, decay in ((True, train.weight_decay), (False, 0.0)):
-                if chosen := [value for value in own if (value.ndim > 1) == is_matrix]:
-                    groups.append({"params": chosen, "lr": rate, "peak": rate, "weight_decay": decay})
-        return torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-
     def fit(self) -> History:
-        self._resume()
+        if not self._resume():
+            for task in self.tasks.values():
+                task.start(self.assembly.model, self._some_features, self.progress)
         steps, done = self.run.info.plan.steps, len(self.history.losses)
-        board = Board(self.run.folder, done + 1) if self.accelerator.is_main_process else None
+        board = TensorBoardLogger(self.run.folder, done + 1) if self.accelerator.is_main_process else None
         batches = self._batches(range(done, steps))
         try:
             for step in range(done + 1, steps + 1):
@@ -157,12 +135,19 @@ class Trainer:
                 board.close()
         return self.history
 
+    def _some_features(self) -> list[ImageFeatures]:
+        """Of a few images with boxes or captions, the same in every process."""
+        pools = [pool for pool in self.data.pools if pool.task != "tags"]
+        keys = [
+            SampleKey(row, pool.task, (0, 0, row))
+            for pool in pools
+            for row in pool.rows[:: math.ceil(len(pool.rows) * len(pools) / _STARTING_IMAGES)].tolist()
+        ]
+        with self.accelerator.autocast():
+            return [self.objective.features([self.samples[key]])[0] for key in keys]
+
     def _batches(self, steps: range) -> Iterator[list[Sample]]:
-        backbone, train, accelerator = self.assembly.model.backbone, self.config, self.accelerator
-        language = backbone.tokens, backbone.prompts, backbone.longest_answer
-        samples = Samples(
-            self.data.index, self.run.rules, train, self.assembly.settings, language, self.cache
-        )
+        train, accelerator = self.config, self.accelerator
         schedule = Schedule(
             self.data.pools, train, steps, accelerator.process_index, accelerator.num_processes
         )
@@ -171,36 +156,35 @@ class Trainer:
             min(8, (os.cpu_count() or 1) // torch.cuda.device_count()) if torch.cuda.is_available() else 0
         )
         workers = spare_cores if train.workers is None else train.workers
-        return iter(DataLoader(samples, batch_sampler=schedule, num_workers=workers, collate_fn=list))
+        return iter(DataLoader(self.samples, batch_sampler=schedule, num_workers=workers, collate_fn=list))
 
     def _step(self, step: int, batches: Iterator[list[Sample]]) -> dict[str, float]:
         train, accelerator = self.config, self.accelerator
         # Dropout follows from the step, so that no generator's state has to survive a kill.
         torch.manual_seed(int(digest_of(train.seed, step, accelerator.process_index)[:15], 16))
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_share(step - 1, self.run.info.plan.steps, train.warmup)
-        self.objective.train()
-        totals = torch.zeros(len(LOSS_NAMES), 2, device=accelerator.device)
+            group["lr"] = group["peak"] * self.lr_multiplier(step - 1)
+        self.prepared.train()
+        totals = torch.zeros(2, len(self.objective.weights), device=accelerator.device)
         for part in range(1, train.accumulation + 1):
             samples = next(batches)
             self._note_unreadable(samples)
-            with nullcontext() if part == train.accumulation else accelerator.no_sync(self.objective):
-                loss, measured = self.objective(samples)
+            with nullcontext() if part == train.accumulation else accelerator.no_sync(self.prepared):
+                loss, measured = self.prepared(samples)
                 accelerator.backward(loss / train.accumulation)
             totals += measured
-        sums, counts = accelerator.reduce(totals, "sum").T.tolist()
-        if not np.isfinite(sums).all():
+        sums, counts = accelerator.reduce(totals, "sum").tolist()
+        if not all(map(math.isfinite, sums)):
             advice = "Start a new run with a lower train.learning_rate, or with train.precision=float32."
             raise MumuError(f"The loss is not finite at step {step}. {advice}")
         accelerator.unscale_gradients(self.optimizer)
-        # Apart, so that large gradients of the language model do not slow the head.
-        for module in (self.assembly.model.backbone, self.assembly.model.tag_head):
+        # Apart, so that large gradients of one part do not slow the others.
+        for module in self.assembly.model.children():
             torch.nn.utils.clip_grad_norm_(module.parameters(), train.clip_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {
-            name: total / count for name, total, count in zip(LOSS_NAMES, sums, counts, strict=True) if count
-        }
+        measures = zip(self.objective.weights, sums, counts, strict=True)
+        return {name: total / count for name, total, count in measures if count}
 
     def _note_unreadable(self, samples: Sequence[Sample]) -> None:
         self._draws += len(samples)
@@ -216,22 +200,28 @@ class Trainer:
             )
 
     def _validate(self, step: int) -> None:
-        pipeline = Pipeline(self.assembly.model.eval(), self.assembly.settings)
         with self.accelerator.autocast():
-            validated, thresholds = self.validator.run(pipeline, step, self.progress)
+            validated, tuning = self.validator.run(
+                self.assembly.model.eval(), self.assembly.settings, step, self.progress
+            )
         self.history.validations.append(validated)
-        is_best = self.history.best is validated
         if self.accelerator.is_main_process:
-            if is_best:
-                save_best(self.run, self.assembly, thresholds)
-            if validated.scores:
-                scores = ", ".join(f"{name} {value:.1f}" for name, value in validated.scores.items())
-                kind = "generated images" if self.data.validation.split.info.generated else "images"
-                logger.info(
-                    "Step %d, on held-out %s: %s%s.", step, kind, scores, " (best)" if is_best else ""
-                )
+            if is_best := self.history.best is validated:
+                save_best(self.run, self.assembly, tuning)
+            self._report(validated, tuning.box_source, is_best)
             title = self.run.model_name + (", on generated data" if self.run.info.generated else "")
             save_history(self.run.folder, self.history, title)
+
+    def _report(self, validated: Validated, source: BoxSource, is_best: bool) -> None:
+        scores, choices = (
+            ", ".join(f"{name} {value:.1f}" for name, value in each.items())
+            for each in (validated.scores, validated.box_sources)
+        )
+        if scores:
+            kind = "generated images" if self.data.validation.split.info.generated else "images"
+            logger.info("Step %d, on held-out %s: %s%s.", validated.step, kind, scores, " (best)" * is_best)
+        if choices:
+            logger.info("Detection by source of boxes: %s. Chosen: %s.", choices, source)
 
     def _save_checkpoint(self) -> None:
         scaler = self.accelerator.scaler
@@ -244,10 +234,10 @@ class Trainer:
         with atomic_file(self.run.folder / CHECKPOINT_FILE) as scratch:
             torch.save(state, scratch)
 
-    def _resume(self) -> None:
+    def _resume(self) -> bool:
         path = self.run.folder / CHECKPOINT_FILE
         if not path.is_file():
-            return
+            return False
         try:
             state = torch.load(path, "cpu", weights_only=True)
         except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
@@ -259,3 +249,4 @@ class Trainer:
         self.history = msgspec.json.decode(state["history"], type=History)
         if self.accelerator.is_main_process:
             logger.info("Resuming %s after step %d.", self.run.folder, len(self.history.losses))
+        return True

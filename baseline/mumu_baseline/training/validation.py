@@ -1,6 +1,7 @@
 """Scoring the model on held-out images with the real scorer, while it trains."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,31 +11,29 @@ import numpy as np
 from accelerate.utils import gather_object
 
 import mumu_scoring
-from mumu_baseline.features import FeatureCache
+from mumu_baseline.assembly import Tuning
+from mumu_baseline.evaluation.labelled import as_prediction, labelled_input
+from mumu_baseline.feature_cache import FeatureCache
 from mumu_baseline.processes import join_processes, on_main
 from mumu_baseline.runs import Validated
 from mumu_baseline.runtime.images import UnreadableImageError
-from mumu_baseline.runtime.pipeline import Pipeline, empty_result
-from mumu_baseline.subjects import LabelledImage, as_prediction
+from mumu_baseline.runtime.loop import predict_images
+from mumu_baseline.runtime.model import UnifiedModel
+from mumu_baseline.runtime.pipeline import Outcome, Pipeline, empty_result
+from mumu_baseline.runtime.settings import BoxSource, Settings
+from mumu_baseline.tasks.thresholds import tune_thresholds
 from mumu_baseline.training.index import tag_targets
-from mumu_baseline.training.thresholds import tune_thresholds
 from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.progress import Progress
-from mumu_scoring.predictions import Prediction, Tags
-from mumu_scoring.reference.stored import SKIPPABLE
+from mumu_scoring.predictions import Prediction
+from mumu_scoring.reference.stored import SKIPPABLE, Reference
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, write_split_files
+from mumu_scoring.submission.collapse import collapse_warnings
 
 logger = logging.getLogger(__name__)
 
-REPORTED = ("tagging", "detection", "cider")
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    prediction: Prediction
-    probabilities: list[float]
-    said: str
+_REPORTED = ("tagging", "detection", "map_base", "map_novel", "cider")
 
 
 @dataclass(frozen=True)
@@ -43,75 +42,83 @@ class Validator:
     records: list[Record]
     rules: Rules
     learned_tags: list[str]
+    box_sources: Sequence[BoxSource]
+    """Those to choose from. The first wins a tie."""
     cache: FeatureCache | None
 
-    def run(self, pipeline: Pipeline, step: int, progress: Progress) -> tuple[Validated, dict[str, float]]:
-        """Return the scores, and the thresholds that were tuned for them."""
-        untuned = dict.fromkeys(self.learned_tags, 0.5)
+    def run(
+        self, model: UnifiedModel, settings: Settings, step: int, progress: Progress
+    ) -> tuple[Validated, Tuning]:
+        """Return the scores, and what was tuned for them."""
+        untuned = [Tuning(dict.fromkeys(self.learned_tags, 0.5), source) for source in self.box_sources]
         if not self.records:
-            return Validated(step, 0.0, {}), untuned
-        pipeline = Pipeline(pipeline.model, msgspec.structs.replace(pipeline.settings, thresholds=untuned))
+            return Validated(step, 0.0, {}), untuned[0]
+        pipelines = [Pipeline(model, each.applied_to(settings)) for each in untuned]
         processes = join_processes()
         own = self.records[processes.process_index :: processes.num_processes]
-        outcomes, size = [], pipeline.options.batch_size
-        for start in range(0, len(own), size):
-            outcomes += self._predict(pipeline, own[start : start + size])
-            progress("Validating", len(outcomes), len(own))
-        by_id = {outcome.prediction.image_id: outcome for outcome in gather_object(outcomes)}
+        inputs = [labelled_input(self.split, record, pipelines) for record in own]
+        found: list[tuple[str, list[Outcome]]] = []
+        for record, outcomes in zip(own, predict_images(pipelines, inputs, self.cache), strict=True):
+            if isinstance(outcomes, UnreadableImageError):
+                logger.warning("%s It counts as a miss.", outcomes)
+                nothing = Outcome(empty_result(settings), dict.fromkeys(settings.tag_names, 0.0), "")
+                outcomes = [nothing] * len(pipelines)
+            found.append((record.image_id, outcomes))
+            progress("Validating", len(found), len(own))
+        by_id = dict(gather_object(found))
         return on_main(
-            lambda: self._score(pipeline, step, [by_id[record.image_id] for record in self.records])
+            lambda: self._tune(model, settings, step, [by_id[each.image_id] for each in self.records])
         )
 
-    def _predict(self, pipeline: Pipeline, records: list[Record]) -> list[_Outcome]:
-        outcomes, subjects = [], {}
-        for record in records:
-            try:
-                image = LabelledImage(record, self.split.image_path(record), self.cache)
-                subjects[record.image_id] = image.subject(pipeline)
-            except UnreadableImageError as error:
-                logger.warning("%s It counts as a miss.", error)
-                nothing = as_prediction(record.image_id, empty_result(pipeline.settings))
-                outcomes.append(_Outcome(nothing, [0.0] * len(self.rules.tag_labels), ""))
-        if subjects:
-            batch = list(subjects.values())
-            results, probabilities = pipeline.predict(batch), pipeline.tag_probabilities(batch).tolist()
-            for (image_id, subject), result, row in zip(
-                subjects.items(), results, probabilities, strict=True
-            ):
-                outcomes.append(_Outcome(as_prediction(image_id, result), row, pipeline.said(subject)))
-        return outcomes
-
-    def _score(
-        self, pipeline: Pipeline, step: int, outcomes: list[_Outcome]
-    ) -> tuple[Validated, dict[str, float]]:
+    def _tune(
+        self, model: UnifiedModel, settings: Settings, step: int, outcomes: list[list[Outcome]]
+    ) -> tuple[Validated, Tuning]:
         targets = np.stack([tag_targets(record, self.rules) for record in self.records])
-        tuned = tune_thresholds(np.array([outcome.probabilities for outcome in outcomes]), targets).tolist()
-        by_name = dict(zip(pipeline.settings.tag_names, tuned, strict=True))
-        thresholds = {name: by_name[name] for name in self.learned_tags}
-        tagger = Pipeline(pipeline.model, msgspec.structs.replace(pipeline.settings, thresholds=thresholds))
-        predictions = [
-            msgspec.structs.replace(o.prediction, tags=Tags(**tagger.tags(o.probabilities, o.said)))
-            for o in outcomes
-        ]
-        try:
-            scores = self._scores(self.records, predictions)
-        except OrganizerError as error:
-            logger.warning("Validating without the captions. %s", error)
-            scores = self._scores(
-                [msgspec.structs.replace(r, captions=None) for r in self.records], predictions
-            )
+        probabilities = np.array(
+            [[own[0].tag_probabilities[name] for name in settings.tag_names] for own in outcomes]
+        )
+        tuned = dict(zip(settings.tag_names, tune_thresholds(probabilities, targets).tolist(), strict=True))
+        thresholds = {name: tuned[name] for name in self.learned_tags}
+        tagger = Pipeline(model, Tuning(thresholds).applied_to(settings))
+        predictions: dict[BoxSource, list[Prediction]] = {source: [] for source in self.box_sources}
+        for record, own in zip(self.records, outcomes, strict=True):
+            tags = tagger.tags(own[0].tag_probabilities, own[0].said)
+            for source, outcome in zip(self.box_sources, own, strict=True):
+                predictions[source].append(as_prediction(record.image_id, outcome.result | {"tags": tags}))
+        scores = dict(zip(predictions, self._scores(list(predictions.values())), strict=True))
+        by_source = {source: each["detection"] for source, each in scores.items() if "detection" in each}
+        source = max(by_source, key=by_source.__getitem__, default=self.box_sources[0])
+        for warning in collapse_warnings(self._fully_predicted(predictions[source])):
+            logger.warning("On the held-out images, %s", warning)
         weights = self.rules.weights
-        shares = weights.tagging, weights.detection, weights.captioning * self.rules.captioning.weights.cider
-        total = sum(share * scores.get(key, 0.0) for key, share in zip(REPORTED, shares, strict=True))
-        return Validated(step, total, scores), thresholds
+        shares = {"tagging": weights.tagging, "detection": weights.detection}
+        shares["cider"] = weights.captioning * self.rules.captioning.weights.cider
+        total = sum(share * scores[source].get(key, 0.0) for key, share in shares.items())
+        choices = {str(name): value for name, value in by_source.items() if len(by_source) > 1}
+        return Validated(step, total, scores[source], choices), Tuning(thresholds, source)
 
-    def _scores(self, records: list[Record], predictions: list[Prediction]) -> dict[str, float]:
+    def _fully_predicted(self, predictions: list[Prediction]) -> list[Prediction]:
+        pairs = zip(self.records, predictions, strict=True)
+        return [each for record, each in pairs if record.objects is not None and record.captions]
+
+    def _scores(self, candidates: list[list[Prediction]]) -> list[dict[str, float]]:
         with TemporaryDirectory(prefix="mumu-validation-") as temporary:
-            labels = Path(temporary) / "labels"
-            labels.mkdir()
-            write_split_files(labels, self.split.categories, records, self.split.info)
-            reference = mumu_scoring.prepare_reference(
-                labels, Path(temporary) / "reference", rules=self.rules, skip=SKIPPABLE
-            )
-            scores = mumu_scoring.score_predictions(predictions, reference, skip=SKIPPABLE).scores
-        return {key: scores[key] for key in REPORTED if key in scores}
+            try:
+                reference = self._reference(self.records, Path(temporary, "all"))
+            except OrganizerError as error:
+                logger.warning("Validating without the captions. %s", error)
+                uncaptioned = [msgspec.structs.replace(record, captions=None) for record in self.records]
+                reference = self._reference(uncaptioned, Path(temporary, "uncaptioned"))
+            results = [
+                mumu_scoring.score_predictions(each, reference, skip=SKIPPABLE).scores for each in candidates
+            ]
+        has_novel = any(category.novel for category in self.split.categories)
+        keys = [key for key in _REPORTED if has_novel or not key.startswith("map_")]
+        return [{key: scores[key] for key in keys if key in scores} for scores in results]
+
+    def _reference(self, records: list[Record], folder: Path) -> Reference:
+        (folder / "labels").mkdir(parents=True)
+        write_split_files(folder / "labels", self.split.categories, records, self.split.info)
+        return mumu_scoring.prepare_reference(
+            folder / "labels", folder / "reference", rules=self.rules, skip=SKIPPABLE
+        )

@@ -10,8 +10,8 @@ import msgspec
 from mumu_data.importers.boxes import BAD_BOX
 from mumu_data.importers.source import Entry, Report, Source
 from mumu_data.json_stream import stream_items
-from mumu_data.words import number_forms
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.plurals import number_forms
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import Category, LabelledObject
 from mumu_scoring.text_rules import normalize_label, single_line

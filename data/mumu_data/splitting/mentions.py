@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mumu_data.words import number_forms, words
+from mumu_data.words import words
+from mumu_scoring.common.plurals import number_forms
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import normalize_label, without_qualifier
 

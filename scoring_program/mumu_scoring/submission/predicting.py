@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,6 +47,15 @@ def missing_images(journal: Path, images: Mapping[str, Path]) -> dict[str, Path]
     return {name: path for name, path in images.items() if name not in finished}
 
 
+@contextmanager
+def recording_predictions(
+    journal: Path, images: Mapping[str, Path]
+) -> Iterator[Callable[[Prediction], None]]:
+    """Yield a function that adds a prediction to the journal folder, which several processes may share."""
+    with append_to_journal(journal / f"{secrets.token_hex(8)}.jsonl") as append:
+        yield lambda prediction: append(_Line(file_stamp(images[prediction.image_id]), prediction))
+
+
 def predict_into(
     journal: Path,
     images: Mapping[str, Path],
@@ -56,7 +66,7 @@ def predict_into(
     unreadable: type[Exception] = MumuError,
     progress: Progress = no_progress,
 ) -> dict[str, str]:
-    """Add a prediction for each image to the journal folder, which several processes may share.
+    """Add a prediction for each image to the journal folder.
 
     `load` runs in threads, one batch ahead of `predict`. The result says why it raised `unreadable`, by id.
     """
@@ -64,7 +74,7 @@ def predict_into(
     names = list(images)
     with (
         ThreadPoolExecutor(_READING_THREADS) as pool,
-        append_to_journal(journal / f"{secrets.token_hex(8)}.jsonl") as append,
+        recording_predictions(journal, images) as record,
     ):
         ahead = {name: pool.submit(load, images[name]) for name in names[:batch_size]}
         for end in range(batch_size, len(names) + batch_size, batch_size):
@@ -77,7 +87,7 @@ def predict_into(
                     problems[name] = str(error)
                     logger.warning("%s", error)
             for prediction in predict(batch) if batch else ():
-                append(_Line(file_stamp(images[prediction.image_id]), prediction))
+                record(prediction)
             progress("Predicting", min(end, len(names)), len(names))
     return problems
 

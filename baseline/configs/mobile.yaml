@@ -1,0 +1,20 @@
+# A small image encoder with a caption decoder from scratch. Sized for a few thousand photos on a CPU.
+model:
+  name: facebook/dinov2-small
+  image_size: 336
+  decoder: {vocabulary: 2000, width: 192, layers: 3}
+heads:
+  box: {teacher_crops: 2, teacher_crop_size: 128}
+train:
+  epochs: 8
+  batch_size: 16
+  head_learning_rate: 2.0e-3
+  weight_decay: 0.05
+  cache_features: true
+  cached_degradations: 1
+  tasks: {tags: 0.25, detect: 0.5, caption: 0.25}
+  captions_per_image: 5
+  checkpoint_every: 100
+predict:
+  batch_size: 16
+  caption_tokens: 32

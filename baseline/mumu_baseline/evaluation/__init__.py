@@ -1,0 +1,1 @@
+"""Predicting labelled splits with a run."""

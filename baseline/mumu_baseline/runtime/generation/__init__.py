@@ -1,0 +1,1 @@
+"""Generating captions and boxes as tokens."""

@@ -1,0 +1,122 @@
+"""Open-vocabulary detection in one pass: boxes without a class, matched against a table of names."""
+
+from typing import NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...backbones.base import ImageFeatures
+from ...boxes import ScoredBox
+from ...settings import Count, Section, Settings, Share
+from ..base import Findings, Head
+from .geometry import nms_mask, pairwise_iou, take
+from .layers import Proposer, Refiner, RegionEmbedder
+
+_PROPOSAL_NMS_IOU = 0.7
+_CANDIDATES_PER_KEPT = 3
+_COSINE_SCALE = 20
+_REFINEMENTS = 2
+_NMS_IOU, _VOTING_IOU = 0.5, 0.6
+
+
+class BoxHeadSettings(Section, frozen=True):
+    width: Count
+    embedding_width: Count
+    dropout: Share
+    text_width: Count
+    names: tuple[str, ...]
+    base_names: int
+    """The first names are those that had training boxes."""
+
+
+class Scan(NamedTuple):
+    """What the head computes once for an image, before it looks at single boxes."""
+
+    semantic: Tensor
+    directions: list[Tensor]
+    hidden: Tensor
+    boxes: Tensor
+    logits: Tensor
+
+
+class BoxHead(Head):
+    needs_grid = True
+    centre: Tensor
+    spread: Tensor
+    name_embeddings: Tensor
+    text_centre: Tensor
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.own = own = msgspec.convert(settings.heads["box"], BoxHeadSettings)
+        self.depth_widths = widths = list(settings.architecture.grid_widths)
+        # Names are read from the deeper half, and outlines from all depths.
+        self.semantic_width = sum(widths[len(widths) // 2 :])
+        self.proposer = Proposer(widths, own.width, own.dropout)
+        self.refiner = Refiner(len(widths), own.width)
+        self.embedder = RegionEmbedder(self.semantic_width, own.embedding_width, own.text_width, own.dropout)
+        self.bias = nn.Parameter(torch.tensor(-5.0))
+        self.register_buffer("centre", torch.zeros(sum(widths)))
+        self.register_buffer("spread", torch.ones(sum(widths)))
+        self.register_buffer("text_centre", torch.zeros(own.text_width))
+        self.register_buffer("name_embeddings", torch.zeros(len(own.names), own.text_width))
+
+    def scan(self, grid: Tensor) -> Scan:
+        grid = torch.addcmul(-self.centre / self.spread, grid.to(self.centre.dtype), 1 / self.spread)
+        with torch.no_grad():
+            contrast = grid - grid.mean(dim=(1, 2), keepdim=True)
+            directions = [
+                functional.normalize(part, dim=-1) for part in contrast.split(self.depth_widths, -1)
+            ]
+        return Scan(grid[..., -self.semantic_width :], directions, *self.proposer(grid, directions))
+
+    @torch.no_grad()
+    def proposals(self, scan: Scan, count: int) -> tuple[Tensor, Tensor]:
+        """The best boxes that do not repeat each other [images, count, 4], and their scores."""
+        scores, order = scan.logits.sigmoid().topk(min(_CANDIDATES_PER_KEPT * count, scan.logits.shape[1]))
+        boxes = take(scan.boxes, order).clamp(0, 1)
+        kept = nms_mask(pairwise_iou(boxes, boxes) > _PROPOSAL_NMS_IOU)
+        order = (scores + kept).topk(min(count, scores.shape[1])).indices
+        return take(boxes, order), scores.gather(1, order)
+
+    def name_logits(self, scan: Scan, boxes: Tensor) -> Tensor:
+        """[images, boxes, names]"""
+        cosines = functional.linear(self.embedder(scan.semantic, boxes), self.name_embeddings)
+        return _COSINE_SCALE * cosines.float() + self.bias
+
+    def forward(self, grid: Tensor, proposals: int, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The best boxes [images, limit, 4], their scores and their names' rows. A score of 0 is no box."""
+        scan = self.scan(grid)
+        boxes, objectness = self.proposals(scan, proposals)
+        for _ in range(_REFINEMENTS):
+            boxes, quality = self.refiner(scan.hidden, scan.directions, boxes)
+            boxes = boxes.clamp(0, 1)
+        scores = self.name_logits(scan, boxes).sigmoid() * (objectness.sqrt() * quality.sigmoid())[..., None]
+        scores, order = scores.flatten(1).topk(min(_CANDIDATES_PER_KEPT * limit, scores[0].numel()))
+        boxes, names = take(boxes, order // len(self.own.names)), order % len(self.own.names)
+        overlaps = pairwise_iou(boxes, boxes) * (names[:, :, None] == names[:, None, :])
+        # The boxes that one suppresses still know something of where the object is.
+        votes = (overlaps > _VOTING_IOU) * scores[:, None] + torch.eye(
+            len(order[0]), device=grid.device
+        ) * 1e-12
+        boxes = functional.normalize(votes, p=1, dim=-1) @ boxes
+        scores, order = (scores * nms_mask(overlaps > _NMS_IOU)).topk(min(limit, scores.shape[1]))
+        return take(boxes, order).clamp(0, 1), scores, names.gather(1, order)
+
+    def predict(self, features: ImageFeatures, settings: Settings) -> list[Findings]:
+        outputs = self(features.grid, settings.predict.proposals, settings.limits.detections)
+        return [
+            Findings(
+                boxes=[
+                    ScoredBox(self.own.names[name], score, tuple(box))
+                    for box, score, name in zip(*rows, strict=True)
+                    if score > 0
+                ]
+            )
+            for rows in zip(*(output.tolist() for output in outputs), strict=True)
+        ]
+
+
+HEAD = BoxHead

@@ -1,0 +1,1 @@
+"""Captions, labels and the little grammar that they need."""

@@ -1,0 +1,1 @@
+"""From a run to a package, its predictions and the ZIP."""

@@ -1,0 +1,138 @@
+"""From a run and a folder of images to a submission that has been measured and validated."""
+
+import gc
+import logging
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import mumu_scoring
+from mumu_baseline.config import changed
+from mumu_baseline.evaluation.labelled import as_prediction
+from mumu_baseline.processes import join_processes, on_main
+from mumu_baseline.runs import Run, digest_of, load_run
+from mumu_baseline.runtime.pipeline import empty_result
+from mumu_baseline.runtime.settings import SETTINGS_FILE, read_settings
+from mumu_baseline.submission.exporting import (
+    MODEL_FOLDER,
+    PACKAGE_FOLDER,
+    PACKAGE_MARKER,
+    write_package,
+    write_readme,
+)
+from mumu_baseline.submission.predicting import predict_missing
+from mumu_ingestion import Profile, RunError, profile_package
+from mumu_scoring.common.archives import files_in, write_zip, zip_names
+from mumu_scoring.common.atomic import remove, scratch_folder, swap_folder
+from mumu_scoring.common.errors import MumuError, SubmissionError
+from mumu_scoring.common.files import file_stamp
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.outputs import FileKind, Output, claim_output
+from mumu_scoring.common.progress import Progress, no_progress
+from mumu_scoring.predictions import ModelInfo, write_predictions
+from mumu_scoring.submission.predicting import check_unreadable, finished_predictions
+from mumu_scoring.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_PROFILED_IMAGES = 3
+SUBMISSION_ZIP = FileKind("submission", lambda path: PACKAGE_MARKER in zip_names(path))
+
+
+@dataclass(frozen=True)
+class Packed:
+    path: Path
+    images: int
+    profile: Profile
+    report: str
+    """What the validator says."""
+
+
+def pack(
+    run_folder: Path | str,
+    images: Path | str,
+    out: Path | str,
+    *,
+    as_zip: bool = True,
+    changes: dict[str, Any] | None = None,
+    allow_unreadable: bool = False,
+    progress: Progress = no_progress,
+) -> Packed:
+    """Predict, measure, pack and validate. `changes` are laid over the config's `predict` section.
+
+    A stopped call goes on where it was. With `allow_unreadable`, such an image gets an empty prediction.
+    """
+    run, out, found = load_run(run_folder), Path(out), find_images(Path(images))
+    options = changed(run.config.predict, changes or {}, "The predict options")
+    if not run.info.finished:
+        logger.warning("%s is not finished. Packing its best step so far.", run.folder)
+    progress = progress if join_processes().is_main_process else no_progress
+    kind = SUBMISSION_ZIP if as_zip else PACKAGE_FOLDER
+    output = Output(out.resolve(), kind)
+    work = output.work_folder / digest_of(file_stamp(run.best_file), options, __version__)
+    package, journal = work / "package", work / "predictions"
+
+    def start() -> None:
+        stack.enter_context(claim_output(out, kind, [run.folder, images]))
+        if not package.is_dir():
+            with scratch_folder(package) as scratch:
+                write_package(run, options, scratch)
+                swap_folder(scratch, package)
+
+    def finish() -> Packed:
+        profile = _measure(package, [path for name, path in found.items() if name not in unreadable])
+        write_readme(package, run, profile)
+        _write_predictions(package, journal, found, profile)
+        return Packed(out, len(found), profile, _publish(package, output, run, list(found)))
+
+    with ExitStack() as stack:
+        on_main(start)
+        unreadable = predict_missing(package / MODEL_FOLDER, found, journal, progress)
+        check_unreadable(unreadable, len(found), allow_unreadable)
+        gc.collect()
+        torch.cuda.empty_cache()
+        return on_main(finish)
+
+
+def _measure(package: Path, images: list[Path]) -> Profile:
+    logger.info("Measuring parameters, GFLOPs and peak memory.")
+    # Decoding the largest image takes the most memory, and the size of its file is a cheap guess at that.
+    chosen = [*images[: _PROFILED_IMAGES - 1], max(images, key=lambda path: path.stat().st_size)]
+    try:
+        return profile_package(package, list(dict.fromkeys(chosen)))
+    except RunError as error:
+        raise MumuError(f"The package could not be measured. Its predictions are kept. {error}") from error
+
+
+def _write_predictions(package: Path, journal: Path, images: dict[str, Path], profile: Profile) -> None:
+    finished = {each.image_id: each for each in finished_predictions(journal, images)}
+    nothing = empty_result(read_settings(package / MODEL_FOLDER / SETTINGS_FILE))
+    # Rounding up never understates.
+    figures = profile.parameters_m, profile.gflops_224, profile.peak_memory_gb
+    info = ModelInfo(*(math.ceil(value * 1000) / 1000 for value in figures))
+    predictions = (finished.get(name) or as_prediction(name, nothing) for name in images)
+    write_predictions(package / "predictions.json", info, predictions)
+
+
+def _publish(package: Path, output: Output, run: Run, image_ids: list[str]) -> str:
+    def validate(path: Path) -> str:
+        validation = mumu_scoring.validate_submission(path, image_ids=image_ids, rules=run.rules)
+        if not validation.ok:
+            raise SubmissionError(
+                f"The submission would be rejected, so it was not written.\n{validation.report()}"
+            )
+        return validation.report()
+
+    for compiled in list(package.rglob("__pycache__")):
+        remove(compiled)
+    if output.kind is PACKAGE_FOLDER:
+        report = validate(package)
+        output.publish(package)
+        return report
+    with output.replacing() as scratch:
+        write_zip(scratch, files_in(package))
+        return validate(scratch)
