@@ -32,7 +32,7 @@ from mumu_scoring.split import Record, Split, load_split, write_split_files
 
 _SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 # For each split: the share of its photos that get a degraded copy, and its tenths of the scene photos.
-_SHARES = {"train": (0.25, range(7)), "validation": (0.6, [7]), "test": (0.4, [8, 9])}
+_SHARES = {"train": (0.2, range(7)), "validation": (0.6, [7]), "test": (0.3, [8, 9])}
 _COPY_MARK = "~"
 _SPLIT = FolderKind("benchmark split")
 

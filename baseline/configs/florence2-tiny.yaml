@@ -31,10 +31,18 @@ model:
       dropout: 0.0
       init_std: 0.05
 heads:
-  box: {width: 32, embedding_width: 128, text_encoder: spelling, general_names: false, caption_phrases: true, teacher_crops: 0}
+  box:
+    width: 32
+    embedding_width: 128
+    dropout: 0
+    text_encoder: spelling
+    general_names: false
+    caption_phrases: true
+    teacher_crops: 0
 train:
   steps: 900
   batch_size: 16
+  precision: float32
   learning_rate: 1.5e-3
   head_learning_rate: 2.0e-3
   lora: {rank: 0}

@@ -1,7 +1,7 @@
 # A small image encoder with a caption decoder from scratch. Sized for a few thousand photos on a CPU.
 model:
   name: facebook/dinov2-small
-  image_size: 336
+  image_size: 448
   decoder: {vocabulary: 2000, width: 192, layers: 3}
 heads:
   box: {teacher_crops: 2, teacher_crop_size: 128}

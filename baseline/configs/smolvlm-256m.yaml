@@ -1,23 +1,24 @@
-# A chat model, which has to learn boxes from nothing. Sized for a few hundred photos on a CPU.
+# A chat model with the box head on its frozen image encoder. Sized for a few thousand photos on a CPU.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
-  image_size: 384  # Half the time of its own 512 pixels.
-  location_bins: 100
+  image_size: 448  # Three quarters of the time of its own 512 pixels.
+heads:
+  box: {teacher_crops: 3, teacher_crop_size: 128}
 train:
-  steps: 180
-  batch_size: 16
+  epochs: 8
+  batch_size: 8
   learning_rate: 6.0e-4
   head_learning_rate: 2.0e-3
+  weight_decay: 0.05
   lora: {rank: 16, alpha: 32}
   cache_features: true
   cached_degradations: 1
-  tasks: {tags: 0.75, detect: 0.125, caption: 0.125}
-  degrade_share: 0.6
-  max_boxes: 8
-  location_spread: 0.02
-  validate_every: 90
-  checkpoint_every: 20
+  tasks: {tags: 0.25, detect: 0.5, caption: 0.25}
+  # It never learned to write boxes, and a few thousand photos are too few to teach it.
+  loss_weights: {detect: 0, ground: 0}
+  language_every: 16
+  captions_per_image: 2
+  checkpoint_every: 100
 predict:
   batch_size: 24
-  box_tokens: 48
   caption_tokens: 36

@@ -8,8 +8,8 @@ from mumu_baseline.runs import digest_of
 from mumu_data import Challenge, load_challenge
 from mumu_data.challenge import CHALLENGE_FILE
 from mumu_data.importers.coco import read_coco
-from mumu_data.importers.constraint import write_import
 from mumu_data.importers.image_folder import ImageFolder
+from mumu_data.importers.writer import write_import
 from mumu_data.splitting.cut import cut_challenge
 from mumu_data.splitting.recipe import NovelRecipe, Recipe, Sizes
 from mumu_scoring.common.atomic import write_text

@@ -148,7 +148,8 @@ def test_ablate_goes_from_coco_files_to_the_table(call, shared_data, tmp_path):
         "nms,degradations",
         "--set=predict.boxes=generated",
         "--set=predict.stop_probability=1",
-        "--set=predict.box_tokens=40",
+        "--set=predict.box_tokens=120",
+        "--set=predict.nms_iou=0.01",
     ]
     table = call(*arguments)
     assert "| Degradations on the fly | on |" in table

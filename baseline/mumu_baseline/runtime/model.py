@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from . import onednn
+from .attention import quick_attention
 from .backbones.base import Backbone, ImageFeatures, backbone_class
 from .heads.base import Head
 from .int8 import quantize
@@ -18,6 +19,10 @@ from .settings import Precision, Settings
 
 def best_device(precision: Precision = "float32") -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() and precision != "int8" else "cpu")
+
+
+def cpu_has_bfloat16() -> bool:
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _dtype(precision: Precision) -> torch.dtype:
@@ -52,7 +57,8 @@ class UnifiedModel(nn.Module):
         # On a CPU, large images go faster one by one: their activations then stay near the cache.
         singly = self.backbone.device.type == "cpu" and pixels.shape[-1] > 224 and not torch.is_grad_enabled()
         parts = pixels.split(1) if singly else [pixels]
-        encoded = (self.backbone.encode_images(part, with_grid=self.needs_grid) for part in parts)
+        with quick_attention(self.backbone.device, self.backbone.dtype):
+            encoded = [self.backbone.encode_images(part, with_grid=self.needs_grid) for part in parts]
         return [one for features in encoded for one in features.unbind()]
 
     def for_inference(self, precision: Precision, device: torch.device) -> "UnifiedModel":

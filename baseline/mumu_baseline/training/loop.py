@@ -78,8 +78,8 @@ def train(
 
 def _claim(folder: Path, inputs: Inputs, stack: ExitStack) -> bool:
     """Lock the folder until `stack` closes, and say whether it held no run before."""
-    if not folder.exists():
-        stack.callback(_remove_if_empty, folder)
+    for new in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+        stack.callback(_remove_if_empty, new)
     stack.enter_context(claim_output(folder, RUN, inputs))
     return not (folder / RUN_FILE).exists()
 

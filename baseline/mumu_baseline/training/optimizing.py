@@ -12,6 +12,7 @@ from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmu
 from mumu_baseline.assembly import Assembly
 from mumu_baseline.config import TrainConfig
 from mumu_baseline.processes import PATIENCE
+from mumu_baseline.runtime.model import cpu_has_bfloat16
 from mumu_scoring.common.errors import MumuError
 
 _FINAL_LR_MULTIPLIER = 0.02
@@ -23,7 +24,7 @@ def training_precision(train: TrainConfig) -> str:
     if train.precision != "auto":
         return train.precision
     if not torch.cuda.is_available():
-        return "float32"
+        return "bfloat16" if cpu_has_bfloat16() else "float32"
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 

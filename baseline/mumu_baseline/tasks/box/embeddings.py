@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoProcessor
 from mumu_baseline.config import ModelConfig
 from mumu_baseline.families.checkpoints import Checkpoint, ModelUnavailableError, first_line, locate
 from mumu_baseline.runs import digest_of
-from mumu_baseline.runtime.model import best_device
+from mumu_baseline.runtime.model import best_device, cpu_has_bfloat16
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_stamp
@@ -50,7 +50,9 @@ def load_dual_encoder(name: str) -> tuple[Any, Any]:
         raise MumuError(f"Cannot load {name} for the box head: {first_line(error)}") from error
     if not (hasattr(network, "get_text_features") and hasattr(network, "get_image_features")):
         raise MumuError(f"{name} does not embed images and texts apart, as CLIP and SigLIP do.")
-    return network.requires_grad_(False).eval().to(best_device()), processor
+    device = best_device()
+    dtype = torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else torch.float32
+    return network.requires_grad_(False).eval().to(device, dtype), processor
 
 
 def embed_texts(model: str, texts: Sequence[str], progress: Progress = no_progress) -> Tensor:
@@ -111,5 +113,7 @@ def embed_crops(model: str, pixels: Tensor, boxes: Tensor, size: int) -> Tensor:
     )
     images = (pixels.to(network.device, non_blocking=True) / 255 - mean) / std
     crops = roi_align(images, list(boxes.to(images) * pixels.shape[-1]), size, sampling_ratio=2, aligned=True)
-    features = network.get_image_features(pixel_values=crops, interpolate_pos_encoding=True).pooler_output
+    features = network.get_image_features(
+        crops.to(network.dtype), interpolate_pos_encoding=True
+    ).pooler_output
     return functional.normalize(features.float()).unflatten(0, boxes.shape[:2]).half()
