@@ -121,6 +121,8 @@ def test_thinking_in_cmmu_and_the_environment(extraction):
         "I'd go with [[C]].",
         "I think it's C.",
         "c) a dog",
+        "Answer: (C) B, A, D",
+        "That leaves:\nC. A dog\nOthers do not bark.",
         "C - A dog",
         "Answer: **A dog** (C)",
         "The answer to the question must be <b>C</b>.<|im_end|>",

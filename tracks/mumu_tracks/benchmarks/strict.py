@@ -76,6 +76,7 @@ class _Reader:
         for letters in (
             set().union(*(self._at_start(span) for span in bold if _LABEL.match(span))),
             called_right & self._options.keys(),
+            set().union(*(self._by_text(line) for line in lines[-_MOST_CANDIDATES:] if _LABEL.match(line))),
             set().union(*labelled) if _LABEL.match(lines[0]) or _LABEL.match(lines[-1]) else set(),
         ):
             if len(letters) == 1:
@@ -119,7 +120,7 @@ class _Reader:
             if chosen and (re.match(r" (?:is|are|was|would)\b|选?项", rest) or found[0].islower()):
                 break  # It opens the explanation.
             chosen |= letters
-            if is_copied:
+            if is_copied or (found[1] and re.match(r" [A-Z]", rest)):  # "(I) C, D" is option I and its text.
                 break
             at = _JOINER.match(line, found.end()).end()  # type: ignore[union-attr]
             if at == found.end() + 1 and rest[0] == " " and not re.fullmatch(r"[A-Z\W]+", rest):
