@@ -20,6 +20,8 @@ from mumu_scoring.common.project_files import cache_folder
 @dataclass(frozen=True)
 class FeatureCache:
     folder: Path
+    dtype: torch.dtype = torch.float32
+    """Of the grids that it gives."""
 
     @classmethod
     def of(cls, run: Run, architecture: Architecture, precision: str) -> "FeatureCache | None":
@@ -31,7 +33,9 @@ class FeatureCache:
         key = digest_of(
             str(base), run.info.base_revision, stamps, pixels, precision, architecture.grid_layers
         )
-        return cls(cache_folder() / "features" / key)
+        return cls(
+            cache_folder() / "features" / key, torch.bfloat16 if precision == "bfloat16" else torch.float32
+        )
 
     def entry(self, image: Path, variant: object = None) -> Path:
         key = digest_of(file_stamp(image), variant)
@@ -43,7 +47,9 @@ class FeatureCache:
         try:
             with safe_open(self.entry(path, variant), "pt") as stored:
                 grid = (
-                    _unpack(stored.get_tensor("grid"), stored.get_tensor("grid_range")) if with_grid else None
+                    self._unpack(stored.get_tensor("grid"), stored.get_tensor("grid_range"))
+                    if with_grid
+                    else None
                 )
                 tokens, geometry = stored.get_tensor("features").clone(), stored.get_tensor("frame").tolist()
         except (OSError, SafetensorError):
@@ -57,10 +63,14 @@ class FeatureCache:
         stored = {"features": features.tokens[0], "frame": numbers}
         if features.grid is not None:
             stored["grid"], stored["grid_range"] = _pack(features.grid[0].float())
-            features = features._replace(grid=_unpack(stored["grid"], stored["grid_range"]))
+            features = features._replace(grid=self._unpack(stored["grid"], stored["grid_range"]))
         with atomic_file(self.entry(path, variant)) as scratch:
             save_file({name: value.cpu().contiguous() for name, value in stored.items()}, scratch)
         return features
+
+    def _unpack(self, levels: Tensor, ranges: Tensor) -> Tensor:
+        low, step = ranges.to(self.dtype)
+        return levels.to(self.dtype).mul_(step).add_(low)[None]
 
 
 def _pack(grid: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +78,3 @@ def _pack(grid: Tensor) -> tuple[Tensor, Tensor]:
     low, high = grid.flatten(0, 1).aminmax(dim=0)
     step = ((high - low) / 255).clamp_min(1e-8)
     return ((grid - low) / step).round().to(torch.uint8), torch.stack([low, step])
-
-
-def _unpack(levels: Tensor, ranges: Tensor) -> Tensor:
-    return levels.float().mul_(ranges[1]).add_(ranges[0])[None]

@@ -151,9 +151,7 @@ class BoxTask(Task):
         if self.run.config.train.freeze_image_encoder and (
             grids := [f.grid for f in some_features() if f.grid is not None]
         ):
-            spread, centre = torch.std_mean(torch.cat(grids).flatten(0, 2).float(), dim=0)
-            head.centre.copy_(centre)
-            head.spread.copy_(spread + 0.1 * spread.mean())
+            head.calibrate(torch.cat(grids).float())
 
     def targets(self, sample: Sample, rng: np.random.Generator) -> BoxTargets | None:
         if sample.objects is None and not (sample.captions and (self.config.caption_weight or self._teacher)):

@@ -18,6 +18,7 @@ _PROPOSAL_NMS_IOU = 0.7
 _CANDIDATES_PER_KEPT = 3
 _COSINE_SCALE = 20
 _REFINEMENTS = 2
+_OUTLINE_WIDTH = 96
 _NMS_IOU, _VOTING_IOU = 0.5, 0.6
 
 
@@ -45,6 +46,7 @@ class BoxHead(Head):
     needs_grid = True
     centre: Tensor
     spread: Tensor
+    outline_axes: Tensor
     name_embeddings: Tensor
     text_centre: Tensor
 
@@ -60,15 +62,32 @@ class BoxHead(Head):
         self.bias = nn.Parameter(torch.tensor(-5.0))
         self.register_buffer("centre", torch.zeros(sum(widths)))
         self.register_buffer("spread", torch.ones(sum(widths)))
+        # Likeness between places is measured along a few axes of each depth, which is far quicker.
+        axes = torch.randn(sum(widths), min(_OUTLINE_WIDTH, *widths))
+        self.register_buffer("outline_axes", axes)
         self.register_buffer("text_centre", torch.zeros(own.text_width))
         self.register_buffer("name_embeddings", torch.zeros(len(own.names), own.text_width))
 
+    @torch.no_grad()
+    def calibrate(self, grids: Tensor) -> None:
+        """Fit the input's scale, and the axes along which places in one image differ most, to some images."""
+        spread, centre = torch.std_mean(grids.flatten(0, 2), dim=0)
+        self.centre.copy_(centre)
+        self.spread.copy_(spread + 0.1 * spread.mean())
+        contrasts = ((grids - grids.mean(dim=(1, 2), keepdim=True)) / self.spread).flatten(0, 2)
+        widths = self.depth_widths
+        for axes, part in zip(self.outline_axes.split(widths), contrasts.split(widths, -1), strict=True):
+            axes.copy_(torch.linalg.eigh(part.T @ part).eigenvectors[:, -axes.shape[1] :])
+
     def scan(self, grid: Tensor) -> Scan:
-        grid = torch.addcmul(-self.centre / self.spread, grid.to(self.centre.dtype), 1 / self.spread)
+        device = grid.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.centre.dtype
+        grid = (grid.to(dtype) - self.centre.to(dtype)).mul_((1 / self.spread).to(dtype))
         with torch.no_grad():
-            contrast = grid - grid.mean(dim=(1, 2), keepdim=True)
+            widths = self.depth_widths
+            parts = map(torch.matmul, grid.split(widths, -1), self.outline_axes.split(widths))
             directions = [
-                functional.normalize(part, dim=-1) for part in contrast.split(self.depth_widths, -1)
+                functional.normalize(part - part.mean(dim=(1, 2), keepdim=True), dim=-1) for part in parts
             ]
         return Scan(grid[..., -self.semantic_width :], directions, *self.proposer(grid, directions))
 
