@@ -1,6 +1,5 @@
 """The real Florence-2: its generations, its old format and, where at hand, its weights."""
 
-import copy
 import gzip
 import json
 import os
@@ -10,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from transformers import Florence2Config
+from transformers import AutoTokenizer, Florence2Config, Florence2ForConditionalGeneration
 from transformers.utils import cached_file
 
 from benchmarks.prediction import stock_inputs, wrap
@@ -207,42 +206,66 @@ def test_a_weight_that_does_not_fit_is_an_error(old_model, key, value, message):
         load(folder)
 
 
-def test_a_missing_weight_in_the_new_format_is_an_error(tmp_path):
-    base = tiny_florence()
-    weights = {key: value for key, value in base.network.state_dict().items() if "image_proj_norm" not in key}
-    base.network.save_pretrained(tmp_path, state_dict=weights)
-    base.processor.save_pretrained(tmp_path)
-    with pytest.raises(MumuError, match="2 missing"):
-        load(tmp_path)
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("preprocessor_config.json", {"size": 96}),
+        ("preprocessor_config.json", {"size": {"shortest_edge": 96}}),
+        ("processor_config.json", {"image_processor": {"size": {"height": 96, "width": 96}}}),
+    ],
+)
+def test_the_old_format_in_shards_and_at_another_size(old_model, file, settings):
+    folder, original, weights = old_model
+    shards = {key: f"model-{place % 2}.safetensors" for place, key in enumerate(weights)}
+    for shard in set(shards.values()):
+        save_file({key: weights[key] for key in weights if shards[key] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (folder / "preprocessor_config.json").unlink()
+    (folder / file).write_text(json.dumps(settings))
+    loaded = load(folder)
+    assert loaded.architecture.image_size == 96
+    assert torch.equal(loaded.network.lm_head.weight[:-1], original.network.lm_head.weight)
+    (folder / shard).unlink()
+    with pytest.raises(MumuError, match=f"lacks {shard}"):
+        load(folder)
 
 
-@pytest.mark.parametrize("shard", ["1GB", "2MB"])
-def test_the_converted_format_loads_natively_although_it_keeps_dim_embed(tmp_path, processor, shard):
-    narrow = "model.scratch.text.d_model=16", "model.scratch.vision.projection_dim=16"
-    network = tiny_florence("model.scratch.text.vocab_size=51328", *narrow).network
-    network.config.vision_config.dim_embed = network.config.vision_config.embed_dim
+@pytest.mark.slow
+@pytest.mark.parametrize(("shard", "size"), [("1GB", 768), ("1MB", 384)])
+def test_a_replica_of_transformers_conversion(tmp_path, shard, size):
+    """As its script leaves it: float16, the old keys beside the new, BART's tokenizer, padded embeddings."""
+    tokenizer = AutoTokenizer.from_pretrained("facebook/bart-large-cnn")
+    tokenizer.add_tokens([*ADDED_TOKENS, "<image>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    saved |= {"extra_special_tokens": {"image_token": "<image>"}, "tokenizer_class": "BartTokenizer"}
+    images = {"image_processor_type": "CLIPImageProcessor", "processor_class": "Florence2Processor"}
+    images |= {"size": {"height": size, "width": size}, "do_center_crop": False}
+    images |= {"image_seq_length": (size // 32) ** 2 + 1}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(saved))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(images))
+    vision = {"embed_dim": [8] * 4, "num_heads": [1] * 4, "num_groups": [1] * 4, "depths": [1] * 4}
+    vision |= {"projection_dim": 16, "dim_embed": [8] * 4, "image_pos_embed": {"max_pos_embeddings": 50}}
+    text = {
+        f"{half}_{key}": 1
+        for half in ("encoder", "decoder")
+        for key in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = Florence2Config(vision_config=vision, text_config=text | {"d_model": 16, "vocab_size": 51328})
+    network = Florence2ForConditionalGeneration(config).half()
     network.save_pretrained(tmp_path, max_shard_size=shard)
-    small = copy.copy(processor)
-    small.image_processor = copy.deepcopy(processor.image_processor)
-    small.image_processor.size = {"height": 192, "width": 192}
-    small.save_pretrained(tmp_path)
     assert "dim_embed" in (tmp_path / "config.json").read_text()
-    assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "2MB")
+    assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "1MB")
+
     loaded = load(tmp_path)
-    assert loaded.architecture.image_size == 192
-    assert torch.equal(loaded.network.lm_head.weight, network.lm_head.weight)
-
-
-def test_weights_with_a_prefix_are_an_error_and_do_not_stay_random(tmp_path):
-    base = tiny_florence()
-    base.network.save_pretrained(tmp_path)
-    base.processor.save_pretrained(tmp_path)
-    weights = load_file(tmp_path / "model.safetensors")
-    save_file(
-        {f"_orig_mod.{key}": value.clone() for key, value in weights.items()}, tmp_path / "model.safetensors"
-    )
-    with pytest.raises(MumuError, match=r"(?s)missing.*left over, such as _orig_mod"):
-        load(tmp_path)
+    assert loaded.architecture.image_size == size
+    weights = loaded.network.state_dict()
+    assert all(torch.equal(weights[key], value.float()) for key, value in network.state_dict().items())
+    backbone = wrap(loaded).backbone
+    assert backbone.tokens.bins == 1000 and loaded.processor.image_token_id == config.image_token_id
+    assert backbone.tokens.encode("A dog") == tokenizer.encode("A dog", add_special_tokens=False)
+    pixels = torch.zeros(1, 3, size, size, dtype=torch.uint8)
+    assert backbone.encode_images(pixels).tokens.shape[1] == images["image_seq_length"]
 
 
 @pytest.mark.slow

@@ -34,6 +34,9 @@ def check_weights(name: str, **problems: list[str]) -> None:
         for kind, keys in problems.items()
         if keys
     ]
+    split_keys = (key.partition(".") for key in problems.get("left_over", ()))
+    if prefix := next((first for first, _, rest in split_keys if rest in problems.get("missing", ())), None):
+        lines.append(f'\nIts keys start with "{prefix}.". Save the model without its wrapper.')
     if lines:
         raise MumuError(f"The weights of {name} do not fit its config.{''.join(lines)}")
 
@@ -90,7 +93,8 @@ class Checkpoint:
         )
         # A ViT's pooler is not saved with its classifier, and nothing here reads it.
         missing = [key for key in report["missing_keys"] if whole or not key.startswith("pooler.")]
-        check_weights(self.name, missing=missing, left_over=list(report["unexpected_keys"]) * whole)
+        left_over = list(report["unexpected_keys"]) if whole or missing else []
+        check_weights(self.name, missing=missing, left_over=left_over)
         return network
 
 

@@ -1,12 +1,19 @@
 """Loading Florence-2 from Microsoft's original format, without running the code that comes with it."""
 
+import logging
 import re
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from tokenizers import Tokenizer
-from transformers import BartConfig, Florence2Config, Florence2ForConditionalGeneration, Florence2VisionConfig
+from transformers import (
+    BartConfig,
+    CLIPImageProcessor,
+    Florence2Config,
+    Florence2ForConditionalGeneration,
+    Florence2VisionConfig,
+)
+from transformers.modeling_utils import load_state_dict
 
 from mumu_baseline.families.checkpoints import Checkpoint, check_weights
 from mumu_baseline.families.florence2.scratch import florence_processor
@@ -47,6 +54,8 @@ _TIED = (
 )
 _FEATURE_SOURCES = ["spatial_avg_pool", "temporal_avg_pool"]
 _IMAGE_SIZE = 768
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_log = logging.getLogger(__name__)
 
 
 def is_legacy(config: dict[str, Any]) -> bool:
@@ -90,16 +99,39 @@ def convert_weights(old: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return weights | (dict.fromkeys((_SHARED, *_TIED), present[0]) if present else {})
 
 
+def _read_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """From a safetensors or a PyTorch file, whole or in shards."""
+    for file in _WEIGHT_FILES:
+        if whole := checkpoint.file(file):
+            return load_state_dict(str(whole))
+        if index := checkpoint.file(f"{file}.index.json"):
+            weights = {}
+            for shard in sorted(set(read_json(index)["weight_map"].values())):
+                if (path := checkpoint.file(shard)) is None:
+                    raise MumuError(f"{checkpoint.name} lacks {shard}, which {index.name} lists.")
+                weights |= load_state_dict(str(path))
+            return weights
+    raise MumuError(f"{checkpoint.name} has no {' or '.join(_WEIGHT_FILES)}.")
+
+
+def _image_size(checkpoint: Checkpoint) -> int:
+    try:
+        settings, _ = CLIPImageProcessor.get_image_processor_dict(
+            checkpoint.name, revision=checkpoint.revision
+        )
+        size = settings["size"]
+    except (OSError, KeyError):
+        _log.warning("%s states no image size, so Microsoft's %d is assumed.", checkpoint.name, _IMAGE_SIZE)
+        return _IMAGE_SIZE
+    return max(filter(None, size.values())) if isinstance(size, dict) else size
+
+
 def load_legacy(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """Return the network and its processor."""
-    name, fetch = checkpoint.name, checkpoint.file
-    tokenizer_file = fetch("tokenizer.json")
-    weights_file = fetch("model.safetensors") or fetch("pytorch_model.bin")
-    if tokenizer_file is None or weights_file is None:
-        raise MumuError(f"{name} needs tokenizer.json, and model.safetensors or pytorch_model.bin.")
-    is_safetensors = weights_file.name.endswith(".safetensors")
-    old = load_file(weights_file) if is_safetensors else torch.load(weights_file, "cpu", weights_only=True)
-    weights = convert_weights(old)
+    name = checkpoint.name
+    if (tokenizer_file := checkpoint.file("tokenizer.json")) is None:
+        raise MumuError(f"{name} has no tokenizer.json.")
+    weights = convert_weights(_read_weights(checkpoint))
     network = Florence2ForConditionalGeneration(convert_config(checkpoint.config))
     wanted = network.state_dict()
     check_weights(
@@ -111,10 +143,8 @@ def load_legacy(checkpoint: Checkpoint) -> tuple[Any, Any]:
         ],
     )
     network.load_state_dict(weights)
-    preprocessor = fetch("preprocessor_config.json")
-    size = read_json(preprocessor).get("size", {}).get("height", _IMAGE_SIZE) if preprocessor else _IMAGE_SIZE
     processor = florence_processor(
-        Tokenizer.from_file(str(tokenizer_file)), ADDED_TOKENS, network.config, size
+        Tokenizer.from_file(str(tokenizer_file)), ADDED_TOKENS, network.config, _image_size(checkpoint)
     )
     if processor.image_token_id > len(weights[_SHARED]):
         raise MumuError(f"The tokenizer of {name} has more tokens than its weights have embeddings.")
