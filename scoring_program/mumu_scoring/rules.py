@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.textfiles import convert, read_yaml
+from mumu_scoring.common.textfiles import convert, parse_yaml, read_text, read_yaml
 
 NAMESPACES = ("quality", "scene", "event")
 
@@ -163,7 +164,23 @@ def load_rules(path: Path | str | None = None) -> Rules:
         logging.getLogger(__name__).warning("%s is empty, so the default rules apply.", path)
     if not isinstance(changes, dict | None):
         raise MumuError(f"{path} must hold keys and values, such as `efficiency: {{preset: memory}}`.")
-    return rules_with(changes or {}, source=path)
+    rules = rules_with(changes or {}, source=path)
+    if "amounts" in (changes or {}).get("prizes", {}):
+        _check_amounts(rules.prizes.amounts, Path(path))
+    return rules
+
+
+def _check_amounts(amounts: tuple[float, ...], path: Path) -> None:
+    """Refuse prizes with thousands separators: YAML reads `[1,500]` as two prizes, and 6.000 as 6."""
+    written = parse_yaml(read_text(path), path, as_text=True)["prizes"].get("amounts", ())
+    if list(amounts) != sorted(amounts, reverse=True) or any(
+        re.search(r"\.\d{3}$", text) for text in written
+    ):
+        read = ", ".join(f"{amount:g}" for amount in amounts)
+        raise MumuError(
+            f"{path}: prizes.amounts reads as {read}. List the prizes from the first place down, "
+            "with no comma or point as a thousands separator."
+        )
 
 
 def rules_with(changes: dict[str, Any], source: object = "The rules") -> Rules:

@@ -7,6 +7,7 @@ import pytest
 from mumu_scoring.category_lists import read_category_list, read_numbered_categories
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert, parse_yaml, read_text
+from mumu_scoring.rules import load_rules
 from mumu_scoring.split import Category
 
 CHINA = datetime.timezone(datetime.timedelta(hours=8))
@@ -24,6 +25,7 @@ CHINA = datetime.timezone(datetime.timedelta(hours=8))
         ("[224,224]", [224, 224]),
         ("[6000,3000,1000]", [6000, 3000, 1000]),
         ("[0,1,2]", [0, 1, 2]),
+        ("[000, 001, 002]", [0, 1, 2]),
         ("[0.1,0.05, 0.5]", [0.1, 0.05, 0.5]),
         ("{a: 1,b: 2}", {"a": 1, "b": 2}),
         ("{a: &a {x: 1, z: 1}, b: {<<: *a, x: 2}}", {"a": {"x": 1, "z": 1}, "b": {"x": 2, "z": 1}}),
@@ -41,6 +43,8 @@ def test_yaml_values(text, value):
     [
         ("prizes: {amounts: [6,000, 3,000, 1,000]}", "comma in 6,000"),
         ("[6,000,3,000]", "comma in 6,000"),
+        ("[6, 000, 3, 000]", "comma in 6,000"),
+        ("{beta: 0, 001}", "comma in 0,001"),
         ("[1,500, 900]", "comma in 1,500"),
         ("[1,5, 2,5]", "comma in 1,5"),
         ("[0,5, 1]", "comma in 0,5"),
@@ -60,6 +64,13 @@ def test_yaml_faults_are_named(text, message):
 def test_a_comma_in_a_block_value_is_named():
     with pytest.raises(MumuError, match="comma makes 20,000 a text"):
         convert(parse_yaml("validation: 20,000", "recipe"), dict[str, int], "recipe")
+
+
+@pytest.mark.parametrize("amounts", ["[1,500]", "[1,500,1,200]", "[6.000, 3.000]", "[6，000， 3，000]"])
+def test_prizes_with_thousands_separators_are_refused(tmp_path, amounts):
+    (tmp_path / "rules.yaml").write_text(f"prizes: {{amounts: {amounts}}}", encoding="utf-8")
+    with pytest.raises(MumuError, match="thousands separator"):
+        load_rules(tmp_path / "rules.yaml")
 
 
 def test_a_legacy_code_page_names_excels_choice(tmp_path):

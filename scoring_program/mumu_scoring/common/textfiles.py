@@ -134,6 +134,7 @@ def _number_cut_by_comma(node: Any) -> str | None:
         f"{left.value},{right.value}"
         for left, right in neighbours
         if right.start_mark.index == left.end_mark.index + 1
+        or re.fullmatch(r"(0|[1-9]\d*),00\d", f"{left.value},{right.value}")
     ]
     spaced = len(neighbours) - len(joined)
     # In a list, only a leading zero or spaces after the other commas tell that a comma is inside a number.
@@ -149,7 +150,7 @@ def convert(value: Any, target: type[T], source: object) -> T:
     try:
         return msgspec.convert(value, target)
     except msgspec.ValidationError as error:
-        number = "got `str`" in str(error) and re.search(r"'([-+]?[\d.]+[,，][\d,，.]+)'", repr(value))
+        number = "got `str`" in str(error) and re.search(r"'([-+]?[\d.]+[,，][\d,，. ]+)'", repr(value))
         hint = f" The comma makes {number[1]} a text. {WITHOUT_COMMA}." if number else ""
         raise MumuError(f"{source}: {_explain(error, target)}.{hint}") from error
 
