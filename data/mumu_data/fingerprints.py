@@ -1,4 +1,4 @@
-"""What one reading of an image tells: its size, a content hash and perceptual hashes."""
+"""An image's fingerprint: its size, a content hash and perceptual hashes, from one decoding."""
 
 import hashlib
 import io

@@ -169,12 +169,12 @@ def _text(cell: object) -> str:
 
 
 def _key(heading: str) -> str:
-    """Delimiters stay, or a line cut at the wrong one could pass for a heading."""
+    """Normalize a heading. Delimiters stay, so that a line cut at the wrong one matches nothing."""
     return re.sub(rf"[^\w{_DELIMITERS}]|_", "", unicodedata.normalize("NFKC", heading).casefold())
 
 
 def _keys(header: list[str], wanted: dict[str, list[str]]) -> list[str]:
-    """`Student (optional)` stands for `Student`, unless that is a heading too, or it is wanted as it is."""
+    """Normalize a header. A remark in brackets is dropped, unless it tells two columns apart."""
     keys = list(map(_key, header))
     known = {spelling for spellings in wanted.values() for spelling in spellings}
     bare = (_key(re.sub(r"[(（\[].*[)）\]]\W*$", "", cell)) for cell in header)

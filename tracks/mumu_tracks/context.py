@@ -1,4 +1,4 @@
-"""What a run or a result says of how it came about."""
+"""The model, data and settings that a run or a result records."""
 
 import re
 from typing import Any

@@ -70,7 +70,7 @@ def _flickr_captions(path: Path, first_line: str, report: Report) -> Iterator[tu
 def read_conceptual_captions(
     report: Report, path: Path, images: ImageFolder, first_row: int | None
 ) -> Source:
-    """The TSV names no files, so each downloader has its own names. `first_row` numbers plain ones."""
+    """Pair the TSV's rows with downloaded images. `first_row` is the first row's number in file names."""
     return Source(
         "conceptual-captions", _CONCEPTUAL_LICENCE, _conceptual_entries(report, path, images, first_row)
     )
@@ -99,7 +99,7 @@ def _conceptual_entries(
 
 
 def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterator[tuple[int, str, str]]:
-    """Rows count from 0 at the first caption. Where position ties them to images, none may be in doubt."""
+    """Yield (row, caption, URL), counting from 0. With `by_position`, an unreadable row is an error."""
     row = 0
     layout = _Layout([line for _, line in islice(numbered_lines(path), 1000)], path)
     for number, line in numbered_lines(path):

@@ -98,7 +98,7 @@ class ImageFolder:
         return [file for suffix in suffixes for file in self._with_same_ending(path + suffix)]
 
     def _in_a_moved_folder(self, path: str) -> list[str]:
-        """The only file of that name, in a folder of that name, unless one is of train and one of test."""
+        """The one file with this name and parent folder, unless the paths name different splits."""
         *folders, name = _folded(path).split("/")
         files = self._by_ending.get(name, [])
         if not folders or len(files) != 1 or files != self._by_ending.get(f"{folders[-1]}/{name}"):
@@ -112,7 +112,7 @@ class ImageFolder:
         return files
 
     def _with_same_ending(self, path: str) -> list[str]:
-        """One path must end in the whole of the other: Places365 has a 00000001.jpg in every class."""
+        """The files whose path ends in `path`, or that `path` ends in. A shared file name is not enough."""
         wanted = "/" + _folded(path)
         parts = wanted.split("/")[1:]
         candidates = self._by_ending.get("/".join(parts[-2:]), [])

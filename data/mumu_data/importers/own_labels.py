@@ -176,7 +176,7 @@ def captions_in(cell: str) -> list[str]:
 
 
 def _marks(rows: list[Row], heading: str) -> list[bool | None]:
-    """An empty cell means no in a column of ticks, and not checked in a column that says no itself."""
+    """Read a column of yes and no. An empty cell is unchecked, or no if the column has only ticks."""
     marks = []
     for row in rows:
         number = parse_number(cell := row.unused[heading].lower())

@@ -73,9 +73,9 @@ def read_visual_genome(
 
 
 def _category(name: str, synset: str) -> Category:
-    """People typed the names, and a program guessed the synsets: it takes "lid" for eyelid.n.01.
+    """The category of a typed name. A synset is used only if it spells the name, in either number.
 
-    So a synset counts only where it spells the name, and then it also turns "trees" into "tree".
+    A program guessed the synsets, and took "lid" for eyelid.n.01.
     """
     lemma = normalize_label(synset.rsplit(".", 2)[0])
     return Category(lemma, synset=synset) if lemma and name in number_forms(lemma) else Category(name)

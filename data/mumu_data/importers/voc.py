@@ -22,7 +22,7 @@ def read_voc(
     mapping: Path | None = None,
     box_grid: BoxGrid | None = None,
 ) -> Source:
-    """A `difficult` object becomes a crowd region: as in VOC, finding it is neither right nor wrong."""
+    """Read the XML files. A `difficult` object becomes a crowd region, which is not scored."""
     beside = images.given.parent / "Annotations"
     folder = ImageFolder(labels or (beside if beside.is_dir() else images.folder), "--labels")
     files = [file for file in folder.files() if file.lower().endswith(".xml")]

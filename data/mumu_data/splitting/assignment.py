@@ -1,4 +1,4 @@
-"""Deals the families to the splits."""
+"""Assigns each family of look-alike images to a split, stratified by label."""
 
 import logging
 import math
@@ -75,7 +75,7 @@ def _keep_back_audit(
 
 
 def _images_by_task(pool: Pool) -> dict[str, np.ndarray]:
-    """Each tag namespace counts as a task."""
+    """The labelled images of each task. Each tag namespace counts as a task."""
     strata = defaultdict(list)
     for (task, namespace, _, _), images in sorted(pool.strata.items()):
         strata[f"{namespace} tags" if namespace else task].append(np.frombuffer(images, np.intc))
@@ -97,7 +97,7 @@ def _check_training_labels(pool: Pool, is_in_train: np.ndarray) -> None:
 
 
 def _reserved_places(pool: Pool, families: DuplicateClusters, report: Report) -> np.ndarray:
-    """Where a family is reserved for two splits, the more secret one has it."""
+    """The split that the recipe reserves each family for. Of two splits, the more secret one wins."""
     uses = np.array(
         [_FREE if source.use == "any" else SPLIT_NAMES.index(source.use) for source in pool.sources]
     )
@@ -112,7 +112,7 @@ def _reserved_places(pool: Pool, families: DuplicateClusters, report: Report) ->
 
 
 def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dict[str, int]:
-    """A size that the recipe gives is met or refused. A default one shrinks to leave half for training."""
+    """The size of each split. Given sizes must be met, and default ones shrink to leave half for training."""
     given: dict[str, int] = {}
     defaults: dict[str, int] = {}
     for name, default in DEFAULT_SIZES.items():
@@ -209,7 +209,7 @@ class _Dealer:
                 pass
 
     def _take(self, node: _Stratum, within_quota: bool) -> int:
-        """Deal one family from the branch that has had least, and return its photos."""
+        """Assign one family from the stratum that has had the fewest so far. Returns its number of photos."""
         taken = 0 if node.children else self._take_next(node, within_quota)
         for child in sorted(node.children.values(), key=lambda child: child.dealt):
             if id(child) not in self._spent and (taken := self._take(child, within_quota)):

@@ -11,7 +11,7 @@ from mumu_scoring.rules import NAMESPACES
 
 
 def data_card(splits: dict[str, SplitWriter]) -> str:
-    """Of the tests it tells only the number of images."""
+    """The public data card. It gives only the number of images for the test splits."""
     public = [splits[TRAIN], splits[VALIDATION]]
     recipe = public[0].recipe
     tests = " and ".join(f"{splits[name].counts.images:,} in {name}" for name in TEST_SPLITS)

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 def plan_copies(
     pool: Pool, photos: Sequence[Photo], share: float, split: str, draws: Draws, rules: Rules
 ) -> list[tuple[Photo, str]]:
-    """Pair originals with faults, which take turns. Photos that people rated good come first."""
+    """Choose the photos to degrade, those rated good first, and cycle through the kinds of degradation."""
     faults = [tag for tag in DEGRADATION_TAGS if tag in rules.tags["quality"]]
     if not (share and faults and photos):
         return []
@@ -45,7 +45,7 @@ def plan_copies(
 
 
 def quality_verdicts(tag: str, rules: Rules) -> Verdicts:
-    """For an image with just this tag. An organizer's further quality tags stay unchecked."""
+    """The quality labels of an image that has only `tag`. Tags that an organizer added stay unchecked."""
     return {
         ("quality", label): label == tag
         for label in rules.tags["quality"]

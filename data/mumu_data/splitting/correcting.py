@@ -72,7 +72,7 @@ def correct_labels(
 
 
 def _plain(cell: str) -> str:
-    """The same for a text and for its cell in a CSV file, where an apostrophe disarms a formula."""
+    """Drop apostrophes, so that a text equals its cell in a CSV file, where formulas get one."""
     return cell.replace("'", "").encode(errors="backslashreplace").decode()
 
 

@@ -1,4 +1,4 @@
-"""What a cut fixes for good: the images of the scored splits, and the novel categories."""
+"""Guards a cut against change: the images of its scored splits and its novel categories must stay."""
 
 import logging
 from collections.abc import Mapping

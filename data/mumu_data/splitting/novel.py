@@ -101,7 +101,7 @@ class NovelPicker:
 
     @cached_property
     def _aliases(self) -> dict[str, set[str]]:
-        """For a category, the fixed ones that share a spelling or a synset with it."""
+        """For each category, those of fixed vocabularies that share a spelling or a synset with it."""
         owners: dict[object, set[str]] = defaultdict(set)
         for name in self._fixed:
             for key in (*spellings(self._categories[name]), *self._pool.vocabulary.merged[name].synsets):
@@ -113,7 +113,7 @@ class NovelPicker:
         return dict(aliases)
 
     def _given_novel(self) -> dict[str, str]:
-        """Those that the recipe names, and those that an organizer's own test images bring."""
+        """The novel categories that the recipe names, or that an organizer's own test images bring."""
         novel: dict[str, str] = {}
         for split in (VALIDATION, PUBLIC_TEST, PRIVATE_TEST):
             for name in self._resolve(getattr(self._recipe.novel, split) or ()):

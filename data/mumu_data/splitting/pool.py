@@ -41,7 +41,7 @@ class PoolSource:
 
 
 def open_sources(recipes: Sequence[SourceRecipe]) -> list[PoolSource]:
-    """Sorted, so that the order in which they are named changes nothing."""
+    """Load the sources, sorted by name so that their order in the recipe changes nothing."""
     sources = [
         PoolSource(load_split(Path(recipe.path).absolute()), recipe.use, read_import_info(Path(recipe.path)))
         for recipe in recipes

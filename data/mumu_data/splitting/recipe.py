@@ -63,7 +63,7 @@ class Recipe(_Section, frozen=True):
         return [SourceRecipe(source) if isinstance(source, str) else source for source in self.sources]
 
     def settled(self) -> "Recipe":
-        """The same for every way to name the sources."""
+        """The recipe with its sources as sorted absolute paths, for comparing two recipes."""
         paths = sorted((str(Path(source.path).resolve()), source.use) for source in self.source_recipes)
         return msgspec.structs.replace(self, sources=tuple(SourceRecipe(*pair) for pair in paths))
 

@@ -22,7 +22,7 @@ class MergedCategory:
 
     @property
     def trusted(self) -> list[Member]:
-        """A fixed vocabulary outranks free text, whose synsets were assigned by a program."""
+        """The members from fixed vocabularies, if any. Free text's synsets were assigned by a program."""
         return [member for member in self.members if not member.free_text] or self.members
 
     @property
@@ -49,7 +49,7 @@ class MergedCategory:
         return Category(name, tuple(sorted(synonyms)), synset=min(self.synsets, default=None))
 
     def absorb(self, other: "MergedCategory") -> bool:
-        """Take the other's members, unless one fixed vocabulary tells the two apart."""
+        """Merge `other` into this category, unless one fixed vocabulary lists the two separately."""
         fixed = [member.source for member in self.members + other.members if not member.free_text]
         if other is self or not self.members or len(set(fixed)) < len(fixed):
             return False
@@ -104,7 +104,7 @@ class Vocabulary:
     """The sets that `covers` can name."""
 
     def add_set(self, wanted: str, names: frozenset[str]) -> str:
-        """Two sources may both call their set "coco" and mean different categories."""
+        """Store a set of categories and return its name, with a number added if another set has that name."""
         name, number = wanted, 1
         while self.sets.setdefault(name, names) != names:
             number += 1

@@ -62,7 +62,7 @@ class SplitWriter:
 
     @cached_property
     def planned(self) -> list[PlannedImage]:
-        """In the order of the ids, which tells nothing about source or task."""
+        """The split's photos and degraded copies, sorted by id so that the order hides their source."""
         copies = plan_copies(self.pool, self.photos, self.recipe.degraded, self.name, self.draws, self.rules)
         self.copies = len(copies)
         return sorted(self._planned(*each) for each in (*((photo, "") for photo in self.photos), *copies))

@@ -60,7 +60,7 @@ def _grams(texts: Sequence[Sequence[str]], lengths: np.ndarray) -> Iterator[tupl
 def _clipped_cosines(
     text_of: np.ndarray, gram_of: np.ndarray, image_of: np.ndarray, rival: np.ndarray, text_count: int
 ) -> np.ndarray:
-    """For one order, the similarity of each reference's tf-idf vector to its rival's."""
+    """For one n-gram order, the clipped cosine of each reference's tf-idf vector with its candidate's."""
     reference_count = len(image_of)
     if not len(gram_of):
         return np.zeros(reference_count)

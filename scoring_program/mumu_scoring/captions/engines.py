@@ -1,4 +1,4 @@
-"""Installing the engines, and finding out which cannot be had."""
+"""Installs Java's drivers, SPICE and the CLIPScore model, and reports which are unavailable."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -35,7 +35,7 @@ def install_engines(
 
 
 def unavailable_engines(rules: CaptionRules, skip: Collection[str] = ()) -> dict[str, str]:
-    """Install what can be had, and say of the rest why not and how to get it."""
+    """Try to install the engines. For each that fails, return the reason and the remedy."""
     outcomes = install_engines(rules, skip)
     return {name: str(outcome) for name, outcome in outcomes.items() if isinstance(outcome, MumuError)}
 

@@ -193,7 +193,7 @@ def _through_maven(scratch: Path) -> None:
 
 
 def _from_stanford(scratch: Path) -> None:
-    """The archive that pycocoevalcap downloads. Its own function would write into the install."""
+    """Download CoreNLP from Stanford. pycocoevalcap's own downloader would write into the install."""
     import httpx
     from pycocoevalcap.spice.get_stanford_models import CORENLP as RELEASE
 
@@ -244,5 +244,5 @@ def _from_pycocoevalcap(jar: Jar) -> Path:
 
 @cache
 def _sha256(path: Path, size: int, modified_ns: int) -> str:
-    """The size and the time only tell the cache that the file has changed."""
+    """The file's digest. `size` and `modified_ns` are only cache keys."""
     return file_digest(path)

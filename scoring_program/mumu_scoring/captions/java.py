@@ -1,4 +1,4 @@
-"""Running Java as a separate process that cannot hang us, outlive us or print what it was given."""
+"""Runs Java as a child process, with a timeout, and without showing output that may quote captions."""
 
 import contextlib
 import os
@@ -65,7 +65,7 @@ def usable_cores() -> int:
 def run_java(
     command: Sequence[str], watch: Watch, stage: str, *, folder: Path | None = None, patient: bool = False
 ) -> tuple[int, str]:
-    """Run a command to its end. Returns its exit status and output, which holds whatever Java saw fit."""
+    """Run a command to its end. Returns its exit status and everything that it printed."""
     with _started(command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, folder=folder) as process:
         output = b"".join(_lines_of(process, watch, stage, float("inf") if patient else _patience()))
         return _exit_status(process), output.decode(errors="replace")
@@ -135,7 +135,7 @@ def _started(
 
 
 def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
-    """`java` is often a version manager's script, with the JVM as its child."""
+    """Kill a process and its children: `java` is often a script that starts the JVM."""
     import psutil
 
     with contextlib.suppress(psutil.Error):

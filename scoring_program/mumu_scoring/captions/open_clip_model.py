@@ -74,7 +74,7 @@ def _without_special_tokens(tokenizer: Any) -> Any:
 
 
 def _without_padding(tokens: torch.Tensor) -> list[list[int]]:
-    """CLIP reads its embedding at the first end token, which has the highest number."""
+    """Cut each row after its first end token, which has the highest id. CLIP reads no further."""
     return [row[: end + 1] for row, end in zip(tokens.tolist(), tokens.argmax(dim=1).tolist(), strict=True)]
 
 

@@ -26,7 +26,7 @@ _JOURNALS = "unfinished"
 
 @dataclass
 class Prepared:
-    """What an earlier reference has computed, by what it was computed from."""
+    """An earlier reference's results, keyed by their inputs so that they can be reused."""
 
     tokens: dict[str, str] = field(default_factory=dict)
     tuples: dict[tuple[str, ...], spice.Tuples | msgspec.Raw] = field(default_factory=dict)

@@ -83,7 +83,7 @@ def _load(source: str, rules: ClipRules, *, local_files_only: bool) -> tuple[Any
 
 @contextmanager
 def _quiet(*, keep_bars: bool) -> Iterator[None]:
-    """Loading warns of settings that embeddings do not use, and draws a bar even for a local file."""
+    """Silence transformers' warnings of unused settings, and its progress bars unless `keep_bars`."""
     verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     if not keep_bars:

@@ -19,7 +19,7 @@ class _StoppedError(Exception):
 
 @dataclass
 class Watch:
-    """What a long stage reports to, and asks whether to go on. `deadline` is a time.monotonic() value."""
+    """Carries a stage's progress, deadline and stop signal. `deadline` is a time.monotonic() value."""
 
     deadline: float | None = None
     progress: Progress = no_progress

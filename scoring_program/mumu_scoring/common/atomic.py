@@ -101,7 +101,7 @@ def swap_folder(finished: Path, path: Path) -> None:
 
 
 def _share_like_folder(folder: Path) -> None:
-    """safetensors writes files that only their owner can read, which fails in another user's container."""
+    """Give files their folder's permissions. safetensors writes files that only their owner can read."""
     mode = folder.stat().st_mode & 0o666
     with os.scandir(folder) as entries:
         for entry in entries:

@@ -94,7 +94,7 @@ def storage_faults(path: Path, unfinished: Path | None = None) -> Iterator[None]
 
 
 def _fault_of_appending(path: Path) -> str | None:
-    """torch.save does not say why it stopped, so this asks the system by writing on."""
+    """Find out why a write failed by appending to the file, since torch.save hides the cause."""
     try:
         with path.open("ab") as file:
             file.write(bytes(1 << 16))

@@ -160,7 +160,7 @@ def write_output(out: Path | str, kind: FileKind | FolderKind, inputs: Inputs = 
 
 
 def _remove_leftovers(held_lock: Path, own_name: str) -> None:
-    """A lock file that nobody holds shows that the writer of its output was killed."""
+    """Remove the scratch files of killed writers, which are those whose lock no process holds."""
     folder = held_lock.parent
     for scratch in list(folder.glob(f".*{PARTIAL_SUFFIX}")):
         lock_file = scratch.with_name(re.sub(r"\.\w+\.partial$", LOCK_SUFFIX, scratch.name))

@@ -97,7 +97,7 @@ def interval(score: float, samples: np.ndarray) -> tuple[float, float]:
 
 
 def gap_interval(gap: float, differences: np.ndarray) -> tuple[float, float]:
-    """For paired differences: spans the moved interval and the one that is not moved.
+    """The 95% interval of a paired difference: the union of the recentred interval and the plain one.
 
     A gap that rests on one image is 0 in a third of the draws. Moving them would make it look certain.
     """

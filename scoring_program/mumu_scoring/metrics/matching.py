@@ -105,7 +105,7 @@ def _hotcoco_matches(
     object_boxes: np.ndarray,
     is_crowd: np.ndarray,
 ) -> np.ndarray:
-    """Each cell poses as an image of one category. Detections come sorted by cell, then by rank."""
+    """Match with hotcoco, with each (image, category) cell as one image. Input is by cell, then by rank."""
     import hotcoco
 
     images = [{"id": cell} for cell in range(1, int(cells[-1]) + 1)]

@@ -1,4 +1,4 @@
-"""What a submission got right on each image. Every score, and every resample of it, is a sum over this."""
+"""A submission's statistics for each image, from which every score and every resample is computed."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path

@@ -75,6 +75,6 @@ def cost_scores(
 
 
 def _weighted(parts: Mapping[str, Any], weights: TaskWeights | CaptionWeights) -> Any:
-    """A missing part makes the sum NaN, never a lower score, unless its weight is 0."""
+    """The weighted sum. It is NaN if a part with a weight above 0 is missing."""
     shares = msgspec.structs.asdict(weights)
     return sum(share * parts.get(name, np.nan) for name, share in shares.items() if share)

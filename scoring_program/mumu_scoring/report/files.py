@@ -24,7 +24,7 @@ _TEMPLATES = Path(__file__).parent
 
 
 def _holds_results(folder: Path) -> bool:
-    """Each file is judged alone, since a failed run leaves only its page."""
+    """Whether MUMU wrote each result file that is there. A failed run leaves only its page."""
     tests = {
         SCORES_FILE: lambda path: json_has(path, "efficiency", "gflops_224"),
         DETAILS_FILE: lambda path: json_has(path, "format_version", "scores", "signature"),

@@ -15,7 +15,7 @@ _OUTSIDE_CPU_SHARE, _OUTSIDE_CPU_SECONDS = 0.1, 0.05
 
 
 def measured_figures(measurements: Measurements, rules: Rules) -> Figures:
-    """Only whole figures, because the ranking would prefer a partial count to the declared one."""
+    """The figures that were measured in full. A partial count would replace the declared one in ranking."""
     model = None if any(_blind_spots(measurements)) else measurements.model
     one_pass = model.one_pass if model and not model.uncounted and not _gaps_in_pass(model) else None
     is_all_seen = not any(_stored_weights(measurements, None, rules))

@@ -129,7 +129,7 @@ class Provenance:
             yield review("looks_up_pixels", f"{start}. On {len(collapsed)}, little of it was left.")
 
     def _proof_of_lookup(self, changed: list[str], altered: dict[str, Similarity]) -> str | None:
-        """What tells a table from a model that is merely brittle."""
+        """Evidence that the answers come from a lookup table, and not from a brittle model. None if none."""
         if len(changed) < 3:
             return None
         probes = [self._probes[image_id] for image_id in changed]

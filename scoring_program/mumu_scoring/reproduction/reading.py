@@ -100,7 +100,7 @@ def read_rerun(folder: Path, rules: Rules, image_ids: Collection[str] | None = N
 
 
 def _open_plain(path: Path) -> IO[bytes]:
-    """On Codabench, a link in the record could lead into the reference."""
+    """Open a regular file, and no link: on Codabench, a link could lead into the reference."""
     if path.is_symlink() or path.parent.is_symlink() or not path.is_file():
         raise OSError(f"{path.name} is missing, or is no plain file.")
     return path.open("rb")
@@ -123,7 +123,7 @@ def _answers(file: IO[bytes], rerun: Rerun, rules: Rules) -> Iterator[Prediction
 
 
 def _settle(attempt: Attempt, image_id: str, rules: Rules) -> tuple[Prediction | Failure, bool]:
-    """The answer as a legal prediction, and whether it took what `mumu validate --fix` does to get there."""
+    """The answer as a legal prediction, and whether it needed the fixes of `mumu validate --fix`."""
     if attempt.error is not None:
         return attempt.error, False
     if not isinstance(attempt.answer, dict):

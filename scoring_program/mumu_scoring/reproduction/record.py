@@ -1,4 +1,4 @@
-"""What `mumu_ingestion` records of a rerun, as typed values. A team's code had a hand in all of it."""
+"""What `mumu_ingestion` records of a rerun, as typed values. A team's code could have altered any of it."""
 
 from typing import Annotated, Any
 

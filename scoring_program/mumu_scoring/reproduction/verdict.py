@@ -39,7 +39,7 @@ def review(code: str, message: str) -> Reason:
 
 
 def fail_if(is_certain: bool, code: str, message: str) -> Reason:
-    """What an honest team could have caused, or our machine, is left to the jury."""
+    """A failure if `is_certain`. Otherwise a case for the jury, since the team may not be at fault."""
     return Reason(code, "fail" if is_certain else "review", message)
 
 

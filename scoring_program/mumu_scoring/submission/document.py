@@ -83,7 +83,7 @@ def _as_utf8(package: Package, name: str) -> bytearray:
 
 
 def _header(content: bytearray, listed: memoryview, limits: UploadLimits) -> bytes:
-    """The file without what stands between the brackets of `listed`, which is a part of it or empty."""
+    """The file's bytes with the predictions list emptied. `listed` is that list's slice of `content`."""
     outside = len(content) - len(listed)
     if outside > limits.record_mb * MB:
         example = (
@@ -98,7 +98,7 @@ def _header(content: bytearray, listed: memoryview, limits: UploadLimits) -> byt
 
 
 def _check_value_density(content: bytearray, listed: msgspec.Raw) -> None:
-    """A list of a billion zeros would take thirty times its size. Real predictions are never that dense."""
+    """Refuse a list of tiny values, such as a billion zeros, which would take 30 times its size to parse."""
     if len(content) > 4 * MB and content.count(b",") * 7 > len(content):
         try:
             msgspec.json.decode(listed, type=list[_Identified])

@@ -8,7 +8,7 @@ from mumu_scoring.submission.findings import FIX, Findings, place, quoted
 
 
 def _loosely(image_id: str) -> str:
-    """An id without the differences that mistakes bring: folder, suffix, leading zeros, case."""
+    """An id without its folder, suffix, leading zeros and case, for guessing what was meant."""
     name = re.split(r"[/\\]", image_id.strip().lower())[-1]
     stem, dot, suffix = name.rpartition(".")
     return (stem if dot + suffix in IMAGE_SUFFIXES else name).lstrip("0")

@@ -19,7 +19,7 @@ _OTHER_WORDS = frozenset(" ".join(_OTHER.values()).split())
 
 
 def seems_foreign(tokens: Sequence[str]) -> bool:
-    """A word with an accent counts as foreign too, which also catches languages that are not listed."""
+    """Whether foreign function words and accented words outnumber the English function words."""
     words = set(tokens)
     english = len(words & _ENGLISH_WORDS)
     other = sum(word in _OTHER_WORDS or not word.replace("\u2019", "").isascii() for word in words)

@@ -89,7 +89,7 @@ def _check_weights(package: Package, folder: str, findings: Findings) -> None:
 
 
 def _numbered_siblings(weights: list[str]) -> set[str]:
-    """The next shard of each that is there, so that any gap shows. Numbering starts at 0 or at 1."""
+    """The shards that must exist beside these, so that a gap is found. Numbering starts at 0 or at 1."""
     shards = [shard for name in weights if (shard := _SHARD.fullmatch(name))]
     from_zero = {shard[1] for shard in shards if int(shard[2]) == 0}
     siblings = set()

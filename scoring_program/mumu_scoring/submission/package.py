@@ -101,7 +101,7 @@ def _ends_like_zip(path: Path, head: bytes) -> bool:
 
 
 class _BoundedFile(io.BufferedReader):
-    """Refuses one huge read, which is how zipfile would load the directory of a million entries."""
+    """A file that limits the size of one read, so that zipfile cannot load a huge directory."""
 
     def __init__(self, path: Path, longest_read: int) -> None:
         super().__init__(io.FileIO(path))

@@ -106,7 +106,7 @@ def _check_model_info(value: Any, limits: Limits, findings: Findings) -> ModelIn
 
 
 def salvage_prediction(value: Any, where: str, findings: Findings) -> tuple[Prediction, bool]:
-    """The prediction with harmless stand-ins for its unsound parts, and whether it has an id."""
+    """The prediction with placeholders for its malformed parts, and whether it has an id."""
     fields = _Fields(value, Prediction.__struct_fields__, where, "prediction", _PREDICTION, findings)
     image_id = fields.take(
         "image_id", str, f"An id is the file name without its suffix, in quotes. {FIX} quotes it."

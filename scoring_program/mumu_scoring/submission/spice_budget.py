@@ -20,7 +20,7 @@ _BEFORE_OWN_TOKEN = regex.compile(r"(?=(?:n't|'(?:s|re|ve|ll|d|m))\b)|(?=[()])|(
 
 
 def token_budget(words: int) -> int:
-    """35 for up to 30 words. That costs under twice as much as 30 plain words, and real captions fit."""
+    """How many tokens SPICE reads: 35 for up to 30 words, which costs under twice what 30 plain words do."""
     return max(words, _USUAL_WORDS) * 7 // 6
 
 

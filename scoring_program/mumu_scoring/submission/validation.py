@@ -87,7 +87,7 @@ def read_submission(
 
 
 def _check_upload_size(path: Path, package: Package, findings: Findings) -> None:
-    """In a folder, only what will not shrink in a ZIP is counted: the weights."""
+    """Warn of an upload over 1 GB. Of a folder, only the weights count, since the rest compresses."""
     weights = (name for name in package.files if name.lower().endswith(WEIGHT_SUFFIXES))
     size = path.stat().st_size if package.archive else sum(map(package.size, weights))
     if size > GB:

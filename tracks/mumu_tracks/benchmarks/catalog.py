@@ -13,7 +13,7 @@ TRACKS: dict[str, Track] = {track.name: track for track in (MmmuPro(), Cmmu(), M
 
 
 def track_named(name: str) -> Track:
-    """evalscope's spelling, such as `mmlu_pro`, is taken too."""
+    """The track of that name, also in evalscope's spelling, such as `mmlu_pro`."""
     if (track := TRACKS.get(name.lower().replace("_", "-"))) is None:
         raise MumuError(f'There is no track "{name}". Choose from: {", ".join(TRACKS)}.')
     return track

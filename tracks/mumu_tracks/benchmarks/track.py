@@ -157,7 +157,7 @@ def parse_options(value: str | list[Any] | None, where: str) -> tuple[str, ...]:
 
 
 def parse_letter(value: str, where: str) -> str:
-    """The right answer's letter. It is not held to the options: a published MMMU-Pro row has too few."""
+    """The right answer's letter. It may lie past the options, as in one published MMMU-Pro row."""
     if not re.fullmatch("[A-Z]", letter := value.strip().upper()):
         raise MumuError(f"{where}: `answer` must be the letter of the right option.")
     return letter

@@ -39,7 +39,7 @@ class Column:
 
     @property
     def title(self) -> str:
-        """Codabench allows 36 characters."""
+        """The column's title, within Codabench's 36 characters."""
         return f"{self.track.title} {self.variant.label.replace(' options', '')}".strip()
 
     @property
@@ -59,7 +59,7 @@ class _Key(msgspec.Struct):
 
 
 def column_key(track: Track, variant: Variant) -> str:
-    """A bare letter counts under the tool protocol, whether a tool was offered or not."""
+    """The leaderboard column of a variant. Runs with --no-tools share the tool protocol's."""
     label = msgspec.structs.replace(variant, tools=None).label.replace(" options", "")
     return re.sub(r"\W+", "_", f"{track.name} {label}".lower()).strip("_")
 

@@ -152,7 +152,7 @@ def _read(files: Sequence[Path]) -> list[QaRecord]:
 
 
 def _check_setting(file: Path, questions: dict[str, Question], setting: str | None) -> None:
-    """A score under the wrong setting's name would be compared with the wrong published figures."""
+    """Refuse data of another MMMU-Pro setting than the one asked for."""
     if setting is None or setting == "vision":
         return
     found = setting_of(file)

@@ -76,7 +76,7 @@ def _answer_files(files: Iterable[RecordFile], runs: dict[PurePosixPath, Context
 
 
 def _group(files: Iterable[RecordFile]) -> dict[PurePosixPath, list[RecordFile]]:
-    """MMLU-Pro's scripts write a file for each category. Names that differ only in that are one run."""
+    """Group the files into runs. Files whose names differ only in an MMLU-Pro category are one run."""
     groups: dict[PurePosixPath, list[RecordFile]] = {}
     for file in files:
         name = file.name

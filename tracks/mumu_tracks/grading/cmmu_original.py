@@ -23,7 +23,7 @@ def is_original(record: QaRecord) -> bool:
 
 
 def question_without_key(answer: StoredAnswer) -> Question:
-    """As much of a question as its reply's record shows: enough to tell whether the reply parses."""
+    """The question without its right answer, rebuilt from the reply's record."""
     values = answer.record.values
     if values.get("type") not in TYPES:
         raise MumuError(f"{answer.record.where} has neither a `type` nor a right answer. Pass --data.")

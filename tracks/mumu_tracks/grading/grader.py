@@ -110,7 +110,10 @@ def grade(
 
 
 def _after_thinking(answers: Sequence[StoredAnswer], notes: list[str]) -> list[StoredAnswer]:
-    """If the chat template opens the thinking, a reply that is cut off in it has no tag. The others tell."""
+    """Remove the thinking from each reply.
+
+    If the prompt opens it, an unfinished reply has no tag at all. The other replies show if that is so.
+    """
     replies = [answer.reply for answer in answers if answer.reply]
     opened = sum(map(was_opened_in_prompt, replies))
     all_think = opened >= _FEWEST_TO_TELL_THE_TEMPLATE and opened > len(replies) / 2
@@ -208,7 +211,7 @@ def _mark(track: Track, variant: Variant, item: _Answered, guess_seed: int | Non
 
 
 def _judged(mark: Mark, score: float) -> Mark:
-    """The judge reads the whole reply, so a reply without answer lines is not unparsed."""
+    """The mark with the judge's score. A judged reply never counts as unparsed."""
     return msgspec.structs.replace(mark, score=score, prediction=mark.prediction or "(read by the judge)")
 
 

@@ -41,7 +41,7 @@ SHARE is the number of right blanks divided by the number of blanks, a decimal f
 
 
 class Judge:
-    """Verdicts are kept in MUMU's cache, so grading again costs nothing and gives the same score."""
+    """Grades blanks with a model. Verdicts are cached, so grading again is free and repeatable."""
 
     def __init__(self, model: Model, progress: Progress = no_progress) -> None:
         self._model, self._progress = model, progress

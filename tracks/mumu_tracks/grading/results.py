@@ -139,7 +139,7 @@ def _listed(values: dict[str, Any], first: str | None = None) -> str:
 
 
 def wilson_interval(correct: float, total: int) -> tuple[float, float]:
-    """For fractional scores it errs on the wide side, since no score from 0 to 1 varies more than a coin."""
+    """Wilson's 95% interval. It is conservative for fractional scores, which vary less than 0 and 1 do."""
     weight = total + Z_95**2
     centre = (correct + Z_95**2 / 2) / weight
     half_width = Z_95 * math.sqrt(correct * (total - correct) / total + Z_95**2 / 4) / weight

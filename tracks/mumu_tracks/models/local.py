@@ -111,7 +111,7 @@ class TransformersModel:
         return re.compile(f"(?={'|'.join(re.escape(name) for name in names if len(name) > 1)}).")
 
     def _encode(self, prompt: Prompt) -> Any:
-        """A special token in a question stays text: our own token cuts it in two, and is then removed."""
+        """Tokenize a prompt. Special tokens in it stay text: a marker splits each, and is then removed."""
         special = self._inside_special_tokens
         if not special.search(prompt.text):
             return self._apply_template(prompt)
@@ -170,7 +170,7 @@ class TransformersModel:
 
 
 def weights_digest(folder: Path) -> str:
-    """Tells weights that were trained again under the same name from those that a run began with."""
+    """A checksum of the weight files, to notice new weights under an old name."""
     return digest_files(file for file in sorted(folder.rglob("*")) if file.suffix in _WEIGHT_SUFFIXES)
 
 

@@ -131,7 +131,7 @@ def _key(request: _Request) -> tuple[str, Shift]:
 
 
 def _put_in_order(run: RunFolder, data: Data) -> None:
-    """Replies come in any order. The finished file follows the data, whatever the number of workers."""
+    """Sort the stored answers into the order of the data."""
     place = {question_id: position for position, question_id in enumerate(data.questions)}
     answers = run.answers().values()
     run.rewrite(sorted(answers, key=lambda answer: (place.get(answer.id, len(place)), answer.shift or 0)))
