@@ -78,9 +78,7 @@ def check_conduct(
     for entry in (entry for entry in entries if not entry.repeats):
         upload, when = entry.upload, entry.upload.uploaded
         if upload.damage:
-            text = (
-                f"{upload.damage} So its account is unknown. `mumu codabench pull` writes the record again."
-            )
+            text = f"{upload.damage} So its account is unknown. Remove that file, and pull the phase again."
             entry.find(DAMAGED_RECORD, text, key="", excludes=True)
         elif registration:
             for problem in fact_sheet_problems(upload, registration.member_of(upload)):

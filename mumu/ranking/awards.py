@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mumu.ranking.criteria import BEST_ARCHITECTURE, BEST_EFFICIENCY, BEST_STUDENT_TEAM, award_rule
-from mumu.ranking.entries import Entry
+from mumu.ranking.entries import NOT_AUDITED, Entry
 from mumu.ranking.jury import Decision
-from mumu.ranking.order import Contender, best_of_each_team
+from mumu.ranking.order import Contender, best_of_each_team, by_efficiency
 from mumu.ranking.results import Alternative, Award, Candidate, Prize, Standing
 from mumu_scoring.rules import Prizes
 
@@ -28,7 +28,7 @@ class Awarding:
         top = max((one.before_efficiency for one in ranked if one.entry in settled), default=0)
         good_enough = [one for one in best if one.before_efficiency >= self.prizes.efficiency_floor * top]
         return {
-            BEST_EFFICIENCY: sorted(good_enough, key=lambda one: -one.scores["efficiency"]),
+            BEST_EFFICIENCY: by_efficiency(good_enough),
             BEST_STUDENT_TEAM: [one for one in best if one.entry.team in self.student_teams],
         }
 
@@ -82,6 +82,8 @@ def give_honours(
         questions += [
             f"It depends on the open questions about {one}." for one in doubts[name] if one is not winner
         ]
+        if winner and winner.rerun and not winner.is_audited and not winner.is_asked(NOT_AUDITED):
+            remarks = [*remarks, _NO_AUDIT]
         team = winner.team if winner else None
         others = [Alternative(other, words) for other, words in otherwise[name].items() if other != team]
         return {
@@ -89,7 +91,7 @@ def give_honours(
             "open_questions": questions,
             "provisional": bool(questions),
             "otherwise": others,
-            "remarks": remarks + [_NO_AUDIT] * bool(winner and winner.rerun and not winner.is_audited),
+            "remarks": remarks,
         }
 
     prizes = [

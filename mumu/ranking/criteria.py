@@ -30,15 +30,26 @@ def order_rule(prizes: Prizes) -> str:
     )
 
 
+def _weighted_sum(*terms: tuple[float, str]) -> str:
+    return " + ".join(f"{weight:g} × {name}" for weight, name in terms if weight) or "0"
+
+
 def ranking_rules(rules: Rules) -> list[str]:
     tasks, captions, costs = rules.weights, rules.captioning.weights, rules.efficiency.coefficients
+    final = _weighted_sum((tasks.tagging, "A"), (tasks.detection, "B"), (tasks.captioning, "C"))
+    metrics = (captions.cider, "CIDEr"), (captions.spice, "SPICE"), (captions.clipscore, "CLIPScore")
+    sizes = (costs.alpha, "GB of memory"), (costs.beta, "millions of parameters"), (costs.gamma, "GFLOPs")
+    parts = {
+        "A is the Macro-F1 of the tags.": tasks.tagging,
+        f"B is the mAP of the boxes, {percent(rules.detection.novel_weight)} of it on novel categories.": (
+            tasks.detection
+        ),
+        f"C is {_weighted_sum(*metrics)}.": tasks.captioning,
+    }
     return [
-        f"The final score is ({tasks.tagging:g} A + {tasks.detection:g} B + {tasks.captioning:g} C) × E.",
-        f"A is the Macro-F1 of the tags. B is the mAP of the boxes, {percent(rules.detection.novel_weight)} "
-        f"of it on novel categories. C is {captions.cider:g} CIDEr + {captions.spice:g} SPICE + "
-        f"{captions.clipscore:g} CLIPScore.",
-        f"E is 1 / (1 + {costs.alpha:g} × GB of memory + {costs.beta:g} × millions of parameters + "
-        f"{costs.gamma:g} × GFLOPs).",
+        f"The final score is ({final}) × E.",
+        " ".join(text for text, weight in parts.items() if weight),
+        f"E is 1 / (1 + {_weighted_sum(*sizes)}).",
         f"One model does all three tasks, with at most {rules.limits.parameters_m:g} M parameters and "
         f"{rules.limits.peak_memory_gb:g} GB of memory. A rerun must reproduce its predictions.",
         order_rule(rules.prizes),

@@ -124,6 +124,9 @@ class Entry:
     def is_audited(self) -> bool:
         return any(rerun.verdict.audit for rerun in self.reruns)
 
+    def is_asked(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.open_questions)
+
     @property
     def measured(self) -> dict[str, float]:
         return known(self.rerun.verdict.measured) if self.rerun else {}

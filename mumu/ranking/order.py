@@ -23,7 +23,8 @@ ORDER = (
     ("efficiency", "desc", "higher E"),
     ("gflops_224", "asc", "fewer GFLOPs"),
 )
-PUBLISHED_TIE_BREAKS = [words for *_, words in ORDER[:4]]
+_EQUAL_MEMORY = "the final score at equal memory"
+PUBLISHED_TIE_BREAKS = [_EQUAL_MEMORY, *(words for *_, words in ORDER[:4])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +70,28 @@ def compare(one: Contender, other: Contender) -> tuple[int, str | None]:
     for name, sorting, words in ORDER:
         if ours.get(name) != theirs.get(name):
             is_first = (ours[name] > theirs[name]) == (sorting == "desc")
+            first, second = (one, other) if is_first else (other, one)
+            if name == "final" and first.scores[name] <= second.scores[name]:
+                words = _EQUAL_MEMORY
             return -1 if is_first else 1, words
-    first, second = one.entry.upload.place, other.entry.upload.place
-    return -1 if first <= second else 1, "the earlier upload" if first[0] != second[0] else "the file's name"
+    own, rival = one.entry.upload.place, other.entry.upload.place
+    return -1 if own <= rival else 1, "the earlier upload" if own[0] != rival[0] else "the file's name"
 
 
 def in_order(contenders: Iterable[Contender]) -> list[Contender]:
     # A tolerance is not transitive, so the sort starts from an order that does not depend on the caller's.
     by_time = sorted(contenders, key=lambda contender: contender.entry.upload.place)
     return sorted(by_time, key=cmp_to_key(lambda one, other: compare(one, other)[0]))
+
+
+def by_efficiency(ordered: Iterable[Contender]) -> list[Contender]:
+    """The highest E first. Equals keep their order."""
+
+    def gap(one: Contender, other: Contender) -> float:
+        ours, theirs = on_equal_terms(one, other)
+        return theirs["efficiency"] - ours["efficiency"]
+
+    return sorted(ordered, key=cmp_to_key(gap))  # type: ignore[arg-type]
 
 
 def best_of_each_team(ordered: Iterable[Contender]) -> list[Contender]:

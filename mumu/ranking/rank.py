@@ -210,6 +210,13 @@ def _upload_row(entry: Entry, rank: int | None, final: float | None, holds_up: l
 
 
 def _notes(scored: Sequence[Entry], options: RankingOptions) -> Iterator[str]:
+    for entry in (one for one in scored if one.open_questions):
+        decision = entry.latest("accept", "settle", "correct", "choose")
+        if decision and not {finding.id for finding in entry.findings} & set(decision.questions):
+            yield (
+                f"The decision of {decision.date} to {decision.decision} answers nothing that was found "
+                f"about {entry}. Copy the line `questions` from the template."
+            )
     if timeless := sum(entry.upload.uploaded is None for entry in scored) if options.settings else 0:
         yield f"{timeless} uploads have no time, so the deadline and the caps were not checked for them."
     if not options.settings:

@@ -82,7 +82,9 @@ def weigh_reruns(entry: Entry, reference: Reference) -> None:
     verdict = entry.rerun.verdict
     for reason in verdict.reasons:
         fails = reason.level == "fail"
-        text = f"The rerun {'failed' if fails else 'needs review'}: {reason.message}"
+        # A traceback follows the first line. It has this machine's paths, and teams get this text.
+        told = reason.message.partition("\n")[0]
+        text = f"The rerun {'failed' if fails else 'needs review'}: {told}"
         entry.find(reason.code, text, excludes=fails, from_rerun=True)
     _check_basis(entry, entry.rerun, reference)
     if estimates := known(verdict.estimated):

@@ -86,7 +86,7 @@ def _check_samples(ranked: Sequence[Contender], cache: ScoreCache) -> None:
     for place, own in enumerate(ranked):
         entry, final, tolerances = own.entry, own.scores["final"], own.rules.reproduction
         coverage = entry.rerun.verdict.coverage if entry.rerun else None
-        if not coverage or not (unseen := coverage.unseen_differences()):
+        if not coverage or not coverage.rerun or not (unseen := coverage.unseen_differences()):
             continue
         at_stake = own.scores["efficiency"] * points_at_stake(
             cache.stats(entry.digest), cache.reference, unseen

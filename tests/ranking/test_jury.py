@@ -45,6 +45,8 @@ def test_two_doubtful_uploads_of_one_team_hold_the_places_below(field, upload, r
 def test_a_new_finding_or_a_new_file_opens_a_decision_again(field, upload, judge, rank, jury):
     memory = review("memory_understated", "Peak memory is 6 GB.")
     path = judge(upload("big", range(60)), "review", [memory])
+    decide(jury, rank(), "big", "accept", questions=[])
+    assert any("answers nothing" in note for note in rank().notes)
     decide(jury, rank(), "big", "settle")
     assert holders(rank())["Prize 1"] == "big"
     judge(path, "review", [memory, review("independent_models", "3 encoders.")])

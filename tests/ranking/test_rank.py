@@ -160,6 +160,18 @@ def test_the_noise_of_measuring_memory_decides_no_tie(tmp_path, upload, judge, r
     assert "the earlier upload" in ranking.prizes[2].remarks[0]
 
 
+def test_the_noise_of_measuring_memory_outweighs_no_score_and_wins_no_award(tmp_path, upload, judge, rank):
+    weights = {"tagging": 1, "detection": 0, "captioning": 0}
+    rules = rules_with({"weights": weights, "efficiency": {"preset": "memory", "alpha": 1}})
+    own = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in IMAGES], rules=rules)
+    for name, right, memory in (("better", 60, 4.07), ("lucky", 59, 4)):
+        judge(upload(name, range(right), name), measured=Figures(0.001, 18.5, memory), against=own)
+    ranking = rank(against=own)
+    assert teams(ranking) == ["better", "lucky"] and ranking.awards[0].team == "better"
+    assert ranking.ranking[0].lead.tie_break == "the final score at equal memory"
+    assert not ranking.prizes[0].provisional
+
+
 def test_a_rerun_that_is_too_small_or_stale_stays_open(upload, judge, rank):
     judge(upload("sampled", range(60)), coverage=Coverage(60, 2, 0))
     judge(upload("nearly all", range(40)), coverage=Coverage(60, 59, 0))
