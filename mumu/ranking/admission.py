@@ -19,6 +19,7 @@ from mumu_ingestion import RunError
 from mumu_ingestion.weight_headers import count_stored_parameters
 from mumu_scoring import ModelInfo, Rules, SubmissionError
 from mumu_scoring.common.progress import Progress
+from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.submission.findings import Rejected
 from mumu_scoring.submission.package import GB
 
@@ -41,7 +42,8 @@ def make_entries(
         entry = Entry(team, upload, cache.digest(upload.path), is_registered=member is not None)
         entries.append(entry)
         if registration and not member and upload.record.owner:
-            entry.unscored_because = f'The account "{upload.record.owner}" is not registered.'
+            hint = did_you_mean(name, registration.members)
+            entry.unscored_because = f'The account "{name}" is not registered.{hint}'
         elif (original := originals.setdefault((team, entry.digest), entry)) is not entry:
             # Rerunning an upload on Codabench adds a row. It keeps its time, and has finished if any row has.
             entry.repeats = original

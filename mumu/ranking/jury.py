@@ -71,7 +71,7 @@ class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 def read_jury(path: Path) -> list[Decision]:
     """The decisions by date, and then in the file's order. An entry that is not filled in is passed over."""
     # As text, because a hash may look like a number and a team may be called "No".
-    entries = parse_yaml(read_text(path), path, as_text=True) or []
+    entries = parse_yaml(read_text(path).replace("\N{NO-BREAK SPACE}", " "), path, as_text=True) or []
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise MumuError(f"{path} must be a list of decisions, each starting with `- `, as in the template.")
     decisions = []

@@ -21,6 +21,7 @@ from mumu.ranking.score_cache import ScoreCache
 from mumu.ranking.standings import list_contenders, list_standings
 from mumu.ranking.uploads import find_uploads
 from mumu_scoring import MumuError, Reference, Rules, SubmissionError
+from mumu_scoring.common.errors import listed
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.text_rules import normalize_label, without_qualifier
@@ -58,6 +59,8 @@ def rank_submissions(
     public = public_weights(options.baselines, rules)
     cache = ScoreCache(options.cache, reference)
     entries = admission.make_entries(find_uploads(paths), registration, cache)
+    if registration and (strangers := {one.team for one in entries if one.unscored_because}):
+        notes.append(f"These accounts are not in the registration list: {listed(sorted(strangers))}.")
     decisions = read_jury(options.jury) if options.jury else []
     _check_reasons(decisions, entries, registration, reference, settings, options.jury)
     decisions = _assign(decisions, entries, rules, options.jury, notes)

@@ -36,6 +36,10 @@ def comparable(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 @dataclass(frozen=True)
 class Member:
     team: str
@@ -82,7 +86,7 @@ def read_registration(path: Path) -> Registration:
             raise MumuError(f"{row}: the team name or the Codabench username is empty. Fill in every row.")
         student = _is_student(row, row.unused[student_column] if student_column else row["student"])
         for username in (name.removeprefix("@") for name in usernames):
-            member = Member(str(row["team name"]), username, str(row["affiliation"]), student)
+            member = Member(_tidy(row["team name"]), username, _tidy(row["affiliation"]), student)
             _check_same_team(row, member, *first_rows.setdefault(comparable(member.team), (row, member)))
             if members.setdefault(comparable(username), member) != member:
                 raise MumuError(

@@ -166,7 +166,7 @@ def test_the_template_is_a_jury_file_that_no_team_can_write_into(tmp_path, uploa
     filled = template.read_text()
     for key, value in (("decision", "Settle"), ("reason", '"Fine: see #3"'), ("date", "2026-08-01")):
         filled = filled.replace(f'{key}: ""', f"{key}: {value}", 1)
-    jury.write_text(filled * 2)
+    jury.write_text(filled + filled.replace(": ", ":\N{NO-BREAK SPACE}").replace("\n  ", "\n\xa0\xa0"))
     ranking = rank()
     assert not ranking.prizes[0].provisional and ranking.decisions[0].reason == "Fine: see #3"
     template.write_text(filled)

@@ -81,6 +81,7 @@ def test_registration_decides_teams_and_flags_fact_sheets(tmp_path, upload, rank
     ]
     reasons = {left.submission: left.reason for left in ranking.left_out}
     assert "Cancelled" in reasons["3"] and "not registered" in reasons["5"] and "limit is 8" in reasons["7"]
+    assert "These accounts are not in the registration list: mallory." in ranking.notes
     assert [upload.submission for upload in ranking.uploads] == list("1234567")
     assert [prize.amount for prize in ranking.prizes] == [6000, 3000, 1000]
     assert [[candidate.team for candidate in award.candidates] for award in ranking.awards] == [

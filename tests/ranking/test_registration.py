@@ -1,3 +1,5 @@
+import unicodedata
+
 import openpyxl
 import pytest
 
@@ -68,6 +70,11 @@ def test_the_student_column_is_read_or_named(tmp_path, heading, is_used):
     assert registration.is_student_team("Bees") == is_used
     unused = '"E-mail"' if is_used else f'"E-mail", "{heading}"'
     assert registration.notes[-1].endswith(f"are not used: {unused}.")
+
+
+def test_names_are_read_alike_from_a_mac_and_from_a_wrapped_cell(tmp_path):
+    typed = unicodedata.normalize("NFD", TEAMS).replace("Uni Ko", '"Uni\nKo').replace("ln;", 'ln";')
+    assert read(tmp_path, typed) == read(tmp_path, TEAMS)
 
 
 def test_a_legacy_code_page_is_refused_with_excels_words(tmp_path):
