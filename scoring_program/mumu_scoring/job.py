@@ -65,7 +65,7 @@ def run_scoring(
         if not reference.hidden and "detection" in result.scores:
             result = replace(result, notes=result.notes + _unknown_labels(submission, reference))
         sections = gallery(result, submission, reference, images) if images else ()
-        write_result(result, reference, out, validation.warnings, sections)
+        write_result(result, reference, out, validation.warnings, sections, submission=submission)
         return result
 
 

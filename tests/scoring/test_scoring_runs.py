@@ -134,4 +134,4 @@ def test_the_local_report(tmp_path, reference, hidden_reference, mumu, open_page
         page.locator("img").count(),
         page.locator("svg image").count(),
         page.locator("polyline").count(),
-    ) == (0, 7, 2)
+    ) == (0, 7, 6)

@@ -1,6 +1,6 @@
 """The files that a scoring run leaves: scores.json, details.json and detailed_results.html."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from mumu_scoring.html import render_page
 from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.report.breakdown import break_down
+from mumu_scoring.report.diagnosis import diagnose
 from mumu_scoring.report.gallery import GallerySection
 from mumu_scoring.scoring import Result
+from mumu_scoring.submission.columns import Submission
 from mumu_scoring.submission.findings import Finding
 
 RESULT_FORMAT = 1
@@ -48,10 +50,16 @@ def write_result(
     folder: Path,
     warnings: Sequence[Finding] = (),
     sections: Sequence[GallerySection] = (),
+    *,
+    submission: Submission | None = None,
+    constant: Mapping[str, float] | None = None,
+    intervals: Mapping[str, tuple[float, float]] | None = None,
 ) -> None:
+    """With the `submission`, its errors are explained. `constant` is what a constant answer scores."""
     # The last digits of an unrounded total could be solved for single labels.
     scores = result.rounded if reference.hidden else result.scores
     breakdown = break_down(result, reference)
+    diagnosis = diagnose(submission, reference) if submission else None
     page = render_page(
         _TEMPLATES / "scored.html",
         scores=scores,
@@ -61,6 +69,9 @@ def write_result(
         signature=result.signature,
         warnings=warnings,
         breakdown=breakdown,
+        diagnosis=diagnosis,
+        constant=constant or {},
+        intervals=intervals or {},
         sections=sections,
     )
     write_text(folder / PAGE_FILE, page)
@@ -71,6 +82,9 @@ def write_result(
         "notes": result.notes,
         "warnings": [asdict(warning) for warning in warnings],
         **(asdict(breakdown) if breakdown else {}),
+        **(asdict(diagnosis) if diagnosis else {}),
+        **({"constant": constant} if constant else {}),
+        **({"intervals": intervals} if intervals else {}),
     }
     write_json(folder / DETAILS_FILE, details)
     # Last, so that its presence means that the run is whole.

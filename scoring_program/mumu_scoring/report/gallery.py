@@ -1,7 +1,8 @@
 """The images on which a submission did best and worst in each task, for a local report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,17 @@ import numpy as np
 from mumu_scoring.captions import read_reference_captions
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.html import thumbnail_uri
-from mumu_scoring.predictions import Prediction
+from mumu_scoring.metrics.per_image import PerImageStats
+from mumu_scoring.metrics.tagging import predicted_tags
+from mumu_scoring.predictions import Detection, Prediction
 from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference
-from mumu_scoring.rules import NAMESPACES
 from mumu_scoring.scoring import Result
 from mumu_scoring.submission.columns import Submission
 
 _IMAGES_SHOWN = 3
 _BOXES_SHOWN = 15
+# Models differ too much in their scores for one fixed threshold.
+_SHARE_OF_BEST_SCORE = 1 / 3
 
 LabelledBox = tuple[str, list[float]]
 
@@ -29,8 +33,10 @@ class Example:
     size: list[int]
     boxes: list[LabelledBox]
     true_boxes: list[LabelledBox]
-    tags: list[str]
-    true_tags: list[str] | None
+    tags: list[tuple[str, bool]]
+    """Those that were given and checked, and whether each is right."""
+    unchecked_tags: list[str]
+    missed_tags: list[str]
     caption: str
     true_captions: list[str]
 
@@ -55,77 +61,86 @@ def gallery(
     result: Result, submission: Submission, reference: Reference, images: Mapping[str, Path]
 ) -> list[GallerySection]:
     check_gallery_images(reference, images)
-    example = _example_maker(submission, reference, images)
-    measures = {
-        "Tagging": ("F1 of its tags", _tag_f1(result, reference)),
-        "Detection": ("share of its objects found at IoU 0.5", _recall(result, reference)),
-        "Captioning": ("CIDEr-D", result.evidence.captions.get("cider", np.empty(0))),
-    }
+    maker = ExampleMaker(reference, images)
+    positions = {image_id: position for position, image_id in enumerate(submission.image_ids)}
+
+    def example(row: int, value: float) -> Example:
+        return maker.example(row, value, submission.prediction(positions[reference.image_ids[row]]))
+
     sections = []
-    for task, (measure, values) in measures.items():
+    for task, (measure, values) in image_measures(result.evidence, reference).items():
         rows = [row for row in np.argsort(values, kind="stable").tolist() if not np.isnan(values[row])]
         rows = [row for row in rows if reference.image_ids[row] in images]
         best = rows[::-1][: min(_IMAGES_SHOWN, (len(rows) + 1) // 2)]
         worst = rows[: min(_IMAGES_SHOWN, len(rows) // 2)]
         for end, chosen in (("best", best), ("worst", worst)):
             if chosen:
-                sections.append(
-                    GallerySection(
-                        f"{task}: {end}", measure, [example(row, float(values[row])) for row in chosen]
-                    )
-                )
+                examples = [example(row, float(values[row])) for row in chosen]
+                sections.append(GallerySection(f"{task}: {end}", measure, examples))
     return sections
+
+
+def image_measures(stats: PerImageStats, reference: Reference) -> dict[str, tuple[str, np.ndarray]]:
+    """For each task, the name of a measure and its value on each image, NaN without labels."""
+    return {
+        "Tagging": ("F1 of its checked tags", _tag_f1(stats, reference)),
+        "Detection": ("share of its objects found at IoU 0.5", _recall(stats, reference)),
+        "Captioning": ("CIDEr-D", stats.captions.get("cider", np.empty(0))),
+    }
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return np.divide(part, whole, out=np.full(len(whole), np.nan), where=whole > 0)
 
 
-def _tag_f1(result: Result, reference: Reference) -> np.ndarray:
-    true, given = reference.truth.tags == 1, result.evidence.tags & (reference.truth.tags >= 0)
+def _tag_f1(stats: PerImageStats, reference: Reference) -> np.ndarray:
+    true, given = reference.truth.tags == 1, stats.tags & (reference.truth.tags >= 0)
     return _share(2 * (true & given).sum(axis=1), true.sum(axis=1) + given.sum(axis=1))
 
 
-def _recall(result: Result, reference: Reference) -> np.ndarray:
-    truth, matches, count = reference.truth, result.evidence.matches, len(reference.image_ids)
+def _recall(stats: PerImageStats, reference: Reference) -> np.ndarray:
+    truth, matches, count = reference.truth, stats.matches, len(reference.image_ids)
     found = np.bincount(matches.rows[matches.hit_bits & 1 == 1], minlength=count)
     return _share(found, np.bincount(truth.object_rows[~truth.object_is_crowd], minlength=count))
 
 
-def _example_maker(
-    submission: Submission, reference: Reference, images: Mapping[str, Path]
-) -> Callable[[int, float], Example]:
-    truth = reference.truth
-    positions = {image_id: position for position, image_id in enumerate(submission.image_ids)}
-    texts = read_reference_captions(reference.folder / CAPTIONS_FOLDER) if len(truth.captioned_rows) else []
-    true_captions = dict(zip(truth.captioned_rows.tolist(), texts, strict=True))
+@dataclass(frozen=True)
+class ExampleMaker:
+    reference: Reference
+    images: Mapping[str, Path]
 
-    def example(row: int, value: float) -> Example:
-        image_id = reference.image_ids[row]
-        prediction = submission.prediction(positions[image_id])
-        true_tags = [reference.rules.tag_labels[column][1] for column in np.flatnonzero(truth.tags[row] == 1)]
+    @cached_property
+    def _true_captions(self) -> dict[int, list[str]]:
+        rows = self.reference.truth.captioned_rows.tolist()
+        texts = read_reference_captions(self.reference.folder / CAPTIONS_FOLDER) if rows else []
+        return dict(zip(rows, texts, strict=True))
+
+    def example(self, row: int, value: float, prediction: Prediction) -> Example:
+        truth, rules = self.reference.truth, self.reference.rules
+        (given,) = predicted_tags([prediction.tags], np.zeros(1, int), 1, rules)
+        tags = list(
+            zip((label for _, label in rules.tag_labels), given, truth.tags[row].tolist(), strict=True)
+        )
+        own = truth.object_rows == row
+        names = (self.reference.categories[number].name for number in truth.object_categories[own])
         return Example(
-            image_id=image_id,
+            image_id=prediction.image_id,
             value=value,
-            uri=thumbnail_uri(images[image_id]),
+            uri=thumbnail_uri(self.images[prediction.image_id]),
             size=truth.sizes[row].tolist(),
-            boxes=_surest_boxes(prediction),
-            true_boxes=[
-                (
-                    reference.categories[truth.object_categories[number]].name,
-                    truth.object_boxes[number].tolist(),
-                )
-                for number in np.flatnonzero(truth.object_rows == row)
-            ],
-            tags=[label for namespace in NAMESPACES for label in getattr(prediction.tags, namespace)],
-            true_tags=true_tags if (truth.tags[row] >= 0).any() else None,
+            boxes=[(f"{d.label} {d.score:.2f}", list(d.bbox_xyxy)) for d in surest(prediction.detections)],
+            true_boxes=list(zip(names, truth.object_boxes[own].tolist(), strict=True)),
+            tags=[(label, true == 1) for label, said, true in tags if said and true >= 0],
+            unchecked_tags=[label for label, said, true in tags if said and true < 0],
+            missed_tags=[label for label, said, true in tags if not said and true == 1],
             caption=prediction.caption,
-            true_captions=true_captions.get(row, []),
+            true_captions=self._true_captions.get(row, []),
         )
 
-    return example
 
-
-def _surest_boxes(prediction: Prediction) -> list[LabelledBox]:
-    surest = sorted(prediction.detections, key=lambda detection: -detection.score)[:_BOXES_SHOWN]
-    return [(f"{detection.label} {detection.score:.2f}", list(detection.bbox_xyxy)) for detection in surest]
+def surest(detections: Sequence[Detection], min_score: float | None = None) -> list[Detection]:
+    """The detections worth showing, best first: those from `min_score` up, or else the few near the best."""
+    ranked = sorted(detections, key=lambda detection: -detection.score)
+    if min_score is None and ranked:
+        ranked, min_score = ranked[:_BOXES_SHOWN], _SHARE_OF_BEST_SCORE * ranked[0].score
+    return [detection for detection in ranked if detection.score >= (min_score or 0)]
