@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from .backbones.base import join_features
 from .boxes import ScoredBox, average_views, suppress_overlaps
+from .findings import Findings
 from .generation.requests import BoxRequest, EncodedImage, Request, TextRequest, generate
-from .heads.base import Findings
 from .images import ImageGeometry, mirrored
 from .model import UnifiedModel
 from .settings import Settings
@@ -75,12 +74,9 @@ class Pipeline:
                 if (name, self._head_options) not in view.findings
                 and (job.wants_boxes or not head.needs_grid)
             ]
-            # As with the encoder, a CPU is quicker with one large grid at a time.
-            size = 1 if head.needs_grid and self.model.backbone.device.type == "cpu" else max(1, len(views))
-            for batch in (views[start : start + size] for start in range(0, len(views), size)):
-                features = join_features([view.features for view in batch], with_grid=head.needs_grid)
-                for view, findings in zip(batch, head.predict(features, self.settings), strict=True):
-                    view.findings[name, self._head_options] = findings
+            found = head.find([view.features for view in views], self.settings)
+            for view, findings in zip(views, found, strict=True):
+                view.findings[name, self._head_options] = findings
 
     def _findings(self, view: EncodedImage) -> list[Findings]:
         return [found for (_, options), found in view.findings.items() if options == self._head_options]

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ..backbones.base import ImageFeatures
 from ..settings import Settings
-from .base import Findings, Head
+from .base import Head
 
 POOLING_HEADS = 8
 
@@ -28,9 +28,11 @@ class TagHead(Head):
         pooled = (weights[..., None] * values.unflatten(-1, (POOLING_HEADS, -1))).sum(dim=1)
         return self.classify(pooled.flatten(1))
 
-    def predict(self, features: ImageFeatures, settings: Settings) -> list[Findings]:
-        rows = self(features.tokens).float().sigmoid().tolist()
-        return [Findings(tags=dict(zip(settings.tag_names, row, strict=True))) for row in rows]
+    def names(self, settings: Settings) -> list[str]:
+        return settings.tag_names
+
+    def outputs(self, features: ImageFeatures, settings: Settings) -> dict[str, Tensor]:
+        return {"tags": self(features.tokens).float().sigmoid()}
 
 
 HEAD = TagHead

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...backbones.base import ImageFeatures
-from ...boxes import ScoredBox
 from ...settings import Count, Section, Settings, Share
-from ..base import Findings, Head
+from ..base import Head
 from .geometry import nms_mask, pairwise_iou, take
 from .layers import Proposer, Refiner, RegionEmbedder
 
@@ -124,18 +123,12 @@ class BoxHead(Head):
         scores, order = (scores * nms_mask(overlaps > _NMS_IOU)).topk(min(limit, scores.shape[1]))
         return take(boxes, order).clamp(0, 1), scores, names.gather(1, order)
 
-    def predict(self, features: ImageFeatures, settings: Settings) -> list[Findings]:
-        outputs = self(features.grid, settings.predict.proposals, settings.limits.detections)
-        return [
-            Findings(
-                boxes=[
-                    ScoredBox(self.own.names[name], score, tuple(box))
-                    for box, score, name in zip(*rows, strict=True)
-                    if score > 0
-                ]
-            )
-            for rows in zip(*(output.tolist() for output in outputs), strict=True)
-        ]
+    def names(self, settings: Settings) -> tuple[str, ...]:
+        return self.own.names
+
+    def outputs(self, features: ImageFeatures, settings: Settings) -> dict[str, Tensor]:
+        boxes, scores, names = self(features.grid, settings.predict.proposals, settings.limits.detections)
+        return {"boxes": boxes, "scores": scores, "names": names}
 
 
 HEAD = BoxHead
