@@ -136,8 +136,9 @@ def _name_column(lines: list[str], path: Path) -> Any:
     for position, header in enumerate(rows[: _TITLE_ROWS if is_table else 1]):
         headings = [cell.strip().lower() for cell in header]
         named = [at for at, heading in enumerate(headings) if _NAME_HEADING.fullmatch(heading)]
-        # In a text file, "label" may well be the first category, and under a title it may be any.
-        if named and ("id" in headings or "name" in headings or (is_table and not position)):
+        # In a text file, "name" may well be the first category, and under a title it may be any.
+        is_clear = ("id" in headings or "name" in headings) and (is_table or len(headings) > 1)
+        if named and (is_clear or (is_table and not position)):
             body = [row for row in rows[position + 1 :] if len(row) > named[-1] and row != header]
             numbers, names = [row[0].strip() for row in body], [row[named[-1]] for row in body]
             has_numbers = named[-1] > 0 and len(set(filter(str.isdecimal, numbers))) == len(body)

@@ -45,6 +45,7 @@ def test_folders_as_people_name_them(run_import, tmp_path):
         'image,tags\na.jpg,"Forest, motion blur"\nb.jpg,sea\nc.jpg,none',
         "Label;File name\nforest;a.jpg\nmotion_blur;a.jpg\nocean;b\nNone;c.JPG",
         "id\ttags\na\tforest motion_blur\nb\t['ocean']\nc\t[]",
+        'image\tchoice\na.jpg\t{"choices": ["forest", "motion blur"]}\nb.jpg\tocean\nc.jpg\tnone',
         "image,scene,quality\na.jpg,forest,motion-blur\nb.jpg,ocean,none\nc.jpg,none,none",
         "image,forest,Ocean,quality:motion_blur\na.jpg,1,0,TRUE\nb.jpg,0,1,no\nc.jpg,0,0,0",
         "image,forest,ocean,motion blur\na.jpg,x,,x\nb.jpg,,x,\nc.jpg",
@@ -74,7 +75,7 @@ def test_a_table_of_captions_names_what_it_leaves(data, tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "photo,caption,caption\na.jpg,A dog's toy.,A pup.",
+        "photo,caption,caption,text\na.jpg,A dog's toy.,A pup.,nan",
         """file_name\tcaptions\na.jpg\t["A dog's toy.", 'A pup.']""",
         """img;sentences\na.jpg;["A dog's toy." 'A pup.']""",
     ],
@@ -124,6 +125,15 @@ def test_yolo_beside_the_images_and_novel_categories(data, run_import, tmp_path)
     ]
 
 
+def test_yolo_says_how_it_read_what_is_ambiguous(data, tmp_path):
+    images = blank_images(tmp_path / "images", {"a.jpg": (200, 100)})
+    written(images / "a.txt", "0 0.3 0.45 0.7 0.5 0.4 0.55\n1 0.5 0.5 0.4 0.1 0.9")
+    written(images / "classes.txt", "name\n\ndate")
+    printed = " ".join(data("import", "yolo", "--images", images, "--out", tmp_path / "out").split())
+    assert all(words in printed for words in ("1, read as polygons", "1, read as a box", "blank lines"))
+    assert [found.label for found in records(tmp_path / "out")["a"].objects] == ["name", "date"]
+
+
 def voc_object(name, box, extra=""):
     edges = "".join(f"<{e}>{v}</{e}>" for e, v in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=False))
     return f"<object><name>{name}</name>{extra}<bndbox>{edges}</bndbox></object>"
@@ -156,6 +166,19 @@ def test_pascal_voc(run_import, tmp_path):
         "no label file, left out": 1,
     }
     assert list(records(run_import("voc", "--image-list", written(tmp_path / "val.txt", "b  1\n")))) == ["b"]
+
+
+def test_voc_with_shares_two_boxes_in_an_object_and_a_deleted_one(run_import, tmp_path):
+    blank_images(tmp_path / "images", {"a.jpg": (200, 100)})
+    second = voc_object("", (0, 0, 1, 1)).partition("</name>")[2].removesuffix("</object>")
+    text = voc_object("pen", (0.3, 0.45, 0.7, 0.55), second) + voc_object(
+        "cup", (0, 0, 1, 1), "<deleted>1</deleted>"
+    )
+    written(tmp_path / "images/a.xml", f"<annotation>{text}</annotation>")
+    assert boxes(records(run_import("voc"))["a"]) == [
+        ("pen", 0, 0, 200, 100, False),
+        ("pen", 60, 45, 140, 55, False),
+    ]
 
 
 def test_outputs_never_replace_the_users_files(data, run_import, tmp_path):

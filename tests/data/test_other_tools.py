@@ -52,6 +52,8 @@ def test_karpathys_coco(ordinary, tmp_path, format_name):
         {"segmentation": [[[10, 10], [11, 10], [10, 40]]]},
         {"segmentation": {"size": [100, 200], "counts": [1010, 30, 18960]}},
         {"segmentation": {"size": [100, 200], "counts": "bo0n0``b0"}},
+        {"bbox": [10, 10, 11, 40], "bbox_mode": 0},
+        {"bbox": [-4.5, 24.5, 30, 1], "rotation": 90},
         {"bbox": [-4.5, 24.5, 30, 1], "attributes": {"rotation": "270"}},
         {"bbox": [10, 10, 1, 30], "attributes": {"rotation": 45}, "segmentation": {"counts": "turned"}},
     ],

@@ -44,6 +44,8 @@ def read_coco(
     texts = read_coco_file(captions, report, progress) if captions else None
     if boxes and not (boxes.box_images and boxes.categories):
         hint = "It holds captions: give it as --captions." if boxes.captions else "Is it a file of labels?"
+        if boxes.unreadable_boxes:
+            hint = "A bbox must be four numbers: x, y, width and height."
         raise MumuError(
             f'{instances} has no annotations with a bbox or a segmentation, or no "categories". {hint}'
         )

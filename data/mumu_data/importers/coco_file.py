@@ -16,6 +16,7 @@ from mumu_scoring.common.progress import Progress
 from mumu_scoring.split import Name
 
 Id = int | str
+_DETECTRON_CORNERS = 0
 _Xywh = tuple[float, float, float, float]
 
 
@@ -44,6 +45,8 @@ class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id | None = None
     bbox: Any = None
+    bbox_mode: Any = None
+    rotation: float | None = None
     segmentation: Any = None
     attributes: Any = None
     iscrowd: float | bool | None = None
@@ -69,7 +72,9 @@ def _box_xywh(annotation: _Annotation) -> _Xywh:
         x1, y1, x2, y2 = box_around(_points(outline))
         return x1, y1, x2 - x1, y2 - y1
     x, y, width, height = msgspec.convert(annotation.bbox, _Xywh, strict=False)
-    degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    if annotation.bbox_mode == _DETECTRON_CORNERS:
+        width, height = width - x, height - y
+    degrees = float((isinstance(attributes, dict) and attributes.get("rotation")) or annotation.rotation or 0)
     # The box of a mask, or of a polygon other than the plain rectangle, has been turned already.
     if degrees and (not outline or (isinstance(outline, list) and len(set(_points(outline))) <= 4)):
         x1, y1, x2, y2 = rotated_box((x, y, x + width, y + height), degrees)
@@ -167,7 +172,7 @@ def read_coco_file(path: Path, report: Report, progress: Progress) -> CocoFile:
                 raise MumuError(f"{path}: one of the {section} is not in COCO format: {error}.") from error
             report("bad annotation, left out", str(item)[:120], str(error))
     if not file.images:
-        raise MumuError(f'{path} is not in COCO format: it has no list of "images".')
+        raise MumuError(f'{path} is not in COCO format: it has no list of "images". Export it as COCO.')
     for image in (file.image_slots.keys() | file.captions.keys()) - file.images.keys():
         report(
             "annotations of an unlisted image, left out",

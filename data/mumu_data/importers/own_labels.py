@@ -26,7 +26,10 @@ _BROAD = {("scene", "indoor"), ("scene", "outdoor")}
 _PATH_HEADINGS = ("image path", "file path", "path", "image file", "file name", "image name", "file")
 IMAGE_COLUMN = {"image": (*_PATH_HEADINGS, "img", "photo", "picture", "image id", "name", "id")}
 _CAPTION_HEADING = re.compile(r"(caption|text|description|sentence)s? ?\d*")
-_LIST_HEADING = re.compile(rf"(tag|label|class|classe|category|({'|'.join(NAMESPACES)})( tag)?)s? ?\d*")
+_LIST_HEADING = re.compile(
+    rf"(tag|label|choice|class|classe|category|({'|'.join(NAMESPACES)})( tag)?)s? ?\d*"
+)
+_EMPTY_CELLS = ("", "-", "nan", "n/a", "#n/a", "none", "null")
 _MARKS = dict.fromkeys(("1", "yes", "y", "true", "x", "是", "✓"), True)
 _MARKS |= dict.fromkeys(("0", "no", "n", "false", "否"), False)
 
@@ -172,7 +175,7 @@ def captions_in(cell: str) -> list[str]:
             texts = ast.literal_eval(re.sub(r"""(?<=[^\\,]['"])\s+(?=['"])""", ", ", cell))
             if all(isinstance(text, str) for text in texts):
                 return list(texts)
-    return [cell] if cell else []
+    return [] if cell.lower() in _EMPTY_CELLS else [cell]
 
 
 def _marks(rows: list[Row], heading: str) -> list[bool | None]:
@@ -190,7 +193,8 @@ def _listed_tags(row: Row, heading: str, names: _TagNames, report: Report) -> tu
     """A cell's tags, and whether it is a full answer: not empty, and with no unknown name."""
     tags: set[Tag] = set()
     whole = bool(row.unused[heading])
-    for part in re.split(r"[,;|/，、；\n]", row.unused[heading]):
+    cell = row.unused[heading].removeprefix('{"choices":')  # Label Studio's form for several choices
+    for part in re.split(r"[,;|/，、；\n]", cell):
         spaced = part.split()
         for name in spaced if not names[part] and all(names[word] for word in spaced) else [part]:
             tags.update(names[name])

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -17,6 +17,7 @@ from mumu_scoring.split import Category, LabelledObject
 from mumu_scoring.text_rules import normalize_label, single_line
 
 T = TypeVar("T")
+_Side = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 _LICENCE = "Visual Genome (Krishna et al. 2017). CC BY 4.0."
 _NOTE = "Its labels are sparse: only the categories boxed in an image are checked there, and all are partial."
@@ -43,8 +44,8 @@ class _Objects(msgspec.Struct):
 
 
 class _ImageData(msgspec.Struct):
-    width: float
-    height: float
+    width: _Side
+    height: _Side
     image_id: int | None = None
     id: int | None = None
 

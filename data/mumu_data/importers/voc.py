@@ -42,6 +42,7 @@ def read_voc(
         for photo in (file for file in images.files() if is_image(file) and file not in labelled):
             report("no label file, left out", photo, "no readable .xml file names it")
     source = Source("voc", UNKNOWN_LICENCE, entries, box_grid=box_grid)
+    source.relative_boxes = all(max(found.bbox_xyxy) <= 1 for e in entries for found in e.objects or ())
     given = {
         name for e in entries for name in (*(found.label for found in e.objects or ()), *(e.partial or ()))
     }
@@ -70,9 +71,10 @@ def _entry(folder: Path, file: str, images: ImageFolder, report: Report) -> Entr
     # The challenge counts pixels from 1, and includes the last. Labelling tools write corners.
     first_pixel = int("VOC" in (root.findtext("source/database") or ""))
     objects, partial = [], []
-    for item in root.findall("object"):
+    kept = (each for each in root.findall("object") if _number(each, "deleted") != 1)  # LabelMe marks those.
+    for item, edges in ((each, box) for each in kept for box in each.findall("bndbox") or [each]):
         name = single_line(item.findtext("name") or "")
-        x1, y1, x2, y2 = (_number(item, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax"))
+        x1, y1, x2, y2 = (_number(edges, edge) for edge in ("xmin", "ymin", "xmax", "ymax"))
         if not name or x1 is None or y1 is None or x2 is None or y2 is None:
             report(BAD_BOX, file, f"{name or 'an object'} lacks a name or one of xmin, ymin, xmax and ymax")
             partial += filter(None, [name])

@@ -1,6 +1,8 @@
 """YOLO: a text file for each image, with a class number and a centred box or a polygon on each line."""
 
 import logging
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -32,7 +34,10 @@ def read_yolo(
     categories = categories or _usual_name_file(label_folder.folder, images.given)
     source = Source("yolo", UNKNOWN_LICENCE, (), relative_boxes=True, box_grid=box_grid or "upright")
     names = set_categories(source, read_numbered_categories(categories), mapping, "coco")
-    has_keypoints = "kpt_shape" in read_text(categories)
+    listing = read_text(categories)
+    has_keypoints = "kpt_shape" in listing
+    if re.search(r"\S\s*\n\s*\n\s*\S", listing) and not re.search(r"[\d\[]", listing):
+        _log.warning("The blank lines of %s get no class number. Check that your tool agrees.", categories)
     files = {
         _without_suffix(file): file
         for file in label_folder.files()
@@ -46,13 +51,17 @@ def read_yolo(
         )
 
     def entries() -> Iterator[Entry]:
+        long_rows: Counter[str] = Counter()
         for photo in photos:
             entry = Entry([photo], objects=[], covers=source.name)
             if file := files.get(_without_suffix(photo)):
-                entry.objects = list(_objects(label_folder.folder / file, names, has_keypoints, report))
+                path = label_folder.folder / file
+                entry.objects = list(_objects(path, names, has_keypoints, report, long_rows))
             else:
                 report("no label file, taken as empty", photo, "YOLO counts such an image as background")
             yield entry
+        for reading, count in long_rows.items():
+            _log.info("Rows with more than five numbers: %d, read as %s.", count, reading)
         for key in sorted(files.keys() - set(map(_without_suffix, photos))):
             if Path(key).name not in ("classes", "train", "val", "valid", "test") and "readme" not in key:
                 report(MISSING_IMAGE, files[key], f"not under {images.folder}")
@@ -83,7 +92,7 @@ def _usual_name_file(labels: Path, images: Path) -> Path:
 
 
 def _objects(
-    path: Path, names: Mapping[int, str], has_keypoints: bool, report: Report
+    path: Path, names: Mapping[int, str], has_keypoints: bool, report: Report, long_rows: Counter[str]
 ) -> Iterator[LabelledObject]:
     for number, line in numbered_lines(path):
         place = f"{path.name}, line {number}"
@@ -96,9 +105,11 @@ def _objects(
                 raise MumuError(f"{path} has the class 0, but the list of names starts at {min(names)}.")
             report("box of an unlisted category, left out", place, f"class {values[0]:g}")
         elif len(values) > 6 and not has_keypoints and max(values[1:]) < 2:  # 2 marks a visible keypoint.
+            long_rows["polygons, since no data.yaml gives a kpt_shape for keypoints"] += 1
             points = values[1:] if len(values) % 2 else values[1:-1]
             yield LabelledObject(names[int(values[0])], box_around(points))
         else:  # A confidence or keypoints may follow the box.
+            long_rows.update(["a box, without the numbers after it"] * (len(values) > 5))
             x, y, width, height = values[1:5]
             box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
             yield LabelledObject(names[int(values[0])], box)
