@@ -13,19 +13,9 @@ from mumu_ingestion.child.loading import WEIGHT_SUFFIXES
 from mumu_ingestion.errors import RunError
 
 STORED_SUFFIXES = (
-    *WEIGHT_SUFFIXES,
-    ".ckpt",
-    ".gguf",
-    ".h5",
-    ".msgpack",
-    ".npy",
-    ".npz",
-    ".onnx",
-    ".pb",
-    ".pkl",
-    ".pte",
-    ".tflite",
-)
+    *WEIGHT_SUFFIXES, ".ckpt", ".data", ".gguf", ".h5", ".msgpack", ".npy", ".npz", ".onnx", ".onnx_data",
+    ".ort", ".pb", ".pkl", ".pt2", ".pte", ".tflite",
+)  # fmt: skip
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 _WIDEST_USUAL_VALUE = 4
 # Names and indexes in a pickle or an archive, which are no values.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import statistics
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from .tracing import Trace
-from .weight_inventory import Weight, WeightInventory
+from .dataflow import Trace, Weight
 
 _PIXELS_224 = 224 * 224
 # A branch is an image encoder of its own once this many parameters, or this share of them, serve it alone.
@@ -26,17 +27,48 @@ def _total(weights: Iterable[Weight]) -> int:
 class Inspector:
     def __init__(self, predictor: Any) -> None:
         self._predictor = predictor
-        self._inventory = WeightInventory(predictor)
+        self._inventory: Any = None
+        self._sessions: Any = None
+        self.watches_onnx = "onnxruntime" in sys.modules
+        if "torch" in sys.modules:
+            from .weight_inventory import WeightInventory
+
+            self._inventory = WeightInventory(predictor)
+
+    @contextmanager
+    def _watching(self, *, scramble: bool = False) -> Iterator[Trace]:
+        trace = Trace()
+        with ExitStack() as stack:
+            if self._inventory:
+                from .tracing import TorchTrace
+
+                trace = TorchTrace(self._inventory, scramble=scramble)
+                stack.enter_context(trace.watching())
+            if self.watches_onnx:
+                from .onnx_sessions import scrambling
+
+                stack.enter_context(scrambling() if scramble else self._sessions.watching(trace))
+            yield trace
 
     def measure(self, images: list[str]) -> dict[str, Any]:
         traces, answers = [], []
-        for image in images:
-            traces.append(Trace(self._inventory))
-            with traces[-1].watching():
-                answers.append(self._predictor.predict(image))
-        one_pass, one_pass_error = self._trace_one_pass()
-        calls = _merge(traces, self._inventory)
-        weights = self._inventory.weights
+        with ExitStack() as stack:
+            if self.watches_onnx:
+                from .onnx_sessions import OnnxSessions
+
+                self._sessions = stack.enter_context(closing(OnnxSessions()))
+            for image in images:
+                with self._watching() as trace:
+                    answers.append(self._predictor.predict(image))
+                traces.append(trace)
+            one_pass, one_pass_error = self._trace_one_pass()
+            if self._sessions:
+                self._sessions.finish()
+        return {"answers": answers, "one_pass_error": one_pass_error, **self._summary(traces, one_pass)}
+
+    def _summary(self, traces: list[Trace], one_pass: Trace | None) -> dict[str, Any]:
+        calls, holders = _merge(traces), [one for one in (self._inventory, self._sessions) if one]
+        weights = [weight for holder in holders for weight in holder.weights]
         counted = [weight for weight in weights if weight.is_parameter or weight in calls.cheapest_call]
         used = [weight for weight in counted if weight in calls.reached_by]
         encoders = _encoders(calls, used)
@@ -44,17 +76,16 @@ class Inspector:
         for weight in counted:
             devices[weight.device] += weight.size
         return {
-            "answers": answers,
+            "other_runtimes": sorted(self._sessions.unseen)[:10] if self._sessions else [],
             "device": max(devices, key=devices.__getitem__, default="cpu"),
             "parameters": _total(counted),
-            "certain_parameters": _certain_parameters(weights),
-            "state_size": self._inventory.state_size + _total(w for w in counted if not w.is_parameter),
+            "certain_parameters": _certain_parameters(weights, calls),
+            "state_size": sum(one.state_size for one in holders) + _total(w for w in counted if not w.is_parameter),
             "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
             "predict_pixels": _pixels_seen(calls),
             "estimated_macs_224": _estimate_one_pass(calls),
             "uncounted": _uncounted([calls, *([one_pass] if one_pass else [])], counted),
             "one_pass": _compare(one_pass, calls, used) if one_pass else None,
-            "one_pass_error": one_pass_error,
             "encoders": [{"first_layer": first.name, "parameters": own} for first, own in encoders.items()],
             "shared_parameters": _total(used) - sum(encoders.values()),
             "components": _components(counted, calls, one_pass),
@@ -63,9 +94,8 @@ class Inspector:
     def _trace_one_pass(self) -> tuple[Trace | None, str | None]:
         if not callable(getattr(self._predictor, "forward_224", None)):
             return None, None
-        trace = Trace(self._inventory)
         try:
-            with trace.watching():
+            with self._watching() as trace:
                 self._predictor.forward_224()
         except Exception as error:
             return None, f"{type(error).__name__}: {error}"[:1000]
@@ -73,12 +103,12 @@ class Inspector:
 
     def predict_scrambled(self, image: str) -> Any:
         """Predict with noise for every layer's output. What survives that does not come from the model."""
-        with Trace(self._inventory, scramble=True).watching():
+        with self._watching(scramble=True):
             return self._predictor.predict(image)
 
 
-def _merge(traces: list[Trace], inventory: WeightInventory) -> Trace:
-    merged = Trace(inventory)
+def _merge(traces: list[Trace]) -> Trace:
+    merged = Trace()
     for trace in traces:
         merged.uncounted.update(trace.uncounted)
         merged.called_matrices |= trace.called_matrices
@@ -92,14 +122,19 @@ def _merge(traces: list[Trace], inventory: WeightInventory) -> Trace:
     return merged
 
 
-def _certain_parameters(weights: list[Weight]) -> int:
-    """The count that no honest team could undercut: no loose tensors, and copies of a matrix once."""
-    parameters = [weight for weight in weights if weight.is_parameter]
+def _certain_parameters(weights: list[Weight], calls: Trace) -> int:
+    """The count that no honest team could undercut: no tensor that may be a constant, and no copies."""
+    parameters = [w for w in weights if w.is_parameter and (not w.may_be_constant or w in calls.cheapest_call)]
     distinct = {weight.fingerprint or weight: weight for weight in parameters}.values()
-    # Quantizing an output layer unties it from the embedding of the same shape.
-    plain_shapes = {weight.shapes[0] for weight in distinct if not weight.is_packed}
-    untied = {w.shapes[0]: w for w in distinct if w.is_packed and w.shapes and w.shapes[0] in plain_shapes}
+    # Converting an output layer unties it from the embedding of the same shape.
+    converted = {w for w in distinct if w.is_converted and w.shapes and calls.cheapest_call.get(w) != 0}
+    plain = {_sides(weight) for weight in distinct if weight not in converted}
+    untied = {_sides(weight): weight for weight in converted if _sides(weight) in plain}
     return _total(distinct) - _total(untied.values())
+
+
+def _sides(weight: Weight) -> tuple[int, ...]:
+    return tuple(sorted(weight.shapes[0])) if weight.shapes else ()
 
 
 def _encoders(calls: Trace, used: list[Weight]) -> dict[Weight, int]:

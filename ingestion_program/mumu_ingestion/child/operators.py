@@ -1,15 +1,14 @@
-"""Multiply-accumulates of torch's operators.
-
-As is usual, only matrix products, convolutions and attention count: not norms, activations or additions.
-"""
+"""Multiply-accumulates of torch's operators."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+from .dataflow import BROADCAST_GROWTH, Cost
 
 # The positions of the two factors. The first one's last axis is summed over.
 _PRODUCTS = {
@@ -32,17 +31,6 @@ _COSTLY = re.compile(
 )
 _OWN_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "quantized", "quantized_decomposed"})
 _CHEAP_EXTENSIONS = re.compile(r"image\.|torchvision\.(nms|(ps_)?roi_)")
-# A product written as (x * w).sum() shows itself by an output far larger than either factor.
-_BROADCAST_GROWTH = 8
-
-
-class Cost(NamedTuple):
-    macs: int
-    data: Any = None
-    """The operand that usually holds activations."""
-    weights: tuple[Any, ...] = ()
-    """The operands that usually hold weights."""
-    is_convolution: bool = False
 
 
 def operator_name(operator: Any) -> tuple[str, str]:
@@ -77,7 +65,7 @@ def cost_of(namespace: str, name: str, args: Any, output: Any, size_of: Any) -> 
     ):
         transposed = name in ("convolution", "_convolution") and args[6]
         positions = (args[0] if transposed else result).numel()
-        return Cost(positions * math.prod(args[1].shape[1:]), args[0], (args[1],), is_convolution=True)
+        return Cost(positions * math.prod(args[1].shape[1:]), args[0], (args[1],), len(args[1]))
     return _aten(name, args, result, size_of) if namespace == "aten" else None
 
 
@@ -101,7 +89,7 @@ def _aten(name: str, args: Any, result: Any, size_of: Any) -> Cost | None:
     if _RECURRENT.match(name):
         return _recurrent(name, args, size_of)
     if name == "mul" and len(operands(args)) == 2:
-        grown = result.numel() >= _BROADCAST_GROWTH * max(args[0].numel(), args[1].numel())
+        grown = result.numel() >= BROADCAST_GROWTH * max(args[0].numel(), args[1].numel())
         return Cost(result.numel()) if grown and result.is_floating_point() else None
     return None
 
@@ -129,8 +117,8 @@ def _quantized(name: str, args: Any, result: Any, size_of: Any) -> Cost | None:
         return Cost(result.numel() * args[0].shape[-1], args[0], (packed[0],))
     if name.startswith("conv"):
         positions = (args[0] if "transpose" in name else result).numel()
-        kernel = math.prod(size_of(packed[0])[0][1:])
-        return Cost(positions * kernel, args[0], (packed[0],), is_convolution=True)
+        kernel = size_of(packed[0])[0]
+        return Cost(positions * math.prod(kernel[1:]), args[0], (packed[0],), kernel[0])
     return None
 
 

@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import gc
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from .dataflow import Weight
+
 _NAMING_DEPTH = 4
 _FINGERPRINT_VALUES = 64
-
-
-@dataclass(eq=False)
-class Weight:
-    name: str
-    size: int
-    shapes: list[tuple[int, ...]]
-    """The shapes of its matrices, which a packed weight does not show by itself."""
-    is_parameter: bool
-    device: str
-    fingerprint: Any = None
-    is_packed: bool = False
-    tensors: list[Any] = field(default_factory=list)
+# TorchScript calls these itself, past the dispatcher, after torch.jit.optimize_for_inference.
+_HIDDEN_KERNELS = ("prim::mkldnn_convolution", "prim::oneDNNFusionGroup", "prim::TensorExprGroup")
 
 
 def address(tensor: Any) -> tuple[str, int] | None:
@@ -102,6 +93,7 @@ class WeightInventory:
         self.weights: list[Weight] = []
         self.state_size = 0
         """What a checkpoint of all modules could hold: with buffers, and with tied weights each time."""
+        self.hidden_kernels: set[str] = set()
         self._modules: dict[int, Any] = {}
         self._by_identity: dict[Any, Weight] = {}
         self._starts: list[tuple[str, int]] = []
@@ -145,7 +137,29 @@ class WeightInventory:
             for value in vars(module).values():
                 if isinstance(value, torch.ScriptObject) and not isinstance(module, torch.jit.ScriptModule):
                     self.packed(value, path)
+            if isinstance(module, torch.jit.ScriptModule):
+                self._read_script(module._c, path)
         return [(path, one) for path, one in entries if not _is_lazy(one)]
+
+    def _read_script(self, script: Any, name: str) -> None:
+        is_frozen = not script.hasattr("training")
+        for method in map(script._get_method, script._method_names()):
+            with contextlib.suppress(RuntimeError, AttributeError):
+                method._debug_flush_compilation_cache()  # Earlier calls may have fused its operators.
+            self.hidden_kernels.update(filter(method.graph.findNode, _HIDDEN_KERNELS))
+            # Freezing turns the parameters into constants.
+            for kind in ("prim::Constant", "prim::ConstantMKLDNNTensor") if is_frozen else ():
+                for node in method.graph.findAllNodes(kind):
+                    is_tensor = node.hasAttribute("value") and node.kindOf("value") == "t"
+                    if is_tensor and node.t("value").dim() and node.output().uses():
+                        self._add_constant(node.t("value"), f"{name}.{node.output().debugName()}")
+
+    def _add_constant(self, tensor: Any, name: str) -> None:
+        count = len(self.weights)
+        self._add(tensor, name, is_parameter=tensor.is_floating_point(), passing=True)
+        for weight in self.weights[count:]:
+            weight.is_converted = weight.may_be_constant = True
+            self.state_size += weight.size
 
     def _add_parameters(self, entries: list[tuple[str, Any]], *, passing: bool) -> None:
         # Largest first, so that a slice of a parameter is seen as part of it, and not the other way round.
@@ -170,7 +184,7 @@ class WeightInventory:
         if key not in self._by_identity:
             tensors = _unpacked(packed)
             shapes = [tuple(tensor.shape) for tensor in tensors if tensor.dim() > 1]
-            weight = Weight(name, sum(map(_size, tensors)), shapes, True, "cpu", is_packed=True)
+            weight = Weight(name, sum(map(_size, tensors)), shapes, True, "cpu", is_converted=True)
             self._packed_objects.append(packed)
             self._by_identity[key] = weight
             self.weights.append(weight)

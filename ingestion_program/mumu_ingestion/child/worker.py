@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .inspection import Inspector
 from .loading import load_predictor
 
 REPLY_MARK = b"mumu-reply "
@@ -20,7 +21,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OTHER_RUNTIMES = (
     "MNN", "ai_edge_litert", "coremltools", "ctranslate2", "executorch", "jax", "llama_cpp", "mlx", "mxnet",
-    "ncnn", "onnxruntime", "openvino", "paddle", "tensorflow", "tensorrt", "tflite_runtime", "tvm",
+    "ncnn", "onnxruntime", "onnxruntime_genai", "openvino", "paddle", "tensorflow", "tensorrt",
+    "tflite_runtime", "tvm",
 )  # fmt: skip
 
 
@@ -55,12 +57,13 @@ class Worker:
         return self._predictor.predict(image)
 
     def measure(self, images: list[str]) -> dict[str, Any]:
-        found: dict[str, Any] = {"other_runtimes": [name for name in _OTHER_RUNTIMES if name in sys.modules]}
-        if "torch" in sys.modules:
-            from .inspection import Inspector
-
+        found: dict[str, Any] = {"other_runtimes": []}
+        others = set(_OTHER_RUNTIMES)
+        if "torch" in sys.modules or "onnxruntime" in sys.modules:
             self._inspector = Inspector(self._predictor)
-            found.update(self._inspector.measure(images))
+            found = self._inspector.measure(images)
+            others -= {"onnxruntime"} if self._inspector.watches_onnx else set()
+        found["other_runtimes"] += sorted(others.intersection(sys.modules))
         return found
 
     def predict_scrambled(self, image: str) -> Any:

@@ -16,11 +16,13 @@ _OUTSIDE_CPU_SHARE, _OUTSIDE_CPU_SECONDS = 0.1, 0.05
 
 def measured_figures(measurements: Measurements, rules: Rules) -> Figures:
     """The figures that were measured in full. A partial count would replace the declared one in ranking."""
-    model = None if any(_blind_spots(measurements)) else measurements.model
-    one_pass = model.one_pass if model and not model.uncounted and not _gaps_in_pass(model) else None
-    is_all_seen = not any(_stored_weights(measurements, None, rules))
+    model = measurements.model
+    if any(_blind_spots(measurements)) or any(_stored_weights(measurements, None, rules)):
+        model = None
+    model = model if model and not model.uncounted else None
+    one_pass = model.one_pass if model and not _gaps_in_pass(model) else None
     return Figures(
-        parameters_m=model.parameters / MILLION if model and is_all_seen else None,
+        parameters_m=model.parameters / MILLION if model else None,
         gflops_224=one_pass.macs / BILLION if one_pass else None,
         peak_memory_gb=measurements.peak_memory_gb or None,
         device=measurements.device,
@@ -32,6 +34,8 @@ def cost_reasons(measurements: Measurements, declared: ModelInfo | None, rules: 
     yield from _blind_spots(measurements)
     if measurements.peak_memory_gb:
         yield from _memory(measurements.peak_memory_gb, measurements.device, declared, rules)
+    elif measurements.device == "cuda":
+        yield review("not_measured", "The model is on a GPU, where only torch's memory is measured.")
     model = measurements.model
     yield from _stored_weights(measurements, declared, rules)
     if model is not None:
@@ -50,7 +54,7 @@ def _blind_spots(measurements: Measurements) -> Iterator[Reason]:
         )
     elif model is None or not model.parameters or not model.predict_macs:
         yield review(
-            "not_measured", "No PyTorch model was seen to run, so parameters and GFLOPs are not known."
+            "not_measured", "No PyTorch or ONNX model was seen to run, so its size and cost are not known."
         )
     if usage.other_cpu_s > max(_OUTSIDE_CPU_SECONDS, _OUTSIDE_CPU_SHARE * usage.own_cpu_s):
         share = usage.other_cpu_s / (usage.other_cpu_s + usage.own_cpu_s)
@@ -77,7 +81,7 @@ def _is_understated(declared: float, measured: float, tolerance: float) -> bool:
 def _parameters(model: Model, declared: ModelInfo | None, rules: Rules) -> Iterator[Reason]:
     count, certain = model.parameters / MILLION, model.certain_parameters / MILLION
     found = f"The predictor has {count:.6g} M parameters"
-    doubt = f" Without copies, and without weights that are plain tensors or buffers, it has {certain:.6g} M."
+    doubt = f" Without copies, and without tensors that may be constants, it has {certain:.6g} M."
     doubt = doubt if certain < count else ""
     limit, tolerance = rules.limits.parameters_m, rules.reproduction.parameters_understated
     if count > limit:
