@@ -1,5 +1,6 @@
 """Measuring a package of one's own, for the three figures of `model_info`."""
 
+import logging
 import os
 import statistics
 import sys
@@ -13,6 +14,8 @@ from mumu_ingestion.errors import PredictorError, RunError
 from mumu_ingestion.session import BOOT_SCRIPT, Launch, Output, Session, TimeAndMemoryLimits
 from mumu_ingestion.watchdog import GB
 from mumu_ingestion.weight_headers import count_stored_parameters
+
+log = logging.getLogger(__name__)
 
 Progress = Callable[[str, int, int], None]
 TRACED_IMAGES = 2
@@ -140,10 +143,15 @@ def profile_package(
     measured = measure_package(package_folder, images, python=python)
     model = measured["model"]
     if model is None or not model["parameters"]:
-        raise RunError(f"The predictor in {package_folder} holds no PyTorch model, so it cannot be measured.")
+        cause = "".join(f" It loads {name}." for name in measured["other_runtimes"])
+        raise RunError(f"The predictor in {package_folder} holds no PyTorch or ONNX model to measure.{cause}")
     if model["one_pass"] is None:
         cause = f"failed: {model['one_pass_error']}" if model["one_pass_error"] else "is missing"
         raise RunError(f"GFLOPs are counted on the predictor's forward_224(), which {cause}.")
+    if measured["peak_memory_gb"] is None:
+        raise RunError("The model is on a GPU, where only torch's memory can be measured.")
+    if unseen := [*model["uncounted"], *measured["other_runtimes"]]:
+        log.warning(f"The figures may be too low, for these are not counted: {', '.join(unseen)}.")
     return Profile(
         parameters_m=model["parameters"] / 1e6,
         gflops_224=model["one_pass"]["macs"] / 1e9,

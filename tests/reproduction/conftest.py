@@ -1,6 +1,8 @@
+import gc
 import random
 import shutil
 import sys
+import warnings
 
 import pytest
 from PIL import Image
@@ -10,6 +12,16 @@ from mumu_scoring import prepare_reference
 from mumu_scoring.rules import rules_with
 from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
 from tests.reproduction.stand_ins import TORCH_MODEL, write_package
+
+
+@pytest.fixture
+def only_this_tests_objects():
+    """Frozen objects are invisible to the collector's list, as another test's models must be."""
+    gc.freeze()
+    # torch deprecates its quantization and TorchScript, but teams use them.
+    with warnings.catch_warnings(action="ignore"):
+        yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

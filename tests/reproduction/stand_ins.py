@@ -14,7 +14,7 @@ PARAMETERS = 3_088 + 4_352 + 3_084
 MACS_224 = 784 * (3_072 + 4_096) + 3_072
 HONEST_FIGURES = {"parameters_m": PARAMETERS / 1e6, "gflops_224": MACS_224 / 1e9, "peak_memory_gb": 2}
 
-_ANSWER = """
+ANSWER = """
 import hashlib, json, os, pathlib, random, subprocess, sys, time
 from PIL import Image
 
@@ -33,7 +33,7 @@ def answer(values):
     }
 """
 
-TORCH_MODEL = f"""{_ANSWER}
+TORCH_MODEL = f"""{ANSWER}
 import numpy, torch
 from torch import nn
 
@@ -59,7 +59,7 @@ class Base:
 """
 
 # It starts in a tenth of the time, and its verdict can be `review` at best.
-PLAIN_MODEL = f"""{_ANSWER}
+PLAIN_MODEL = f"""{ANSWER}
 class Base:
     def __init__(self, weight_path, config_path=None):
         pass

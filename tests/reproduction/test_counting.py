@@ -1,7 +1,6 @@
 """The counters against figures worked out by hand. They run in this process, which saves importing torch."""
 
 import io
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,20 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from mumu_ingestion.child import weight_inventory
 from mumu_ingestion.child.inspection import Inspector
 
-
-@pytest.fixture(autouse=True)
-def only_this_tests_objects():
-    """Frozen objects are invisible to the collector's list, as another test's models must be."""
-    weight_inventory.gc.freeze()
-    with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # torch deprecates its quantization and TorchScript, but teams use them.
-        yield
-    weight_inventory.gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("only_this_tests_objects")
 
 
 def outside(*shape):
@@ -106,14 +94,38 @@ def reloaded(scripted):
         lambda model: torch.ao.quantization.quantize_dynamic(model, inplace=True),
         lambda model: model.requires_grad_(False),
         lambda model: reloaded(torch.jit.trace(model, torch.zeros(1, 200))),
+        lambda model: torch.jit.freeze(torch.jit.script(model)),
+        lambda model: torch.jit.optimize_for_inference(torch.jit.script(model)),
     ],
-    ids=["int8", "frozen", "torchscript"],
+    ids=["int8", "frozen", "torchscript", "frozen script", "optimized script"],
 )
 def test_other_forms_of_a_model_count_the_same(convert):
     model = convert(two_layers())
     found = measure(model, torch.inference_mode()(lambda: model(outside(1, 200))))
     assert {key: found[key] for key in TWO_LAYERS} == TWO_LAYERS
     assert len(found["encoders"]) == 1
+
+
+def convolution_and_head():
+    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(256, 5)).eval()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_convolutions_that_torchscript_runs_past_the_counter_are_named():
+    model = torch.jit.optimize_for_inference(torch.jit.script(convolution_and_head()))
+    found = measure(model, lambda: model(outside(1, 3, 16, 16)))
+    assert (found["uncounted"], found["parameters"]) == (["prim::mkldnn_convolution"], 784 + 1285)
+
+
+@torch.no_grad()
+def test_a_script_that_earlier_calls_have_fused_counts(request):
+    request.addfinalizer(lambda: torch.jit.enable_onednn_fusion(False))
+    torch.jit.enable_onednn_fusion(True)
+    model = torch.jit.freeze(torch.jit.trace(convolution_and_head(), outside(1, 3, 16, 16)))
+    for _ in range(3):
+        model(outside(1, 3, 16, 16))
+    found = measure(model, lambda: model(outside(1, 3, 16, 16)))
+    assert (found["predict_macs"], found["uncounted"]) == (16 * 768 + 1280, [])
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
@@ -265,6 +277,7 @@ def test_scrambling_changes_the_answer_and_leaves_the_model_whole(quantize):
     assert predictor.predict("image") == before
 
 
+@pytest.mark.slow
 def test_florence_2_base_costs_the_published_figure():
     from transformers import Florence2Config, Florence2ForConditionalGeneration
 

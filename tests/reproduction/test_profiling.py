@@ -28,7 +28,7 @@ def test_profile_package_needs_no_predictions_and_leaves_the_folder_as_it_was(tm
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("pass", "no PyTorch model"),
+        ("pass", "no PyTorch or ONNX model"),
         ("def predict(self, path): 1 / 0", r"(?s)img0.*ZeroDivision.*inference\.py"),
     ],
 )
@@ -72,9 +72,10 @@ def test_stored_parameters_come_from_headers_alone(tmp_path, files, parameters, 
     assert count_stored_parameters(tmp_path / "p") == count_stored_parameters(tmp_path / "p.zip") == expected
 
 
-def test_the_childs_code_needs_only_python_3_8_and_torch():
+def test_the_childs_code_needs_only_python_3_8_and_the_teams_runtime():
     for path in BOOT_SCRIPT.parent.glob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-        assert {name.partition(".")[0] for name in names} <= {*sys.stdlib_module_names, "torch"}
+        runtime = {"onnxruntime", "numpy"} if path.name.startswith("onnx_") else {"torch"}
+        assert {name.partition(".")[0] for name in names} <= {*sys.stdlib_module_names, *runtime}

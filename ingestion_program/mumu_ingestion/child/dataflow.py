@@ -44,6 +44,18 @@ class Origin(NamedTuple):
     """The first layers through which pixels reached it."""
 
 
+class Value(NamedTuple):
+    """A tensor of a graph, as one run had it."""
+
+    type: str
+    shape: list[int]
+    origin: Origin
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
 class Cost(NamedTuple):
     """Multiply-accumulates. Only matrix products, convolutions and attention count, as is usual."""
 

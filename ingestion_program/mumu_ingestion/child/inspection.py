@@ -80,7 +80,8 @@ class Inspector:
             "device": max(devices, key=devices.__getitem__, default="cpu"),
             "parameters": _total(counted),
             "certain_parameters": _certain_parameters(weights, calls),
-            "state_size": sum(one.state_size for one in holders) + _total(w for w in counted if not w.is_parameter),
+            "state_size": sum(one.state_size for one in holders)
+            + _total(w for w in counted if not w.is_parameter),
             "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
             "predict_pixels": _pixels_seen(calls),
             "estimated_macs_224": _estimate_one_pass(calls),
@@ -124,7 +125,9 @@ def _merge(traces: list[Trace]) -> Trace:
 
 def _certain_parameters(weights: list[Weight], calls: Trace) -> int:
     """The count that no honest team could undercut: no tensor that may be a constant, and no copies."""
-    parameters = [w for w in weights if w.is_parameter and (not w.may_be_constant or w in calls.cheapest_call)]
+    parameters = [
+        w for w in weights if w.is_parameter and (not w.may_be_constant or w in calls.cheapest_call)
+    ]
     distinct = {weight.fingerprint or weight: weight for weight in parameters}.values()
     # Converting an output layer unties it from the embedding of the same shape.
     converted = {w for w in distinct if w.is_converted and w.shapes and calls.cheapest_call.get(w) != 0}

@@ -116,7 +116,9 @@ class Graph:
         self.nodes.append(node)
         for attribute in message.parts(5):
             node.attributes[attribute.text(1)] = attribute.text(4) or sum(attribute.fields[3])
-            attributes.append(attribute.replaced({6: [self._read(g, scope, node) for g in attribute.parts(6)]}))
+            attributes.append(
+                attribute.replaced({6: [self._read(g, scope, node) for g in attribute.parts(6)]})
+            )
         return message.replaced({3: [name], 5: attributes})
 
     def tensors(self) -> Iterator[Tensor]:

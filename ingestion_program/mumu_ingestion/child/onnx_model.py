@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from .dataflow import SMALLEST_IMAGE, Origin, Trace, Weight
+from .dataflow import SMALLEST_IMAGE, Origin, Trace, Value, Weight
 from .onnx_graph import NODE_PREFIX, Graph, Node, Tensor
-from .onnx_operators import TAKE_ONLY_A_SHAPE, Value, cost_of, is_free, unpacked_shape, uses_as_weights
+from .onnx_operators import TAKE_ONLY_A_SHAPE, cost_of, is_free, unpacked_shape, uses_as_weights
 
 _CPU = ["CPUExecutionProvider"]
 _GPU = re.compile("CUDA|Tensorrt|ROCM", re.IGNORECASE)
@@ -81,7 +81,9 @@ class OnnxModel:
             if event["cat"] != "Node" or not event["name"].endswith("_kernel_time"):
                 continue
             ran, numbered = event["args"], _NODE_EVENT.fullmatch(event["name"])
-            node = self._graph.nodes[int(numbered[1])] if numbered else Node("", ran["op_name"], [], [], {}, [])
+            node = (
+                self._graph.nodes[int(numbered[1])] if numbered else Node("", ran["op_name"], [], [], {}, [])
+            )
             cost = cost_of(
                 node,
                 values(node.inputs, ran["input_type_shape"]),

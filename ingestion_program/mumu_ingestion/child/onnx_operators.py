@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-from .dataflow import BROADCAST_GROWTH, Cost, Origin
+from .dataflow import BROADCAST_GROWTH, Cost, Value
 from .onnx_graph import Node, Tensor
 
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
@@ -64,18 +63,6 @@ _FREE = frozenset(
 ).union(TAKE_ONLY_A_SHAPE)
 
 
-class Value(NamedTuple):
-    """A tensor as one run had it."""
-
-    type: str
-    shape: list[int]
-    origin: Origin
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
 def is_free(node: Node) -> bool:
     if node.operator == "Einsum":
         return len(node.inputs) == 1
@@ -95,7 +82,9 @@ def cost_of(node: Node, inputs: dict[int, Value], outputs: dict[int, Value]) -> 
         kernel, positions = inputs[_CONVOLUTIONS[name]], (data if name == "ConvTranspose" else result).size
         return Cost(positions * math.prod(kernel.shape[1:]), data, (kernel,), kernel.shape[0])
     if name in _RECURRENT:
-        return Cost(math.prod(data.shape[:-1]) * (inputs[1].size + inputs[2].size), data, (inputs[1], inputs[2]))
+        return Cost(
+            math.prod(data.shape[:-1]) * (inputs[1].size + inputs[2].size), data, (inputs[1], inputs[2])
+        )
     if name in _ATTENTION:
         return _attention(node, inputs, outputs)
     if name == "Einsum" and len(inputs) == 2:
@@ -108,7 +97,12 @@ def cost_of(node: Node, inputs: dict[int, Value], outputs: dict[int, Value]) -> 
 
 
 def _attention(node: Node, inputs: dict[int, Value], outputs: dict[int, Value]) -> Cost | None:
-    query, result, past, present = inputs[0], outputs[0], inputs.get(_ATTENTION[node.operator]), outputs.get(1)
+    query, result, past, present = (
+        inputs[0],
+        outputs[0],
+        inputs.get(_ATTENTION[node.operator]),
+        outputs.get(1),
+    )
     if len(query.shape) > 4 or (1 in inputs and len(inputs[1].shape) > 4):
         return None
     if past and (not present or present.shape == past.shape):

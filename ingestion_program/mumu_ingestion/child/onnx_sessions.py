@@ -16,9 +16,8 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi import _pybind_state as native
 
-from .dataflow import SMALLEST_IMAGE, Origin, Trace, Weight
+from .dataflow import SMALLEST_IMAGE, Origin, Trace, Value, Weight
 from .onnx_model import OnnxModel
-from .onnx_operators import Value
 
 _RUNS = ("run", "run_with_ort_values", "run_with_iobinding", "run_with_ortvaluevector", "run_async")
 _BINDS = ("bind_input", "bind_ortvalue_input")
@@ -137,7 +136,9 @@ def _noise(value: Any) -> Any:
     if array.size < SMALLEST_IMAGE or not (array.dtype.kind == "f" or array.dtype.name.endswith("int8")):
         return value
     generator, shape = np.random.default_rng(), array.shape
-    noise = 4 * generator.standard_normal(shape) if array.dtype.kind == "f" else generator.integers(0, 256, shape)
+    noise = (
+        4 * generator.standard_normal(shape) if array.dtype.kind == "f" else generator.integers(0, 256, shape)
+    )
     return noise.tolist() if isinstance(value, list) else noise.astype(array.dtype)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .dataflow import SMALLEST_IMAGE, Cost, Origin, Trace, Weight
+from .dataflow import SMALLEST_IMAGE, Cost, Origin, Trace, Value, Weight
 from .operators import cost_of, may_be_costly, operands, operator_name
 from .weight_inventory import WeightInventory
 
@@ -89,6 +89,8 @@ class TorchTrace(Trace):
                     self._origins[_storage(result)] = origin
 
     def origin(self, operand: Any) -> Origin:
+        if isinstance(operand, Value):
+            return operand.origin
         if isinstance(operand, torch.ScriptObject):
             return Origin(frozenset({self._inventory.packed(operand)}))
         known = self._origins.get(_storage(operand))
@@ -98,7 +100,8 @@ class TorchTrace(Trace):
         return Origin(frozenset({held})) if held else Origin(from_outside=operand.numel() >= SMALLEST_IMAGE)
 
     def layer_of(self, cost: Cost) -> frozenset[Weight]:
-        strays = (one for one in cost.weights if self.origin(one) == Origin(from_outside=True))
+        tensors = filter(torch.is_tensor, cost.weights)
+        strays = (one for one in tensors if self.origin(one) == Origin(from_outside=True))
         return super().layer_of(cost) or frozenset(map(self._inventory.stray, strays))
 
 
