@@ -70,7 +70,8 @@ def _entry(folder: Path, file: str, images: ImageFolder, report: Report) -> Entr
     width, height = (round(_number(root, f"size/{side}") or 0) for side in ("width", "height"))
     # The challenge counts pixels from 1, and includes the last. Labelling tools write corners.
     first_pixel = int("VOC" in (root.findtext("source/database") or ""))
-    objects, partial = [], []
+    objects = []
+    partial: list[str] = []
     kept = (each for each in root.findall("object") if _number(each, "deleted") != 1)  # LabelMe marks those.
     for item, edges in ((each, box) for each in kept for box in each.findall("bndbox") or [each]):
         name = single_line(item.findtext("name") or "")
