@@ -5,7 +5,7 @@
 # Codabench's workers are x86-64, and cannot run an image that was built for an ARM laptop.
 FROM --platform=linux/amd64 python:3.11-slim-bookworm
 
-ARG EXTRAS=clip,baseline
+ARG EXTRAS=clip,baseline,onnx
 ARG SETUP_OPTIONS=""
 
 # The source is mounted, not copied, so that nothing of the checkout stays in a layer.

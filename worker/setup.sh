@@ -7,7 +7,7 @@
 #   SOURCE  MUMU as pip takes it: a checkout, a wheel or a git URL
 #   OPTION  goes to `mumu setup`: --rules FILE, --corenlp DIR, --skip spice,clipscore
 # Versions are those of constraints.txt, in the folder above this script.
-# EXTRAS names MUMU's extras. `baseline` is only for the reproduction phase.
+# EXTRAS names MUMU's extras. `baseline` and `onnx` are only for the reproduction phase.
 set -eu
 
 if [ $# -lt 2 ]; then
@@ -18,7 +18,7 @@ mkdir -p "$1"
 prefix=$(cd "$1" && pwd)
 source=$2
 shift 2
-extras=${EXTRAS-clip,baseline}
+extras=${EXTRAS-clip,baseline,onnx}
 python=$prefix/venv/bin/python
 
 if ! command -v java >/dev/null; then

@@ -4,8 +4,10 @@ IMAGE_SUFFIXES = frozenset(".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .png .p
 LITTER = frozenset({"__macosx", "__pycache__", ".ds_store", "thumbs.db", "desktop.ini", "@eadir"})
 
 
+def is_litter(name: str) -> bool:
+    """Whether a relative path, with forward slashes, is or lies in what a file browser or Python leaves."""
+    return any(part.lower() in LITTER or part.startswith("._") for part in name.split("/"))
+
+
 def is_concealed(name: str) -> bool:
-    """Whether a relative path, with forward slashes, is a file browser's litter or hidden by a dot."""
-    return any(
-        part.lower() in LITTER or (part.startswith(".") and part.strip(".")) for part in name.split("/")
-    )
+    return is_litter(name) or any(part.startswith(".") and part.strip(".") for part in name.split("/"))

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from mumu_ingestion.child.loading import WEIGHT_SUFFIXES
 from mumu_ingestion.errors import RunError
+from mumu_ingestion.files import is_litter
 
 STORED_SUFFIXES = (
     *WEIGHT_SUFFIXES, ".ckpt", ".data", ".gguf", ".h5", ".msgpack", ".npy", ".npz", ".onnx", ".onnx_data",
@@ -37,8 +38,7 @@ def count_stored_parameters(package: Path) -> StoredWeights:
     in_headers = total_bytes = opaque_bytes = 0
     try:
         for name, size, open_file in _files(Path(package)):
-            hidden = any(part == "__MACOSX" for part in name.parts) or name.name.startswith("._")
-            if hidden or name.suffix.lower() not in STORED_SUFFIXES:
+            if is_litter(str(name)) or name.suffix.lower() not in STORED_SUFFIXES:
                 continue
             with open_file() as file:
                 values = _values_in_header(file, size)

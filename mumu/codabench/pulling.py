@@ -11,7 +11,7 @@ import msgspec
 from mumu.codabench.client import Platform, Upload
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.outputs import SharedFolderKind, claim_output, head_has
+from mumu_scoring.common.outputs import SharedFolderKind, claim_output, head_has, ignore_in_git
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import check_format_version, read_json
 
@@ -40,7 +40,10 @@ class PulledPhase:
 
 def pull_phase(platform: Platform, phase: int, out: Path, *, progress: Progress = no_progress) -> PulledPhase:
     """Bring `out` up to date. A ZIP that is there is kept, and every record is written anew."""
+    is_new = not out.exists()
     with claim_output(out, _PULLED):
+        if is_new:  # A folder of the user's may hold files that belong in git.
+            ignore_in_git(out)
         return _pull(platform, phase, out, progress)
 
 
@@ -94,7 +97,10 @@ def _records_in(out: Path, phase: int) -> set[int]:
     numbers = set()
     for path in out.glob("*.json"):
         if path.stem.isdecimal():
-            record = read_json(path)
+            try:
+                record = read_json(path)
+            except MumuError:
+                continue  # A damaged record is written anew.
             record = record if isinstance(record, dict) else {}
             check_format_version(record.get("format_version"), RECORD_FORMAT, path)
             if record.get("phase") != phase:

@@ -187,3 +187,12 @@ def test_a_users_file_is_neither_replaced_nor_taken_for_an_upload(pull, tmp_path
     with pytest.raises(MumuError, match=name):
         pull()
     assert names(tmp_path) == [name]
+
+
+def test_a_damaged_record_is_written_anew(api, pull, tmp_path):
+    api.rows = [row(1), row(2)]
+    pull()
+    whole = (tmp_path / "1.json").read_bytes()
+    (tmp_path / "1.json").write_bytes(whole[:20])
+    assert pull().downloaded == []
+    assert (tmp_path / "1.json").read_bytes() == whole

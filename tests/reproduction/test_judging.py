@@ -60,9 +60,10 @@ def measure(honest):
         ),
         ((100, 20, 2), {"stored": 101_000_000}, {}),
         ((100, 20, 2), {"stored": 160_000_000}, {"weights_unaccounted": "review"}),
+        ((160, 20, 2), {"stored": 160_000_000}, {"weights_unaccounted": "review"}),
         ((100, 20, 2), {"one_pass": None}, {"no_forward_224": "review"}),
         ((100, 20, 2), {"uncounted": ["my.kernel"]}, {"operators_uncounted": "review"}),
-        ((100, 20, 2), {"runtimes": ["onnxruntime"]}, {"not_measured": "review"}),
+        ((100, 20, 2), {"runtimes": ["openvino"]}, {"not_measured": "review"}),
         ((100, 5, 2), {"one_pass": OnePass(5 * 10**9, 1, 1, 0.25)}, {"forward_224_incomplete": "fail"}),
         ((100, 20, 2), {"one_pass": OnePass(5 * 10**9, 1, 1, 0.25)}, {"forward_224_incomplete": "review"}),
         ((100, 16, 2), {"one_pass": OnePass(16 * 10**9, 0.7, 0.8, 1)}, {"forward_224_incomplete": "review"}),
@@ -77,9 +78,14 @@ def test_costs(measure, declared, changes, expected):
 
 def test_a_partial_count_is_no_measured_figure(measure):
     assert measured_figures(measure(), RULES).gflops_224 == 20
-    assert measured_figures(measure(uncounted=["my.kernel"]), RULES).gflops_224 is None
-    assert measured_figures(measure(runtimes=["onnxruntime"]), RULES).parameters_m is None
-    assert measured_figures(measure(stored=160_000_000), RULES).parameters_m is None
+    for unseen in ({"uncounted": ["my.kernel"]}, {"runtimes": ["openvino"]}, {"stored": 160_000_000}):
+        found = measured_figures(measure(**unseen), RULES)
+        assert (found.parameters_m, found.gflops_224) == (None, None)
+
+
+def test_a_gpu_whose_memory_was_not_seen_is_a_question(measure):
+    reasons = cost_reasons(replace(measure(peak=None), device="cuda"), ModelInfo(100, 20, 2), RULES)
+    assert [reason.code for reason in reasons] == ["not_measured"]
 
 
 @pytest.mark.parametrize(

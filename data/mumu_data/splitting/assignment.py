@@ -1,4 +1,4 @@
-"""Assigns each family of look-alike images to a split, stratified by label."""
+"""Assigns each cluster of look-alike images to a split, stratified by label."""
 
 import logging
 import math
@@ -19,57 +19,57 @@ from mumu_scoring.common.errors import MumuError, listed
 DEFAULT_SIZES = {VALIDATION: 20_000, PUBLIC_TEST: 20_000, PRIVATE_TEST: 30_000}
 _HELD_OUT_SHARE = 0.5
 """The most that evaluation takes of a small source or a rare tag, while there are others to draw on."""
-_LARGEST_FAMILY = 8
-"""A larger family is chained lookalikes, and would weigh too much in a score. It goes to training."""
+_LARGEST_CLUSTER = 8
+"""A larger cluster is chained lookalikes, and would weigh too much in a score. It goes to training."""
 _FREE = -1
 
 _log = logging.getLogger(__name__)
 
 
 def assign_photos(
-    pool: Pool, families: DuplicateClusters, recipe: Recipe, draws: Draws, report: Report
+    pool: Pool, clusters: DuplicateClusters, recipe: Recipe, draws: Draws, report: Report
 ) -> dict[str, list[Photo]]:
-    place = _reserved_places(pool, families, report)
-    drawable = (place == _FREE) & (families.sizes > 0) & (families.sizes <= _LARGEST_FAMILY)
-    held = {name: int(families.sizes[place == SPLIT_NAMES.index(name)].sum()) for name in DEFAULT_SIZES}
-    available = int(families.sizes[drawable].sum())
+    place = _reserved_places(pool, clusters, report)
+    drawable = (place == _FREE) & (clusters.sizes > 0) & (clusters.sizes <= _LARGEST_CLUSTER)
+    held = {name: int(clusters.sizes[place == SPLIT_NAMES.index(name)].sum()) for name in DEFAULT_SIZES}
+    available = int(clusters.sizes[drawable].sum())
     wanted = _photos_to_draw(recipe, available, held)
     total = sum(wanted.values())
     for name, count in wanted.items():
         if count:
             share = max(_HELD_OUT_SHARE, total / available) * count / total
-            dealer = _Dealer(place, families.sizes, SPLIT_NAMES.index(name), count)
+            dealer = _Dealer(place, clusters.sizes, SPLIT_NAMES.index(name), count)
             dealer.deal(
-                _strata_tree(pool, families, drawable, _ranks(pool, families, drawable, draws, name), share)
+                _strata_tree(pool, clusters, drawable, _ranks(pool, clusters, drawable, draws, name), share)
             )
             if dealer.missing:
                 _log.warning("%s is %d photos short, because lookalikes stay together.", name, dealer.missing)
-    _fill_train(pool, families, place, recipe, draws)
-    _check_training_labels(pool, place[families.of_image] == SPLIT_NAMES.index(TRAIN))
+    _fill_train(pool, clusters, place, recipe, draws)
+    _check_training_labels(pool, place[clusters.of_image] == SPLIT_NAMES.index(TRAIN))
     if recipe.sizes.audit:
-        _keep_back_audit(pool, families, place, recipe.sizes.audit, draws)
+        _keep_back_audit(pool, clusters, place, recipe.sizes.audit, draws)
     return {
         name: [
             photo
-            for family in np.flatnonzero(place == position).tolist()
-            for photo in families.photos(family)
+            for cluster in np.flatnonzero(place == position).tolist()
+            for photo in clusters.photos(cluster)
         ]
         for position, name in enumerate((*SPLIT_NAMES, AUDIT) if recipe.sizes.audit else SPLIT_NAMES)
     }
 
 
 def _keep_back_audit(
-    pool: Pool, families: DuplicateClusters, place: np.ndarray, size: int, draws: Draws
+    pool: Pool, clusters: DuplicateClusters, place: np.ndarray, size: int, draws: Draws
 ) -> None:
     """Move a random part of the private test's draw, so that only chance tells the two sets apart."""
-    private = (place == SPLIT_NAMES.index(PRIVATE_TEST)) & (families.sizes > 0)
-    if families.sizes[private].sum() <= size:
+    private = (place == SPLIT_NAMES.index(PRIVATE_TEST)) & (clusters.sizes > 0)
+    if clusters.sizes[private].sum() <= size:
         raise MumuError("The audit set would leave no photo for the private test. Lower --audit.")
     chosen = np.flatnonzero(private)
-    queue = chosen[np.argsort(_ranks(pool, families, private, draws, AUDIT)[chosen])]
-    for family in queue.tolist():
-        if families.sizes[family] <= size:
-            place[family], size = len(SPLIT_NAMES), size - families.sizes[family]
+    queue = chosen[np.argsort(_ranks(pool, clusters, private, draws, AUDIT)[chosen])]
+    for cluster in queue.tolist():
+        if clusters.sizes[cluster] <= size:
+            place[cluster], size = len(SPLIT_NAMES), size - clusters.sizes[cluster]
     if size:
         _log.warning("%s is %d photos short, because lookalikes stay together.", AUDIT, size)
 
@@ -96,15 +96,15 @@ def _check_training_labels(pool: Pool, is_in_train: np.ndarray) -> None:
         _log.warning("Only sources that are reserved for scoring have labels for %s.", listed(lacking))
 
 
-def _reserved_places(pool: Pool, families: DuplicateClusters, report: Report) -> np.ndarray:
-    """The split that the recipe reserves each family for. Of two splits, the more secret one wins."""
+def _reserved_places(pool: Pool, clusters: DuplicateClusters, report: Report) -> np.ndarray:
+    """The split that the recipe reserves each cluster for. Of two splits, the more secret one wins."""
     uses = np.array(
         [_FREE if source.use == "any" else SPLIT_NAMES.index(source.use) for source in pool.sources]
     )
     image_uses = uses[np.frombuffer(pool.source_of, np.intc)]
     place = np.full(len(pool), _FREE)
-    np.maximum.at(place, families.of_image, image_uses)
-    image_places = place[families.of_image]
+    np.maximum.at(place, clusters.of_image, image_uses)
+    image_places = place[clusters.of_image]
     for image in np.flatnonzero((image_places > 0) & (image_places != image_uses)).tolist():
         moved_to = SPLIT_NAMES[image_places[image]]
         report("copy of a reserved image, moved to its split", pool.record(image).image, moved_to)
@@ -142,12 +142,12 @@ def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dic
 
 
 def _ranks(
-    pool: Pool, families: DuplicateClusters, among: np.ndarray, draws: Draws, split: str
+    pool: Pool, clusters: DuplicateClusters, among: np.ndarray, draws: Draws, split: str
 ) -> np.ndarray:
-    """A random rank for each family. It follows the files' content, not their names or order."""
+    """A random rank for each cluster. It follows the files' content, not their names or order."""
     drawn = bytearray()
-    for family in np.flatnonzero(among).tolist():
-        content = min(pool.content(photo[0]) for photo in families.photos(family))
+    for cluster in np.flatnonzero(among).tolist():
+        content = min(pool.content(photo[0]) for photo in clusters.photos(cluster))
         drawn += draws.draw(split, "rank", content)
     ranks = np.zeros(len(pool), np.uint64)
     ranks[among] = np.frombuffer(drawn, "<u8")
@@ -155,20 +155,20 @@ def _ranks(
 
 
 def _fill_train(
-    pool: Pool, families: DuplicateClusters, place: np.ndarray, recipe: Recipe, draws: Draws
+    pool: Pool, clusters: DuplicateClusters, place: np.ndarray, recipe: Recipe, draws: Draws
 ) -> None:
     train = SPLIT_NAMES.index(TRAIN)
-    free = (place == _FREE) & (families.sizes > 0)
+    free = (place == _FREE) & (clusters.sizes > 0)
     chosen = np.flatnonzero(free)
     if recipe.sizes.train is not None:
-        chosen = chosen[np.argsort(_ranks(pool, families, free, draws, TRAIN)[chosen])]
-        room = recipe.sizes.train - families.sizes[place == train].sum()
+        chosen = chosen[np.argsort(_ranks(pool, clusters, free, draws, TRAIN)[chosen])]
+        room = recipe.sizes.train - clusters.sizes[place == train].sum()
         for images in _images_by_task(pool).values():
             # A task that the limit would cut off wholly gets one photo.
-            own = np.flatnonzero(np.isin(chosen, families.of_image[images]))
-            if len(own) and families.sizes[chosen[: own[0] + 1]].sum() > room:
+            own = np.flatnonzero(np.isin(chosen, clusters.of_image[images]))
+            if len(own) and clusters.sizes[chosen[: own[0] + 1]].sum() > room:
                 chosen = np.concatenate([chosen[own[:1]], np.delete(chosen, own[0])])
-        chosen = chosen[np.cumsum(families.sizes[chosen]) <= room]
+        chosen = chosen[np.cumsum(clusters.sizes[chosen]) <= room]
     place[chosen] = train
 
 
@@ -182,14 +182,14 @@ class _Stratum:
 
 
 def _strata_tree(
-    pool: Pool, families: DuplicateClusters, drawable: np.ndarray, ranks: np.ndarray, share: float
+    pool: Pool, clusters: DuplicateClusters, drawable: np.ndarray, ranks: np.ndarray, share: float
 ) -> _Stratum:
     root = _Stratum()
     for path, images in sorted(pool.strata.items()):
         node = root
         for step in path:
             node = node.children.setdefault(step, _Stratum())
-        members = np.unique(families.of_image[np.frombuffer(images, np.intc)])
+        members = np.unique(clusters.of_image[np.frombuffer(images, np.intc)])
         members = members[drawable[members]]
         node.queue, node.quota = members[np.argsort(ranks[members])], math.ceil(len(members) * share)
     return root
@@ -209,7 +209,7 @@ class _Dealer:
                 pass
 
     def _take(self, node: _Stratum, within_quota: bool) -> int:
-        """Assign one family from the stratum that has had the fewest so far. Returns its number of photos."""
+        """Assign one cluster from the stratum that has had the fewest, and return its number of photos."""
         taken = 0 if node.children else self._take_next(node, within_quota)
         for child in sorted(node.children.values(), key=lambda child: child.dealt):
             if id(child) not in self._spent and (taken := self._take(child, within_quota)):
@@ -221,10 +221,10 @@ class _Dealer:
 
     def _take_next(self, node: _Stratum, within_quota: bool) -> int:
         while node.position < len(node.queue) and not (within_quota and node.dealt >= node.quota):
-            family = node.queue[node.position]
+            cluster = node.queue[node.position]
             node.position += 1
-            if self.place[family] == _FREE and (size := int(self.sizes[family])) <= self.missing:
-                self.place[family] = self.split
+            if self.place[cluster] == _FREE and (size := int(self.sizes[cluster])) <= self.missing:
+                self.place[cluster] = self.split
                 self.missing -= size
                 return size
         return 0

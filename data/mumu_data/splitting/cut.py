@@ -22,7 +22,7 @@ from mumu_data.splitting import organizer_files as files
 from mumu_data.splitting.assignment import assign_photos
 from mumu_data.splitting.card import data_card, organizer_report
 from mumu_data.splitting.draws import Draws, load_key
-from mumu_data.splitting.duplicates import Photo, find_families
+from mumu_data.splitting.duplicates import Photo, find_clusters
 from mumu_data.splitting.frozen import check_new_cut
 from mumu_data.splitting.novel import NovelPicker
 from mumu_data.splitting.pool import Pool, open_sources
@@ -84,8 +84,8 @@ def cut_challenge(
         if not len(pool):
             causes = "".join(f" {count:,} x {kind}." for kind, count in summary.problems.items())
             raise MumuError(f"The sources have no image that can be used.{causes} Have the images moved?")
-        families = find_families(pool, report)
-        photos = assign_photos(pool, families, recipe, draws, report)
+        clusters = find_clusters(pool, report)
+        photos = assign_photos(pool, clusters, recipe, draws, report)
         boxes = {
             name: _box_counts(pool, photos[name]) for name in SPLIT_NAMES if name != TRAIN and photos[name]
         }
@@ -115,9 +115,9 @@ def cut_challenge(
             summary.novel[name] = sum(category.novel for category in plan.by_split[name])
             summary.caption_mentions += split.mentions.total()
         summary.merged_images = sum(
-            len(photo) - 1 for family in families.several.values() for photo in family
+            len(photo) - 1 for cluster in clusters.several.values() for photo in cluster
         )
-        summary.lookalikes = int(families.sizes[families.sizes > 1].sum())
+        summary.lookalikes = int(clusters.sizes[clusters.sizes > 1].sum())
         for name, merged in sorted(pool.vocabulary.merged.items()):
             for source, category, _ in merged.members:
                 list_category(name, pool.sources[source].name, category.name, category.synset or "")

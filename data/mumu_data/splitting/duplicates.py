@@ -1,7 +1,7 @@
 """Which images show the same thing.
 
-A *family* is the images that look alike. It goes to one split, so a false match there costs nothing.
-A *photo* is the images of a family that are surely one picture. Their labels are merged.
+A *cluster* is the images that look alike. It goes to one split, so a false match there costs nothing.
+A *photo* is the images of a cluster that are surely one picture. Their labels are merged.
 """
 
 from collections import Counter, defaultdict
@@ -24,19 +24,19 @@ _RECENT_PHOTOS = 32
 
 @dataclass(frozen=True)
 class DuplicateClusters:
-    """A family's number is that of its lowest image."""
+    """A cluster's number is that of its lowest image."""
 
     of_image: np.ndarray
     sizes: np.ndarray
-    """The photos in each family, and 0 for a number that is no family."""
+    """The photos in each cluster, and 0 for a number that is no cluster."""
     several: dict[int, list[Photo]]
-    """The photos of each family that has more than one image."""
+    """The photos of each cluster that has more than one image."""
 
-    def photos(self, family: int) -> list[Photo]:
-        return self.several.get(family, [[family]])
+    def photos(self, cluster: int) -> list[Photo]:
+        return self.several.get(cluster, [[cluster]])
 
 
-def find_families(pool: Pool, report: Report) -> DuplicateClusters:
+def find_clusters(pool: Pool, report: Report) -> DuplicateClusters:
     prints, images = pool.fingerprints, np.arange(len(pool))
     turned = np.flatnonzero(prints["upright"] != prints["coarse"])
     owners = np.concatenate((images, turned))
@@ -48,16 +48,16 @@ def find_families(pool: Pool, report: Report) -> DuplicateClusters:
     members: dict[int, list[int]] = defaultdict(list)
     for image in np.flatnonzero(sizes[of_image] > 1).tolist():
         members[int(of_image[image])].append(image)
-    several = {family: _photos(pool, alike, report) for family, alike in members.items()}
-    for family, photos in several.items():
-        sizes[family] = len(photos)
+    several = {cluster: _photos(pool, alike, report) for cluster, alike in members.items()}
+    for cluster, photos in several.items():
+        sizes[cluster] = len(photos)
     return DuplicateClusters(of_image, sizes, several)
 
 
-def _photos(pool: Pool, family: list[int], report: Report) -> list[Photo]:
+def _photos(pool: Pool, cluster: list[int], report: Report) -> list[Photo]:
     prints = pool.fingerprints
     by_content: dict[bytes, Photo] = defaultdict(list)
-    for image in sorted(family, key=lambda image: (int(prints["coarse"][image]), pool.content(image))):
+    for image in sorted(cluster, key=lambda image: (int(prints["coarse"][image]), pool.content(image))):
         by_content[pool.content(image)].append(image)
     photos: list[Photo] = []
     for files in by_content.values():

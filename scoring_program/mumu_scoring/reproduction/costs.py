@@ -17,7 +17,7 @@ _OUTSIDE_CPU_SHARE, _OUTSIDE_CPU_SECONDS = 0.1, 0.05
 def measured_figures(measurements: Measurements, rules: Rules) -> Figures:
     """The figures that were measured in full. A partial count would replace the declared one in ranking."""
     model = measurements.model
-    if any(_blind_spots(measurements)) or any(_stored_weights(measurements, None, rules)):
+    if any(_blind_spots(measurements)) or any(_stored_weights(measurements, rules)):
         model = None
     model = model if model and not model.uncounted else None
     one_pass = model.one_pass if model and not _gaps_in_pass(model) else None
@@ -37,7 +37,7 @@ def cost_reasons(measurements: Measurements, declared: ModelInfo | None, rules: 
     elif measurements.device == "cuda":
         yield review("not_measured", "The model is on a GPU, where only torch's memory is measured.")
     model = measurements.model
-    yield from _stored_weights(measurements, declared, rules)
+    yield from _stored_weights(measurements, rules)
     if model is not None:
         yield from _parameters(model, declared, rules)
     if model is not None and model.predict_macs:
@@ -93,16 +93,14 @@ def _parameters(model: Model, declared: ModelInfo | None, rules: Rules) -> Itera
         )
 
 
-def _stored_weights(measurements: Measurements, declared: ModelInfo | None, rules: Rules) -> Iterator[Reason]:
-    held = measurements.model.state_size if measurements.model else 0
-    known = max(held, declared.parameters_m * MILLION if declared else 0)
-    stored = measurements.stored.at_least
-    if known and _is_understated(known, stored, rules.reproduction.parameters_understated):
+def _stored_weights(measurements: Measurements, rules: Rules) -> Iterator[Reason]:
+    held, stored = measurements.model.state_size if measurements.model else 0, measurements.stored.at_least
+    if held and _is_understated(held, stored, rules.reproduction.parameters_understated):
         yield review(
             "weights_unaccounted",
             f"The weight files hold at least {stored / MILLION:.6g} M values, of which only "
-            f"{known / MILLION:.6g} M are declared or in memory. The rest may be a model that is loaded and "
-            "dropped, or optimizer state.",
+            f"{held / MILLION:.6g} M are in a model that was measured. The rest may be optimizer state, or a "
+            "model that is dropped after loading or runs outside torch and ONNX Runtime.",
         )
 
 
