@@ -7,7 +7,15 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.prediction import plain_settings, prompts_of, shared_pass, stock_inputs, usual_loop, wrap
+from benchmarks.prediction import (
+    batched_generate,
+    plain_settings,
+    prompts_of,
+    shared_pass,
+    stock_inputs,
+    usual_loop,
+    wrap,
+)
 from mumu_baseline.config import ModelConfig
 from mumu_baseline.families.chat import check_chat_model
 from mumu_baseline.families.checkpoints import Checkpoint
@@ -59,12 +67,12 @@ def images():
 
 
 def encode(backbone, images):
-    return backbone.encode_images(torch.stack([to_pixels(image, backbone.architecture) for image in images]))
+    return backbone.encode_images(np.stack([to_pixels(image, backbone.architecture) for image in images]))
 
 
 def own_logits(base, backbone, image, prompt, answer):
     """The logits of each token of `answer`, from the model's own forward pass on this example alone."""
-    inputs = dict(stock_inputs(base, image, prompt))
+    inputs = dict(stock_inputs(base, [image], prompt))
     if base.architecture.family == "florence2":
         return base.network(**inputs, decoder_input_ids=torch.tensor([[2, 0, *answer[:-1]]])).logits[0, 1:]
     inputs["input_ids"] = torch.cat(
@@ -80,7 +88,8 @@ def test_a_shrinking_batch_writes_what_generate_writes(base, model, images, monk
     lengths = np.array([[3, 12, 5], [9, 2, 7], [1, 6, 11]])
     expected = usual_loop(base, model.backbone, images, lengths)
     assert len({tuple(answer[:2]) for answer in expected}) > 3
-    assert shared_pass(model.backbone, images, lengths) == expected
+    assert shared_pass(model, images, lengths) == expected
+    assert batched_generate(base, model.backbone, images, lengths) == expected
 
 
 def test_answers_do_not_depend_on_the_batch(model, images):
@@ -138,7 +147,9 @@ def test_the_loss_of_a_padded_batch_equals_one_computed_by_hand(base, model, ima
     for image, own, tag, chance in zip(images, lessons, tags, tag_chances, strict=True):
         taught = [Target(task, tokens.encode(prompt), [*answer, tokens.end]) for task, prompt, answer in own]
         targets = {"tag": np.array([tag], np.int8), "language": taught or None}
-        samples.append(Sample(targets["tag"], to_pixels(image, base.architecture), targets=targets))
+        samples.append(
+            Sample(targets["tag"], torch.from_numpy(to_pixels(image, base.architecture)), targets=targets)
+        )
         expected += {1: -3 * chance.log(), 0: -(1 - chance).log(), -1: 0}[tag]
         for (_, prompt, _), lesson in zip(own, taught, strict=True):
             chances = own_logits(base, backbone, image, prompt, lesson.answer).softmax(-1)

@@ -1,9 +1,16 @@
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.prediction import wrap
 from mumu_baseline.runtime.boxes import ScoredBox, average_views, parse_boxes, suppress_overlaps
-from mumu_baseline.runtime.generation.constraints import BoxConstraint, TextConstraint
+from mumu_baseline.runtime.generation.constraints import (
+    BoxConstraint,
+    Constraint,
+    PhraseConstraint,
+    TextConstraint,
+)
+from mumu_baseline.runtime.generation.decoding import decode_greedily, search_beams
 from tests.baseline.helpers import tiny_florence
 
 
@@ -12,32 +19,54 @@ def tokens():
     return wrap(tiny_florence("model.location_bins=100")).backbone.tokens
 
 
-def chances(tokens, wanted):
-    row = np.where(tokens.is_writable, 1e-9, 0).astype(np.float32)
-    for token, chance in wanted.items():
-        row[token] = chance
-    return row
+class Script:
+    """A decoder that gives each row its own list of probabilities, whatever was written."""
+
+    def __init__(self, rows, convert):
+        self.rows, self.convert, self.step = list(np.log(rows, dtype=np.float32)), convert, -1
+        self.advance(range(len(rows)), ())
+
+    def advance(self, rows, tokens):
+        self.rows, self.step = [self.rows[row] for row in rows], self.step + 1
+        self.logits = self.convert(np.stack([row[self.step] for row in self.rows]))
 
 
-def drive(constraint, rows):
-    for row in rows:
-        if not constraint.write(row):
-            break
-    return parse_boxes(constraint.written, constraint.probabilities, constraint.tokens)
+@pytest.fixture(params=[np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def write(request, tokens):
+    """write(constraint, steps) gives the answer, where each step maps some tokens to their probabilities."""
+
+    def answer(constraint, steps):
+        table = np.full((len(steps), len(tokens.is_text)), 1e-9)
+        for row, wanted in zip(table, steps, strict=True):
+            row[list(wanted)] = list(wanted.values())
+        return decode_greedily(Script([table], request.param), [constraint])[0]
+
+    return answer
+
+
+def boxes_of(answer, tokens):
+    return parse_boxes(answer.written, answer.probabilities, tokens)
+
+
+def random_rows(tokens, count):
+    rng = np.random.default_rng(0)
+    rows = rng.random((count, 60, len(tokens.is_text))) ** 40 + 1e-30
+    rows[..., tokens.locations] *= rng.choice([0.01, 1, 100], (count, 60, 1))
+    return rows
 
 
 @pytest.mark.parametrize("phrases", [None, ("dog", "dog and cat", "red car")])
 def test_any_probabilities_give_only_whole_boxes(tokens, phrases):
-    rng, total = np.random.default_rng(0), 0
-    for _ in range(150):
-        rows = rng.random((60, len(tokens.is_text))) ** 40 * tokens.is_writable + 1e-30 * tokens.is_writable
-        rows[:, tokens.locations] *= rng.choice([0.01, 1, 100], (60, 1))
-        constraint = BoxConstraint(tokens, 60, 0.5, phrases)
-        found = drive(constraint, rows / rows.sum(axis=1, keepdims=True))
-        places = [token for token in constraint.written if tokens.is_location(token)]
+    constraint = (
+        PhraseConstraint(tokens, 60, 0.5, [phrases] * 150) if phrases else BoxConstraint(tokens, 60, 0.5, 150)
+    )
+    total = 0
+    for answer in decode_greedily(Script(random_rows(tokens, 150), torch.from_numpy), [constraint]):
+        found = boxes_of(answer, tokens)
+        places = [token for token in answer.written if tokens.is_location(token)]
         boxes = [places[start : start + 4] for start in range(0, len(places) - 3, 4)]
         assert all(x1 < x2 and y1 < y2 for x1, y1, x2, y2 in boxes)
-        assert not constraint.ended or len(places) % 4 == 0
+        assert not answer.ended or len(places) % 4 == 0
         assert all(0 <= item.score <= 1 for item in found)
         assert phrases is None or (
             len(found) == len(boxes) and {item.label for item in found} <= set(phrases)
@@ -46,52 +75,72 @@ def test_any_probabilities_give_only_whole_boxes(tokens, phrases):
     assert total > 300
 
 
-def test_a_model_that_repeats_one_box_is_stopped(tokens):
+def test_a_mixed_batch_in_numpy_writes_what_torch_writes_row_by_row(tokens):
+    rows, lists = random_rows(tokens, 8), [("dog", "dog and cat"), ("a red car",)]
+
+    def constraints(own):
+        kinds = TextConstraint(tokens, 20, len(own)), BoxConstraint(tokens, 60, 0.5, len(own))
+        return [*kinds, PhraseConstraint(tokens, 40, 0.9, own), Constraint(tokens, 7, len(own))]
+
+    together = decode_greedily(Script(rows, np.asarray), constraints(lists))
+    assert len({len(answer.written) for answer in together}) > 3
+    for row, answer in enumerate(together):
+        constraint = constraints([lists[row % 2]])[row // 2]
+        (alone,) = decode_greedily(Script(rows[[row]], torch.from_numpy), [constraint])
+        assert (answer.written, answer.ended) == (alone.written, alone.ended)
+        assert answer.probabilities == pytest.approx(alone.probabilities, rel=1e-4)
+    first, second = (
+        search_beams(Script(rows, each), tokens, 3, 9) for each in (np.asarray, torch.from_numpy)
+    )
+    assert [beam.written for row in first for beam in row] == [beam.written for row in second for beam in row]
+
+
+def test_a_model_that_repeats_one_box_is_stopped(tokens, write):
     (dog,), first = tokens.encode("dog"), tokens.locations.start
-    constraint = BoxConstraint(tokens, 400, 0.5)
-    while constraint.write(
-        chances(
-            tokens,
-            {dog: 0.1, first + (10, 10, 60, 60)[sum(map(tokens.is_location, constraint.written)) % 4]: 0.9},
-        )
-    ):
-        pass
-    assert constraint.ended
-    assert len(constraint.written) <= 4 * 5
+    box = [{first + corner: 0.9, dog: 0.1} for corner in (10, 10, 60, 60)]
+    # After a repeat, only a label can go on.
+    answer = write(BoxConstraint(tokens, 400, 0.5), [{dog: 1}, *box, *box, *[{dog: 1}, *box] * 9])
+    assert answer.ended
+    assert len(boxes_of(answer, tokens)) == 4
 
 
-def test_confidence_comes_from_the_label_and_the_mass_near_each_coordinate(tokens):
+def test_a_phrase_is_used_once_and_a_shared_word_counts_once(tokens, write):
+    (dog,), first = tokens.encode("dog"), tokens.locations.start
+    box = [{first + corner: 1} for corner in (1, 2, 30, 40)]
+    phrases = [["dog", "dog and cat", "dog and a man"]]
+    steps = [{dog: 1}, {tokens.encode("dog and")[1]: 0.4, first + 1: 0.6}, *box[1:], {dog: 1}, *box * 9]
+    found = boxes_of(write(PhraseConstraint(tokens, 20, 0.5, phrases), steps), tokens)
+    assert found[0].label == "dog" and found[1].label.startswith("dog and")
+
+
+def test_confidence_comes_from_the_label_and_the_mass_near_each_coordinate(tokens, write):
     (dog,), (cat,), first = tokens.encode("dog"), tokens.encode("cat"), tokens.locations.start
-    rows = [
+    steps = [
         {dog: 0.8, cat: 0.2},
         # No single location beats the word, but together they do.
-        {cat: 0.3, first + 10: 0.25, first + 11: 0.2, first + 50: 0.25 - 1e-3},
+        {cat: 0.3, first + 10: 0.25, first + 11: 0.2, first + 50: 0.249, first + 80: 0.001},
         {first + 20: 1.0},
         {first + 5: 0.9, first + 70: 0.1},
-        {first + 90: 0.5, first + 40: 0.4},
+        {first + 90: 0.5, first + 40: 0.4, cat: 0.1},
         {tokens.end: 1.0},
     ]
-    (found,) = drive(BoxConstraint(tokens, 50, 0.5), [chances(tokens, row) for row in rows])
+    (found,) = boxes_of(write(BoxConstraint(tokens, 50, 0.5), steps), tokens)
     assert (found.label, found.box) == ("dog", pytest.approx((0.105, 0.205, 0.705, 0.905)))
-    assert found.score == pytest.approx(0.8 * (0.45 * 1.0 * 0.1 * 0.5) ** 0.25)
+    assert found.score == pytest.approx(0.8 * (0.45 * 1.0 * 0.1 * 0.5) ** 0.25, rel=1e-5)
 
 
 @pytest.mark.parametrize(("stop_probability", "boxes"), [(0.5, 0), (0.9, 1)])
-def test_the_stop_probability_decides_on_a_doubtful_box(tokens, stop_probability, boxes):
+def test_the_stop_probability_decides_on_a_doubtful_box(tokens, write, stop_probability, boxes):
     (dog,), first = tokens.encode("dog"), tokens.locations.start
-    rows = [{tokens.end: 0.7, dog: 0.3}, *({first + n: 1.0} for n in (1, 2, 30, 40)), {tokens.end: 1.0}]
-    assert (
-        len(drive(BoxConstraint(tokens, 50, stop_probability, ["dog"]), [chances(tokens, r) for r in rows]))
-        == boxes
-    )
+    steps = [{tokens.end: 0.7, dog: 0.3}, *({first + n: 1.0} for n in (1, 2, 30, 40)), {tokens.end: 1.0}]
+    answer = write(PhraseConstraint(tokens, 50, stop_probability, [["dog"]]), steps)
+    assert len(boxes_of(answer, tokens)) == boxes
 
 
-def test_a_caption_is_never_empty_and_holds_no_location_or_loop(tokens):
+def test_a_caption_is_never_empty_and_holds_no_location_or_loop(tokens, write):
     (dog,), (cat,) = tokens.encode("dog"), tokens.encode("cat")
-    constraint = TextConstraint(tokens, 50)
-    constraint.write(chances(tokens, {tokens.end: 0.5, tokens.locations.start: 0.4, cat: 0.1}))
-    drive(constraint, [chances(tokens, {dog: 0.9, tokens.end: 0.1})] * 50)
-    assert tokens.decode(constraint.written) == "cat dog dog dog dog dog"
+    steps = [{tokens.end: 0.5, tokens.locations.start: 0.4, cat: 0.1}, *[{dog: 0.9, tokens.end: 0.1}] * 50]
+    assert tokens.decode(write(TextConstraint(tokens, 50), steps).written) == "cat dog dog dog dog dog"
 
 
 def test_nms_is_class_wise():

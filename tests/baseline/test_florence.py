@@ -174,7 +174,7 @@ def test_the_old_format_loads_as_the_same_model(old_model, file):
             folder / file,
         )
     converted = load(folder)
-    inputs = stock_inputs(original, Image.effect_noise((64, 64), 60).convert("RGB"), "A dog")
+    inputs = stock_inputs(original, [Image.effect_noise((64, 64), 60).convert("RGB")], "A dog")
     expected = original.network(**inputs).logits
     inputs["input_ids"][inputs["input_ids"] == original.processor.image_token_id] = (
         converted.processor.image_token_id

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pillow_heif
-import torch
 from PIL import ExifTags, Image
 
 from .settings import Architecture
@@ -13,6 +12,11 @@ from .settings import Architecture
 pillow_heif.register_heif_opener()
 
 Box = tuple[float, float, float, float]
+
+_JPEG = ("JPEG", "MPO")
+_LARGE_PHOTO = 2_000_000
+# A draft keeps at least this many pixels for each of the model's, along both sides.
+_DRAFT_MARGIN = 1.5
 
 # For each EXIF orientation, what turns the stored image upright: swap the axes, then mirror x, then mirror y.
 _TURNS = {
@@ -87,12 +91,16 @@ def _orientation(image: Image.Image) -> int:
     return found if isinstance(found, int) and found in _TURNS else 1
 
 
-def open_upright(path: Path | str) -> tuple[Image.Image, ImageGeometry]:
+def open_upright(path: Path | str, size: int | None = None) -> tuple[Image.Image, ImageGeometry]:
+    """With the `size` that it will be resized to, a large JPEG is decoded at a fraction of its resolution."""
     try:
         with Path(path).open("rb") as file:
             stored = Image.open(file)
             # Pillow turns a TIFF upright by itself while loading it, and then forgets the orientation.
             orientation, turned = _orientation(stored), stored.format == "TIFF"
+            stored_size = stored.size
+            if size and stored.format in _JPEG and stored.width * stored.height > _LARGE_PHOTO:
+                stored.draft(None, (round(_DRAFT_MARGIN * size),) * 2)
             stored.load()
             image = as_rgb(stored)
     except Exception as error:  # Pillow's decoders raise more than OSError.
@@ -106,15 +114,15 @@ def open_upright(path: Path | str) -> tuple[Image.Image, ImageGeometry]:
     if turned:
         width, height = image.size[::-1] if turn[0] else image.size
         return image, ImageGeometry(width, height, orientation)
-    geometry = ImageGeometry(*image.size, orientation)
+    geometry = ImageGeometry(*(stored_size if stored.format in _JPEG else image.size), orientation)
     steps = Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
     for wanted, step in zip(turn, steps, strict=True):
         image = image.transpose(step) if wanted else image
     return image, geometry
 
 
-def to_pixels(image: Image.Image, architecture: Architecture, crop: Box | None = None) -> torch.Tensor:
+def to_pixels(image: Image.Image, architecture: Architecture, crop: Box | None = None) -> np.ndarray:
     """Resize an RGB image to the model's square. The result is uint8, [3, size, size]."""
     size = architecture.image_size
     resized = image.resize((size, size), Image.Resampling(architecture.resample), crop, reducing_gap=3)
-    return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
+    return np.array(resized).transpose(2, 0, 1)

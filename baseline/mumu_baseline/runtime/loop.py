@@ -1,17 +1,20 @@
 """The one prediction loop, for inference.py, packing, validation and experiments."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from .backbones.base import ImageFeatures
 from .generation.requests import EncodedImage
 from .images import ImageGeometry, UnreadableImageError, open_upright, to_pixels
 from .pipeline import ImageJob, Outcome, Pipeline
+
+if TYPE_CHECKING:
+    from .backbones.base import ImageFeatures
 
 _READING_THREADS = 4
 
@@ -41,7 +44,7 @@ class FeatureStore(Protocol):
 class _View(NamedTuple):
     """An image or its mirror image: its stored features, or else its pixels."""
 
-    content: ImageFeatures | Tensor
+    content: ImageFeatures | np.ndarray
     geometry: ImageGeometry
     variant: str | None
 
@@ -65,8 +68,9 @@ def predict_images(
             batch, ahead = list(ahead), start_reading(start + size)
             pairs = zip(inputs[start : start + size], batch, strict=True)
             readable = [(each, views) for each, views in pairs if isinstance(views, list)]
-            jobs = _encode(readable, pipelines[0], store)
-            outcomes = zip(*(pipeline.predict(jobs) for pipeline in pipelines), strict=True)
+            with pipelines[0].model.predicting():
+                jobs = _encode(readable, pipelines[0], store)
+                outcomes = zip(*[pipeline.predict(jobs) for pipeline in pipelines], strict=True)
             yield from (list(next(outcomes)) if isinstance(views, list) else views for views in batch)
 
 
@@ -78,33 +82,32 @@ def _read(
     image: ImageInput, pipelines: Sequence[Pipeline], store: FeatureStore | None
 ) -> list[_View] | UnreadableImageError:
     mirrored = image.wants_boxes and any(pipeline.options.flip for pipeline in pipelines)
-    views, opened = [], None
+    views, opened, architecture = [], None, pipelines[0].settings.architecture
     for variant in (None, "flip") if mirrored else (None,):
         if store and (stored := store.read(image.path, variant, with_grid=_wants_grid(image, pipelines[0]))):
             views.append(_View(*stored, variant))
             continue
         try:
-            opened = opened or open_upright(image.path)
+            opened = opened or open_upright(image.path, architecture.image_size)
         except UnreadableImageError as error:
             return error
-        pixels = to_pixels(opened[0], pipelines[0].settings.architecture)
-        views.append(_View(pixels.flip(-1) if variant else pixels, opened[1], variant))
+        pixels = to_pixels(opened[0], architecture)
+        views.append(_View(pixels[..., ::-1] if variant else pixels, opened[1], variant))
     return views
 
 
-@torch.no_grad()
 def _encode(
     batch: Sequence[tuple[ImageInput, list[_View]]], pipeline: Pipeline, store: FeatureStore | None
 ) -> list[ImageJob]:
-    pixels = [view.content for _, views in batch for view in views if isinstance(view.content, Tensor)]
+    pixels = [view.content for _, views in batch for view in views if isinstance(view.content, np.ndarray)]
     # What is stored must not depend on the batch that first needed it.
     groups = [[each] for each in pixels] if store else [pixels] * bool(pixels)
-    fresh = (features for group in groups for features in pipeline.model.encode(torch.stack(group)))
+    fresh = (features for group in groups for features in pipeline.model.encode(np.stack(group)))
     jobs = []
     for image, views in batch:
         encoded = []
         for features, geometry, variant in views:
-            if isinstance(features, Tensor):
+            if isinstance(features, np.ndarray):
                 features = next(fresh)
                 features = features if image.wants_boxes else features._replace(grid=None)
                 features = store.write(image.path, variant, features, geometry) if store else features

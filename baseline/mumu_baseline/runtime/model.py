@@ -1,17 +1,20 @@
 """The one model: a backbone, and heads on its image features."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoTokenizer
 
 from . import onednn
 from .attention import quick_attention
 from .backbones.base import Backbone, ImageFeatures, backbone_class
+from .generation.arrays import Array
 from .heads.base import Head
 from .int8 import quantize
 from .settings import Precision, Settings
@@ -52,8 +55,16 @@ class UnifiedModel(nn.Module):
     def needs_grid(self) -> bool:
         return any(head.needs_grid for head in self.heads.values())
 
-    def encode(self, pixels: Tensor) -> list[ImageFeatures]:
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """No gradients, and no TF32: a GPU would round convolutions to 10 bits, and so drift from a CPU."""
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+
+    def encode(self, pixels: Array) -> list[ImageFeatures]:
         """uint8 [images, 3, size, size] -> each image's features."""
+        # One layout, however the pixels came, since kernels round by layout.
+        pixels = self.backbone.upload(pixels).contiguous()
         # On a CPU, large images go faster one by one: their activations then stay near the cache.
         singly = self.backbone.device.type == "cpu" and pixels.shape[-1] > 224 and not torch.is_grad_enabled()
         parts = pixels.split(1) if singly else [pixels]

@@ -111,7 +111,7 @@ class LanguageTask(Task):
         examples = [
             Example(image, each.prompt, each.answer) for image, own in enumerate(targets) for each in own
         ]
-        wanted = torch.tensor([token for each in examples for token in each.answer], device=backbone.device)
+        wanted = backbone.upload([token for each in examples for token in each.answer])
         family = family_named(backbone.architecture.family)
         logits = family.answer_logits(backbone, join_features(features).tokens, examples)
         by_token = token_losses(logits, wanted, self.tokens, self.train.location_spread)

@@ -40,12 +40,12 @@ class Objective(nn.Module):
             [losses[name].total.detach() if name in losses else nothing for name in self.weights]
         )
         counts = torch.tensor([losses[name].terms if name in losses else 0 for name in self.weights])
-        return total / len(samples), torch.stack([sums, counts.to(sums, non_blocking=True)])
+        return total / len(samples), torch.stack([sums, self.model.backbone.upload(counts).to(sums.dtype)])
 
     def features(self, samples: Sequence[Sample]) -> list[ImageFeatures]:
         if self.cache is None:
             return self._encode(
-                torch.stack([sample.pixels for sample in samples if sample.pixels is not None])
+                torch.stack([self.model.backbone.upload(sample.pixels) for sample in samples])
             )
         return [self._through_cache(sample, self.cache).to(self.model.backbone.device) for sample in samples]
 

@@ -116,10 +116,12 @@ class Samples(torch.utils.data.Dataset[Sample]):
         if self.cache and (cached := self.cache.read(sample.path, fault, with_grid=sample.keeps_grid)):
             sample.features, sample.geometry = cached
             return
-        image, sample.geometry = open_upright(sample.path)
+        # A fault or a crop needs all the pixels.
+        size = None if fault or crop != _WHOLE else self.settings.architecture.image_size
+        image, sample.geometry = open_upright(sample.path, size)
         if fault:
             image = degrade(image, fault[0], np.random.default_rng(fault[1]))
-        pixels = to_pixels(image, self.settings.architecture, _in_pixels(crop, image))
+        pixels = torch.from_numpy(to_pixels(image, self.settings.architecture, _in_pixels(crop, image)))
         sample.pixels = pixels.flip(-1) if flip else pixels
 
     def _add_labels(self, sample: Sample, record: Record, crop: Box, flip: bool) -> None:

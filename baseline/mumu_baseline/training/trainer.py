@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import msgspec
 import torch
-from torch.utils.data import DataLoader
+from torch import Tensor
 
 from mumu_baseline.assembly import Assembly, save_best
 from mumu_baseline.feature_cache import FeatureCache
@@ -20,6 +20,7 @@ from mumu_baseline.runtime.settings import BoxSource
 from mumu_baseline.tasks.base import Sample, Task, head_task
 from mumu_baseline.tasks.language import LanguageTask
 from mumu_baseline.tasks.tags import TagTask
+from mumu_baseline.training.feeding import default_workers, load_batches
 from mumu_baseline.training.history import History, TensorBoardLogger, save_history
 from mumu_baseline.training.mixing import SampleKey, Schedule
 from mumu_baseline.training.objective import Objective
@@ -43,6 +44,7 @@ logger = logging.getLogger(__name__)
 _MOST_UNREADABLE = 0.2
 _DRAWS_BEFORE_JUDGING = 50
 _STARTING_IMAGES = 32
+_STEPS_BETWEEN_LOGS = 20
 
 
 class Trainer:
@@ -116,20 +118,21 @@ class Trainer:
                 task.start(self.assembly.model, self._some_features, self.progress)
         steps, done = self.run.info.plan.steps, len(self.history.losses)
         board = TensorBoardLogger(self.run.folder, done + 1) if self.accelerator.is_main_process else None
-        batches = self._batches(range(done, steps))
+        batches, unlogged = self._batches(range(done, steps)), []
         try:
             for step in range(done + 1, steps + 1):
-                self.history.losses.append(self._step(step, batches))
+                unlogged.append(self._step(step, batches))
                 self.progress("Training", step, steps)
                 validates = step == steps or step % self.config.validate_every == 0
+                saves = validates or step % self.config.checkpoint_every == 0
+                if saves or step % _STEPS_BETWEEN_LOGS == 0:
+                    self._log_losses(unlogged, board)
+                    unlogged.clear()
                 if validates:
                     self._validate(step)
-                if board is not None:
-                    board.log("loss", self.history.losses[-1], step)
-                    board.log("optimizer", {"learning_rate": self.optimizer.param_groups[0]["lr"]}, step)
+                if board is not None and saves:
                     board.log("validation", self.history.validations[-1].scores if validates else {}, step)
-                    if validates or step % self.config.checkpoint_every == 0:
-                        self._save_checkpoint()
+                    self._save_checkpoint()
         finally:
             if board is not None:
                 board.close()
@@ -151,14 +154,20 @@ class Trainer:
         schedule = Schedule(
             self.data.pools, train, steps, accelerator.process_index, accelerator.num_processes
         )
-        # Without a GPU, workers would only take cores from the model.
-        spare_cores = (
-            min(8, (os.cpu_count() or 1) // torch.cuda.device_count()) if torch.cuda.is_available() else 0
-        )
-        workers = spare_cores if train.workers is None else train.workers
-        return iter(DataLoader(self.samples, batch_sampler=schedule, num_workers=workers, collate_fn=list))
+        workers = default_workers() if train.workers is None else train.workers
+        image_bytes = 3 * self.assembly.settings.architecture.image_size**2
+        if workers and self.samples.cache:
+            image_bytes += sum(part.nbytes for part in self._blank_features() if part is not None)
+        local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return load_batches(self.samples, schedule, workers, local_processes * train.batch_size * image_bytes)
 
-    def _step(self, step: int, batches: Iterator[list[Sample]]) -> dict[str, float]:
+    def _blank_features(self) -> ImageFeatures:
+        size = self.assembly.settings.architecture.image_size
+        with torch.no_grad():
+            return self.assembly.model.eval().encode(torch.zeros(1, 3, size, size, dtype=torch.uint8))[0]
+
+    def _step(self, step: int, batches: Iterator[list[Sample]]) -> Tensor:
+        """Returns each loss's sum and count, still on the device: nothing here waits for it."""
         train, accelerator = self.config, self.accelerator
         # Dropout follows from the step, so that no generator's state has to survive a kill.
         torch.manual_seed(int(digest_of(train.seed, step, accelerator.process_index)[:15], 16))
@@ -173,18 +182,26 @@ class Trainer:
                 loss, measured = self.prepared(samples)
                 accelerator.backward(loss / train.accumulation)
             totals += measured
-        sums, counts = accelerator.reduce(totals, "sum").tolist()
-        if not all(map(math.isfinite, sums)):
-            advice = "Start a new run with a lower train.learning_rate, or with train.precision=float32."
-            raise MumuError(f"The loss is not finite at step {step}. {advice}")
         accelerator.unscale_gradients(self.optimizer)
         # Apart, so that large gradients of one part do not slow the others.
         for module in self.assembly.model.children():
             torch.nn.utils.clip_grad_norm_(module.parameters(), train.clip_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        measures = zip(self.objective.weights, sums, counts, strict=True)
-        return {name: total / count for name, total, count in measures if count}
+        return totals
+
+    def _log_losses(self, totals: Sequence[Tensor], board: TensorBoardLogger | None) -> None:
+        for sums, counts in self.accelerator.reduce(torch.stack(list(totals)), "sum").tolist():
+            step = len(self.history.losses) + 1
+            if not all(map(math.isfinite, sums)):
+                advice = "Start a new run with a lower train.learning_rate, or with train.precision=float32."
+                raise MumuError(f"The loss is not finite at step {step}. {advice}")
+            measures = zip(self.objective.weights, sums, counts, strict=True)
+            self.history.losses.append({name: total / count for name, total, count in measures if count})
+            if board is not None:
+                board.log("loss", self.history.losses[-1], step)
+                rate = self.optimizer.param_groups[0]["peak"] * self.lr_multiplier(step - 1)
+                board.log("optimizer", {"learning_rate": rate}, step)
 
     def _note_unreadable(self, samples: Sequence[Sample]) -> None:
         self._draws += len(samples)

@@ -79,7 +79,7 @@ def _as_plain_text(text: str, tokenizer: Any) -> str:
 def causal_answer_logits(backbone: ChatBackbone, image_tokens: Tensor, examples: Sequence[Example]) -> Tensor:
     # One row holds an image and all its examples. Each sees the image and itself, as if it stood alone.
     images = sorted({example.image for example in examples})
-    opening = backbone.opening(image_tokens[images])
+    opening = backbone.opening(image_tokens[backbone.upload(images)])
     start = opening.shape[1]
     rows: dict[int, list[tuple[int, int, int, bool]]] = {image: [] for image in images}
     for number, (image, prompt, answer) in enumerate(examples, start=1):
@@ -89,7 +89,8 @@ def causal_answer_logits(backbone: ChatBackbone, image_tokens: Tensor, examples:
     longest = max(map(len, rows.values()))
     shared = [(0, 0, position, False) for position in range(start)]
     padded = [[*shared, *row, *[(0, -1, 0, False)] * (longest - len(row))] for row in rows.values()]
-    tokens, owners, positions, predicts = torch.tensor(padded, device=backbone.device).unbind(-1)
+    table = torch.tensor(padded)
+    tokens, owners, positions, _ = backbone.upload(table).unbind(-1)
     visible = ((owners[:, :, None] == owners[:, None, :]) | (owners[:, None, :] == 0)).tril()
     hidden = backbone.language_model(
         inputs_embeds=torch.cat([opening, backbone.embed(tokens[:, start:])], dim=1),
@@ -97,7 +98,7 @@ def causal_answer_logits(backbone: ChatBackbone, image_tokens: Tensor, examples:
         position_ids=positions,
         use_cache=False,
     )
-    return backbone.logits(hidden[predicts.bool()])
+    return backbone.logits(hidden[backbone.upload(table[..., -1].nonzero()).unbind(1)])
 
 
 def one_tile(network: Any) -> dict[str, Any]:

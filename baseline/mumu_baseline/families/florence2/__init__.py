@@ -50,14 +50,12 @@ class Florence2(Family):
     def answer_logits(
         self, backbone: FlorenceBackbone, image_tokens: Tensor, examples: Sequence[Example]
     ) -> Tensor:
-        images = [example.image for example in examples]
+        images = backbone.upload([example.image for example in examples])
         states, mask = backbone.read(image_tokens[images], [example.prompt for example in examples])
-        tokens, real = backbone.pad([[*backbone.opening, *example.answer[:-1]] for example in examples])
-        hidden = backbone.network.model.language_model.decoder(
-            input_ids=tokens, encoder_hidden_states=states, encoder_attention_mask=mask, use_cache=False
-        ).last_hidden_state
+        tokens, _ = backbone.pad([[*backbone.opening, *example.answer[:-1]] for example in examples])
         # The first position only predicts <s>, which is given.
-        return backbone.logits(hidden[:, 1:][real[:, 1:]])
+        places = [(row, 1 + place) for row, each in enumerate(examples) for place in range(len(each.answer))]
+        return backbone.logits(backbone.write(tokens, states, mask)[backbone.upload(places).unbind(1)])
 
     def answer(self, backbone: FlorenceBackbone, processor: Any, parts: Sequence[Part], limit: int) -> str:
         """A question that is too long loses its beginning."""
@@ -69,8 +67,8 @@ class Florence2(Family):
         room = backbone.positions - len(features) - 2
         prompt = tokens.encode(" ".join(part for part in parts if isinstance(part, str)))[-room:]
         constraint = TextConstraint(tokens, min(limit, backbone.longest_answer))
-        decode_greedily(backbone.start([features], [prompt]), [constraint])
-        return tokens.decode(constraint.written)
+        (answer,) = decode_greedily(backbone.start([features], [prompt]), [constraint])
+        return tokens.decode(answer.written)
 
 
 def florence_base(network: Any, processor: Any, model: ModelConfig) -> Base:

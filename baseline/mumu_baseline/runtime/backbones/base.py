@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..generation.arrays import Array, beside
+from ..generation.decoding import Decoder
 from ..generation.tokens import Tokens
 from ..settings import Architecture
 
@@ -38,7 +40,10 @@ class ImageFeatures(NamedTuple):
         return [ImageFeatures(*parts) for parts in zip(self.tokens.split(1), grids, strict=True)]
 
     def to(self, device: torch.device) -> "ImageFeatures":
-        return ImageFeatures(self.tokens.to(device), None if self.grid is None else self.grid.to(device))
+        tokens, grid = (
+            each if each is None else each.to(device, non_blocking=device.type != "cpu") for each in self
+        )
+        return ImageFeatures(tokens, grid)
 
 
 def join_features(parts: Sequence[ImageFeatures], *, with_grid: bool = False) -> ImageFeatures:
@@ -68,14 +73,15 @@ def on_one_grid(depths: Sequence[Tensor]) -> list[Tensor]:
     return [grid if grid.shape[1] == side else fitted(grid) for grid in grids]
 
 
-class Decoder(Protocol):
-    """A batch of answers that are being generated."""
+def causal_mask(is_real: Tensor, queries: int) -> Tensor:
+    """[rows, keys] -> [rows, 1, queries, keys], for the last positions.
 
-    logits: Tensor
-    """[rows, vocabulary], for the next token."""
-
-    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
-        """Keep only `rows`, which may repeat, and give each its next token."""
+    transformers takes a mask of four dimensions as it is. Any other it first inspects, and so waits for the device.
+    """
+    keys = is_real.shape[1]
+    ahead = torch.arange(keys, device=is_real.device)
+    ahead = ahead - ahead[keys - queries :, None]
+    return ((is_real[:, None] & (ahead < 0)) | (ahead == 0))[:, None]
 
 
 class Backbone(nn.Module, ABC):
@@ -112,18 +118,21 @@ class Backbone(nn.Module, ABC):
     def longest_answer(self) -> int:
         return self.positions - 2
 
+    def upload(self, values: Any) -> Tensor:
+        """The host's numbers on the device. Unlike `torch.tensor(device=...)`, this does not wait for it."""
+        return beside(self.network.get_input_embeddings().weight, values)
+
     def embed(self, tokens: Tensor) -> Tensor:
         return self.network.get_input_embeddings()(tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.network.get_output_embeddings()(hidden)
 
-    def normalise(self, pixels: Tensor) -> Tensor:
-        mean, std = (
-            torch.tensor(values, device=self.device).view(3, 1, 1)
-            for values in (self.architecture.mean, self.architecture.std)
-        )
-        return ((pixels.to(self.device, non_blocking=True) / 255 - mean) / std).to(self.dtype)
+    def normalise(self, pixels: Array) -> Tensor:
+        mean, std = self.upload(torch.tensor([self.architecture.mean, self.architecture.std]))[
+            ..., None, None
+        ]
+        return ((self.upload(pixels) / 255 - mean) / std).to(self.dtype)
 
     @contextmanager
     def recording(self, layers: Sequence[str]) -> Iterator[list[Tensor]]:
@@ -138,7 +147,7 @@ class Backbone(nn.Module, ABC):
                 hooks.enter_context(self.network.get_submodule(name).register_forward_hook(record))
             yield outputs
 
-    def encode_images(self, pixels: Tensor, *, with_grid: bool = False) -> ImageFeatures:
+    def encode_images(self, pixels: Array, *, with_grid: bool = False) -> ImageFeatures:
         """`pixels` are uint8 [images, 3, size, size]."""
         with self.recording(self.architecture.grid_layers if with_grid else ()) as depths:
             tokens = self.embed_pixels(self.normalise(pixels))
@@ -150,7 +159,7 @@ class Backbone(nn.Module, ABC):
         filler = [[self.tokens.end] * (longest - len(row)) for row in rows]
         padded = [[*gap, *row] if left else [*row, *gap] for row, gap in zip(rows, filler, strict=True)]
         mask = torch.arange(longest) < torch.tensor([len(row) for row in rows])[:, None]
-        return torch.tensor(padded, device=self.device), (mask.flip(1) if left else mask).to(self.device)
+        return self.upload(padded), self.upload(mask.flip(1) if left else mask)
 
     @abstractmethod
     def embed_pixels(self, pixel_values: Tensor) -> Tensor:

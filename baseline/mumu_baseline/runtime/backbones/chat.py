@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .base import Backbone, Decoder, Prompts
+from ..generation.decoding import Decoder
+from .base import Backbone, Prompts, causal_mask
 
 # These take a list of tiles for each image. Ours has one.
 TILED_MODEL_TYPES = ("idefics3", "smolvlm")
@@ -43,7 +44,7 @@ class ChatBackbone(Backbone):
 
     def opening(self, image_tokens: Tensor) -> Tensor:
         """The embeddings up to the end of the image, which no prompt changes."""
-        before = self.embed(torch.tensor(self.template[0], dtype=torch.long, device=self.device))
+        before = self.embed(self.upload(self.template[0]).long())
         return torch.cat([before.expand(len(image_tokens), -1, -1), image_tokens.to(before.dtype)], dim=1)
 
     def turn(self, prompt: list[int]) -> list[int]:
@@ -70,19 +71,18 @@ class _ChatDecoder:
         self._feed(tokens)
 
     def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
-        device = self._backbone.device
         if list(rows) != list(range(len(self._mask))):
-            index = torch.tensor(rows, device=device)
+            index = self._backbone.upload(rows)
             self._cache.batch_select_indices(index)
             self._mask = self._mask[index]
         self._mask = torch.cat([self._mask, self._mask.new_ones(len(rows), 1)], dim=1)
-        self._feed(torch.tensor(tokens, device=device)[:, None])
+        self._feed(self._backbone.upload(tokens)[:, None])
 
     def _feed(self, tokens: Tensor) -> None:
         positions = (self._mask.cumsum(dim=1) - 1)[:, -tokens.shape[1] :]
         hidden = self._backbone.language_model(
             input_ids=tokens,
-            attention_mask=self._mask,
+            attention_mask=causal_mask(self._mask, tokens.shape[1]),
             position_ids=positions,
             cache=self._cache,
             use_cache=True,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModel, AutoModelForCausalLM
 
+from ..generation.arrays import Array
 from .base import ImageFeatures, Prompts, load_whole, on_one_grid
 from .chat import ChatBackbone
 
@@ -60,7 +61,7 @@ class EncoderBackbone(ChatBackbone):
         network.connector.load_state_dict(connector)
         return network
 
-    def encode_images(self, pixels: Tensor, *, with_grid: bool = False) -> ImageFeatures:
+    def encode_images(self, pixels: Array, *, with_grid: bool = False) -> ImageFeatures:
         with self.recording(self.architecture.grid_layers) as depths:
             self.embed_pixels(self.normalise(pixels))
         grids = on_one_grid(depths)

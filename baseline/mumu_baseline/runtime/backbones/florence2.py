@@ -1,13 +1,15 @@
 """Florence-2: an encoder reads image and prompt, and a decoder writes the answer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
 
-from .base import Backbone, Decoder, Prompts
+from ..generation.decoding import Decoder
+from .base import Backbone, Prompts, causal_mask
 
 # With this many image tokens, a CPU reads rows faster one by one: near its cache, and without padding.
 _LONG_ROW = 256
@@ -44,7 +46,20 @@ class FlorenceBackbone(Backbone):
         mask = torch.cat([mask.new_ones(features.shape[:2]), mask], dim=1)
         inputs = torch.cat([features.to(words.dtype), words], dim=1)
         encoder = self.network.model.language_model.encoder
-        return encoder(inputs_embeds=inputs, attention_mask=mask).last_hidden_state, mask
+        padding = mask[:, None, None] if len(set(map(len, prompts))) > 1 else None
+        return encoder(inputs_embeds=inputs, attention_mask=padding).last_hidden_state, mask
+
+    def write(self, tokens: Tensor, states: Tensor, mask: Tensor, cache: Any = None) -> Tensor:
+        """Run the decoder on the next tokens of each row, given what `read` returned."""
+        length = tokens.shape[1] + (0 if cache is None else cache.get_seq_length())
+        return self.network.model.language_model.decoder(
+            input_ids=tokens,
+            attention_mask=causal_mask(mask.new_ones(1, length), tokens.shape[1]),
+            encoder_hidden_states=states,
+            encoder_attention_mask=mask[:, None, None],
+            cache=cache,
+            use_cache=cache is not None,
+        ).last_hidden_state
 
     def start(self, prefills: Sequence[Tensor], prompts: Sequence[list[int]]) -> Decoder:
         if self.device.type != "cpu" or len(prefills[0]) < _LONG_ROW:
@@ -68,7 +83,7 @@ class _FlorenceDecoder:
 
     def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
         if list(rows) != list(range(len(self._sources))):
-            index = torch.tensor(rows, device=self._backbone.device)
+            index = self._backbone.upload(rows)
             self._cache.self_attention_cache.batch_select_indices(index)
             sources = [self._sources[row] for row in rows]
             # Beams swap places at every step, but those of one prompt share the large cross-attention cache.
@@ -78,13 +93,7 @@ class _FlorenceDecoder:
         self._feed([[token] for token in tokens])
 
     def _feed(self, tokens: list[list[int]]) -> None:
-        hidden = self._backbone.network.model.language_model.decoder(
-            input_ids=torch.tensor(tokens, device=self._backbone.device),
-            encoder_hidden_states=self._states,
-            encoder_attention_mask=self._mask,
-            cache=self._cache,
-            use_cache=True,
-        ).last_hidden_state
+        hidden = self._backbone.write(self._backbone.upload(tokens), self._states, self._mask, self._cache)
         self.logits = self._backbone.logits(hidden[:, -1])
 
 

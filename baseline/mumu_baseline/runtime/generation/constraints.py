@@ -1,64 +1,78 @@
-"""Decoding constraints: each chooses one answer's tokens in turn, from the model's probabilities."""
+"""Decoding constraints. Each chooses the next token of several answers at once, where the probabilities are.
+
+Their state is arrays with a row for each answer, and no choice waits for the device.
+"""
 
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
-from ..boxes import iou
-from ..images import Box
+from .arrays import Array, beside, namespace
 from .tokens import Tokens
 
 _LABEL_TOKENS = 8
 _REPEAT_IOU = 0.85
 _REPEATS_BEFORE_STOP = 3
 _REPEATED_NGRAM = 5
-# A coordinate's probability is the mass within this share of the image: neighbouring bins are as good.
-_NEARBY = 0.02
+_NO_TOKEN = -1
 
 
 class Constraint:
     """Only limits the length: it takes the likeliest token, whatever its kind."""
 
-    def __init__(self, tokens: Tokens, limit: int) -> None:
-        self.tokens = tokens
-        self.limit = limit
-        self.written: list[int] = []
-        self.probabilities: list[float] = []
-        self.ended = False
-        """True if the model ended the answer, false if it ran into the limit."""
+    def __init__(self, tokens: Tokens, limit: int, rows: int = 1) -> None:
+        self.tokens, self.limit, self.step = tokens, limit, 0
+        self.state = SimpleNamespace(written=np.zeros((rows, limit), np.int64))
+        self.is_text: Array = tokens.is_text
 
-    def write(self, probabilities: np.ndarray) -> bool:
-        """Add a token, and say whether more may follow."""
-        token = self._choose(probabilities)
-        if token == self.tokens.end:
-            self.ended = True
-            return False
-        mass = probabilities[token]
-        if self.tokens.is_location(token):
-            reach, span = round(_NEARBY * self.tokens.bins), self.tokens.locations
-            mass = probabilities[max(span.start, token - reach) : min(span.stop, token + reach + 1)].sum()
-        self.written.append(token)
-        self.probabilities.append(min(1.0, float(mass)))
-        return len(self.written) < self.limit
+    def __len__(self) -> int:
+        return len(self.state.written)
 
-    def _choose(self, probabilities: np.ndarray) -> int:
-        return int(probabilities.argmax())
+    def move_beside(self, array: Array) -> None:
+        self.is_text = beside(array, self.is_text)
+        self.state = SimpleNamespace(**{name: beside(array, each) for name, each in vars(self.state).items()})
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, which may repeat."""
+        if list(rows) != list(range(len(self))):
+            index = beside(self.is_text, np.array(rows, np.int64))
+            self.state = SimpleNamespace(**{name: each[index] for name, each in vars(self.state).items()})
+
+    def write(self, chosen: Array) -> Array:
+        self.state.written[:, self.step] = chosen
+        self.step += 1
+        return chosen
+
+    def choose(self, probabilities: Array) -> Array:
+        """[rows, vocabulary] -> [rows]"""
+        return probabilities.argmax(1)
 
 
-def text_choices(probabilities: np.ndarray, written: Sequence[int], tokens: Tokens) -> np.ndarray:
-    """Leave only the tokens that may continue a text: no location, no loop, and no end before a word."""
-    allowed = probabilities * tokens.is_text
-    allowed[tokens.end] = probabilities[tokens.end] if written else 0
-    size = _REPEATED_NGRAM - 1
-    for start in range(len(written) - size):
-        if written[start : start + size] == written[-size:]:
-            allowed[written[start + size]] = 0
-    return allowed
+def pick(values: Array, columns: Array) -> Array:
+    """values[row, columns[row]] for each row. `columns` holds one column a row, or several."""
+    rows = namespace(values).arange(len(values), device=values.device)
+    return values[rows if columns.ndim == 1 else rows[:, None], columns]
 
 
 class TextConstraint(Constraint):
-    def _choose(self, probabilities: np.ndarray) -> int:
-        return int(text_choices(probabilities, self.written, self.tokens).argmax())
+    """Writes no location, no loop, and no end before a word."""
+
+    def choose(self, probabilities: Array) -> Array:
+        return self.allowed(probabilities).argmax(1)
+
+    def allowed(self, probabilities: Array) -> Array:
+        """The probabilities, with 0 for each token that may not come next."""
+        xp, written, end = namespace(probabilities), self.state.written[:, : self.step], self.tokens.end
+        allowed, size = probabilities * self.is_text, _REPEATED_NGRAM - 1
+        if (starts := self.step - size) > 0:
+            windows = xp.stack([written[:, place : place + starts] for place in range(size)], 2)
+            loops = xp.where((windows == written[:, None, starts:]).all(2), written[:, size:], end)
+            rows = xp.arange(len(self), device=written.device)
+            allowed[rows[:, None], loops] = xp.zeros_like(loops, dtype=allowed.dtype)
+        if self.step:
+            allowed[:, end] = probabilities[:, end]
+        return allowed
 
 
 class BoxConstraint(Constraint):
@@ -69,72 +83,136 @@ class BoxConstraint(Constraint):
     """
 
     def __init__(
-        self, tokens: Tokens, limit: int, stop_probability: float, phrases: Iterable[str] | None = None
+        self,
+        tokens: Tokens,
+        limit: int,
+        stop_probability: float,
+        rows: int = 1,
+        label_tokens: int = _LABEL_TOKENS,
     ) -> None:
-        """With `phrases`, only they can be labels, each once."""
-        super().__init__(tokens, limit)
+        super().__init__(tokens, limit, rows)
         self._stop_probability = stop_probability
-        self._phrases = None if phrases is None else {tuple(tokens.encode_answer(text)) for text in phrases}
-        self._label: tuple[int, ...] = ()
-        self._corners: list[int] = []
-        self._boxes: dict[tuple[int, ...], list[Box]] = {}
-        self._between_boxes = True
-        self._label_is_open = False
-        self._repeats = 0
+        self._centres: Array = (np.arange(len(tokens.is_text)) - tokens.locations.start + 0.5) / tokens.bins
+        state = self.state
+        state.label = np.full((rows, label_tokens), _NO_TOKEN, np.int64)
+        state.words = np.zeros(rows, np.int64)  # Of the label that is being written. 0 once its box begins.
+        state.corners = np.zeros(rows, np.int64)  # Of the box that is being written.
+        state.label_is_open = np.zeros(rows, bool)  # Whether the last label may get another box.
+        state.repeats = np.zeros(rows, np.int64)
+        # Boxes end at least four steps apart, so a box that ends at a step has slot `step // 4` to itself.
+        state.boxes = np.zeros((rows, limit // 4 + 1, 4))
+        state.box_labels = np.zeros((rows, limit // 4 + 1, label_tokens), np.int64)
 
-    def _choose(self, probabilities: np.ndarray) -> int:
-        if self._corners:
-            return self._coordinate(probabilities)
-        box_mass = float(probabilities[self.tokens.locations].sum())
-        if self._between_boxes:
-            return self._after_box(probabilities, box_mass)
-        word, word_mass = self._next_word(probabilities, self._label)
-        is_whole = self._phrases is None or self._label in self._phrases
-        if word is None or (is_whole and box_mass >= word_mass):
-            if self._phrases is not None:
-                self._phrases.discard(self._label)
-            return self._coordinate(probabilities)
-        self._label += (word,)
-        return word
+    def move_beside(self, array: Array) -> None:
+        super().move_beside(array)
+        self._centres = beside(array, self._centres)
 
-    def _after_box(self, probabilities: np.ndarray, box_mass: float) -> int:
-        word, word_mass = self._next_word(probabilities, ())
-        box_mass = box_mass if self._label_is_open else 0.0
-        end_mass = float(probabilities[self.tokens.end])
-        wants_to_stop = end_mass > self._stop_probability * (end_mass + word_mass + box_mass)
-        if wants_to_stop or self._repeats >= _REPEATS_BEFORE_STOP or self.limit - len(self.written) < 4:
-            return self.tokens.end
-        if box_mass > word_mass:
-            return self._coordinate(probabilities)
-        if word is None:
-            return self.tokens.end
-        self._label, self._between_boxes = (word,), False
-        return word
+    def choose(self, probabilities: Array) -> Array:
+        xp, state, tokens = namespace(probabilities), self.state, self.tokens
+        locations, end_mass = probabilities[:, tokens.locations], probabilities[:, tokens.end]
+        word, word_mass = self._next_word(probabilities)
+        in_box, in_label = state.corners > 0, state.words > 0
+        box_mass = locations.sum(1) * (in_label | state.label_is_open)
 
-    def _next_word(self, probabilities: np.ndarray, begun: tuple[int, ...]) -> tuple[int | None, float]:
-        """The best token that continues the label `begun`, and the probability of all that do."""
-        if self._phrases is None:
-            if len(begun) >= _LABEL_TOKENS:
-                return None, 0.0
-            words = probabilities * self.tokens.is_text
-            return int(words.argmax()), float(words.sum())
-        depth = len(begun)
-        choices = sorted(
-            {text[depth] for text in self._phrases if len(text) > depth and text[:depth] == begun}
+        ends_label = in_label & ((word_mass == 0) | (self._is_whole() & (box_mass >= word_mass)))
+        between, adds_box = ~(in_box | in_label), box_mass > word_mass
+        stops = between & (
+            (end_mass > self._stop_probability * (end_mass + word_mass + box_mass))
+            | (state.repeats >= _REPEATS_BEFORE_STOP)
+            | ((word_mass == 0) & ~adds_box)
+            | (self.limit - self.step < 4)
         )
-        if not choices:
-            return None, 0.0
-        return choices[int(probabilities[choices].argmax())], float(probabilities[choices].sum())
+        is_location = in_box | ends_label | (between & adds_box)
 
-    def _coordinate(self, probabilities: np.ndarray) -> int:
-        first, stop = self.tokens.locations.start, self.tokens.locations.stop
-        low, high = (first, stop - 1) if len(self._corners) < 2 else (self._corners[-2] + 1, stop)
-        token = low + int(probabilities[low:high].argmax())
-        self._corners.append(token)
-        if len(self._corners) == 4:
-            box, earlier = self.tokens.unit_box(self._corners), self._boxes.setdefault(self._label, [])
-            repeated = any(iou(box, other) > _REPEAT_IOU for other in earlier)
-            earlier.append(box)
-            self._repeats += repeated
-            self._corners, self._between_boxes, self._label_is_open = [], True, not repeated
-        return token
+        self._close_label(ends_label)
+        self._add_word(word, ~is_location)
+        location = self._next_location(locations)
+        self._add_location(location, is_location)
+        return xp.where(stops, tokens.end, xp.where(is_location, location, word))
+
+    def _next_word(self, probabilities: Array) -> tuple[Array, Array]:
+        """The best token that begins or continues a label, and the probability of all that do."""
+        words = probabilities * self.is_text
+        return words.argmax(1), words.sum(1) * (self.state.words < _LABEL_TOKENS)
+
+    def _is_whole(self) -> Array:
+        return self.state.words > 0
+
+    def _close_label(self, rows: Array) -> None:
+        pass
+
+    def _label_places(self) -> Array:
+        label = self.state.label
+        return namespace(label).arange(label.shape[1], device=label.device)
+
+    def _add_word(self, word: Array, rows: Array) -> None:
+        xp, state = namespace(word), self.state
+        places, words = self._label_places(), state.words[:, None]
+        longer = xp.where(places < words, state.label, xp.where(places == words, word[:, None], _NO_TOKEN))
+        state.label = xp.where(rows[:, None], longer, state.label)
+        state.words = (state.words + 1) * rows
+
+    def _next_location(self, locations: Array) -> Array:
+        xp, state, span = namespace(locations), self.state, self.tokens.locations
+        numbers = xp.arange(span.start, span.stop, device=locations.device)
+        opposite = state.written[:, max(0, self.step - 2), None]
+        fits = xp.where(state.corners[:, None] < 2, numbers < span.stop - 1, numbers > opposite)
+        return span.start + xp.where(fits, locations, -1).argmax(1)
+
+    def _add_location(self, location: Array, rows: Array) -> None:
+        xp, state, slot = namespace(location), self.state, self.step // 4
+        ends_box, state.corners = state.corners == 3, (state.corners + rows) % 4
+        if self.step < 4:
+            return
+        box = self._centres[
+            xp.concatenate([state.written[:, self.step - 3 : self.step], location[:, None]], 1)
+        ]
+        same_label = (state.box_labels == state.label[:, None]).all(2)
+        repeated = ends_box & (same_label & (_ious(box[:, None], state.boxes) > _REPEAT_IOU)).any(1)
+        state.repeats = state.repeats + repeated
+        state.label_is_open = xp.where(ends_box, ~repeated, state.label_is_open)
+        state.boxes[:, slot] = xp.where(ends_box[:, None], box, state.boxes[:, slot])
+        state.box_labels[:, slot] = xp.where(ends_box[:, None], state.label, state.box_labels[:, slot])
+
+
+def _ious(first: Array, second: Array) -> Array:
+    xp = namespace(first)
+    common = xp.minimum(first[..., 2:], second[..., 2:]) - xp.maximum(first[..., :2], second[..., :2])
+    shared = common.clip(0).prod(-1)
+    areas = sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (first, second))
+    return shared / (areas - shared).clip(1e-30)
+
+
+class PhraseConstraint(BoxConstraint):
+    """Only a row's own phrases can be its labels, each once."""
+
+    def __init__(
+        self, tokens: Tokens, limit: int, stop_probability: float, phrases: Sequence[Iterable[str]]
+    ) -> None:
+        encoded = [sorted({tuple(tokens.encode_answer(text)) for text in own}) for own in phrases]
+        longest = max((len(phrase) for own in encoded for phrase in own), default=0)
+        super().__init__(tokens, limit, stop_probability, len(phrases), longest + 1)
+        table = np.full((len(phrases), max(1, *map(len, encoded)), longest + 1), _NO_TOKEN, np.int64)
+        for row, own in enumerate(encoded):
+            for place, phrase in enumerate(own):
+                table[row, place, : len(phrase)] = phrase
+        self.state.phrases, self.state.unused = table, np.ones(table.shape[:2], bool)
+
+    def _next_word(self, probabilities: Array) -> tuple[Array, Array]:
+        xp, state = namespace(probabilities), self.state
+        places, words = self._label_places(), state.words[:, None, None]
+        begun = state.unused & ((state.phrases == state.label[:, None]) | (places >= words)).all(2)
+        following = xp.where(begun, (state.phrases * (places == words)).sum(2), _NO_TOKEN)
+        # A token counts once, however many phrases go on with it.
+        is_first = xp.tril(following[:, :, None] == following[:, None, :]).sum(2) == 1
+        chances = pick(probabilities, following) * (is_first & (following != _NO_TOKEN))
+        return pick(following, chances.argmax(1)), chances.sum(1)
+
+    def _is_label(self) -> Array:
+        return (self.state.phrases == self.state.label[:, None]).all(2)
+
+    def _is_whole(self) -> Array:
+        return (self._is_label() & self.state.unused).any(1)
+
+    def _close_label(self, rows: Array) -> None:
+        self.state.unused = self.state.unused & ~(self._is_label() & rows[:, None])

@@ -1,18 +1,40 @@
-"""Greedy and beam decoding over a batch that shrinks as its answers end."""
+"""Greedy and beam decoding over a batch that shrinks as its answers end.
 
+The probabilities stay where the logits are. One transfer a step brings the chosen tokens to the host.
+"""
+
+import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-import numpy as np
-import torch
-
-from ..backbones.base import Decoder
-from .constraints import Constraint, text_choices
+from .arrays import Array, beside, fetch_choices, largest, namespace, softmax
+from .constraints import Constraint, TextConstraint, pick
 from .tokens import Tokens
 
 # No token is quite impossible, so that a constraint always finds one of the kind that it needs.
 _FLOOR = 1e-30
+# A coordinate's probability is the mass within this share of the image: neighbouring bins are as good.
+_NEARBY = 0.02
+
+
+class Decoder(Protocol):
+    """A batch of answers that are being generated."""
+
+    logits: Array
+    """[rows, vocabulary], for the next token."""
+
+    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
+        """Keep only `rows`, which may repeat, and give each its next token."""
+
+
+@dataclass
+class Answer:
+    written: list[int] = field(default_factory=list)
+    probabilities: list[float] = field(default_factory=list)
+    ended: bool = False
+    """True if the model ended the answer, false if it ran into the limit."""
 
 
 class Beam(NamedTuple):
@@ -26,36 +48,66 @@ class Beam(NamedTuple):
         return self.log_probability / max(1, len(self.written) + self.ended)
 
 
-def _probabilities(decoder: Decoder, tokens: Tokens) -> np.ndarray:
-    banned = torch.from_numpy(~tokens.is_writable).to(decoder.logits.device)
-    logits = decoder.logits.float().nan_to_num().masked_fill_(banned, -math.inf)
-    return logits.softmax(dim=-1).clamp_min_(_FLOOR).masked_fill_(banned, 0).cpu().numpy()
+def _probabilities(logits: Array, is_writable: Array) -> Array:
+    return softmax(logits, is_writable).clip(_FLOOR) * is_writable
 
 
-def decode_greedily(decoder: Decoder, constraints: Sequence[Constraint]) -> None:
-    """Run each constraint on its row to the end."""
-    active = list(constraints)
+def _confidences(probabilities: Array, chosen: Array, tokens: Tokens) -> Array:
+    xp, span = namespace(chosen), tokens.locations
+    distances = abs(xp.arange(span.start, span.stop, device=chosen.device) - chosen[:, None])
+    nearby = (probabilities[:, span] * (distances <= round(_NEARBY * tokens.bins))).sum(1)
+    return xp.where((chosen >= span.start) & (chosen < span.stop), nearby, pick(probabilities, chosen))
+
+
+def decode_greedily(decoder: Decoder, constraints: Sequence[Constraint]) -> list[Answer]:
+    """An answer for each row. The constraints take the decoder's rows in turn."""
+    tokens, xp = constraints[0].tokens, namespace(decoder.logits)
+    is_writable = beside(decoder.logits, tokens.is_writable)
+    for constraint in constraints:
+        constraint.move_beside(is_writable)
+    active = answers = [Answer() for _ in range(len(decoder.logits))]
     while True:
-        probabilities = _probabilities(decoder, active[0].tokens)
-        rows = [row for row, constraint in enumerate(active) if constraint.write(probabilities[row])]
+        probabilities = _probabilities(decoder.logits, is_writable)
+        edges = itertools.pairwise(itertools.accumulate(map(len, constraints), initial=0))
+        parts = [(constraint, *span) for constraint, span in zip(constraints, edges, strict=True)]
+        chosen = xp.concatenate([each.write(each.choose(probabilities[a:b])) for each, a, b in parts])
+        fetched = fetch_choices(chosen, _confidences(probabilities, chosen, tokens))
+        for answer, token, confidence in zip(active, *fetched, strict=True):
+            answer.ended = token == tokens.end
+            if not answer.ended:
+                answer.written.append(token)
+                answer.probabilities.append(min(1.0, confidence))
+        rows = []
+        for constraint, start, stop in parts:
+            has_room = constraint.step < constraint.limit
+            own = [row for row in range(start, stop) if has_room and not active[row].ended]
+            constraint.keep([row - start for row in own])
+            rows += own
         if not rows:
-            return
-        active = [active[row] for row in rows]
-        decoder.advance(rows, [constraint.written[-1] for constraint in active])
+            return answers
+        active, constraints = [active[row] for row in rows], [each for each in constraints if len(each)]
+        decoder.advance(rows, [answer.written[-1] for answer in active])
 
 
 def search_beams(decoder: Decoder, tokens: Tokens, width: int, limit: int) -> list[list[Beam]]:
     """For each row, the `width` best texts, best first."""
     finished: list[list[Beam]] = [[] for _ in range(len(decoder.logits))]
     active = {job: [(job, Beam((), 0.0))] for job in range(len(finished))}
+    is_writable, constraint = (
+        beside(decoder.logits, tokens.is_writable),
+        TextConstraint(tokens, limit, len(finished)),
+    )
+    constraint.move_beside(is_writable)
     while True:
-        probabilities = _probabilities(decoder, tokens)
+        allowed = constraint.allowed(_probabilities(decoder.logits, is_writable))
+        best = largest(allowed, min(width + 1, allowed.shape[1]))
+        choices = list(zip(*fetch_choices(best, pick(allowed, best)), strict=True))
         rows: list[int] = []
         next_tokens: list[int] = []
         survivors: dict[int, list[tuple[int, Beam]]] = {}
         for job, beams in active.items():
             growing = []
-            for rank, (row, beam) in enumerate(_extensions(beams, probabilities, tokens, width)):
+            for rank, (row, beam) in enumerate(_extensions(beams, choices, tokens.end)):
                 if not beam.ended and len(beam.written) < limit:
                     growing.append((row, beam))
                 elif rank < width:
@@ -68,19 +120,21 @@ def search_beams(decoder: Decoder, tokens: Tokens, width: int, limit: int) -> li
         if not rows:
             return [sorted(beams, key=lambda beam: -beam.score)[:width] for beams in finished]
         active = survivors
+        constraint.keep(rows)
+        constraint.write(beside(is_writable, next_tokens))
         decoder.advance(rows, next_tokens)
 
 
 def _extensions(
-    beams: Sequence[tuple[int, Beam]], probabilities: np.ndarray, tokens: Tokens, width: int
+    beams: Sequence[tuple[int, Beam]], choices: Sequence[tuple[list[int], list[float]]], end: int
 ) -> list[tuple[int, Beam]]:
     """The likeliest ways to add one token, each with the row that it grows from."""
     extended = []
     for row, beam in beams:
-        allowed = text_choices(probabilities[row], beam.written, tokens)
-        best = torch.from_numpy(allowed).topk(min(width + 1, int(np.count_nonzero(allowed)))).indices
-        for token in best.tolist():
-            ended = token == tokens.end
-            written = beam.written if ended else (*beam.written, token)
-            extended.append((row, Beam(written, beam.log_probability + math.log(allowed[token]), ended)))
+        for token, probability in zip(*choices[row], strict=True):
+            if probability:
+                written = beam.written if token == end else (*beam.written, token)
+                extended.append(
+                    (row, Beam(written, beam.log_probability + math.log(probability), token == end))
+                )
     return sorted(extended, key=lambda item: -item[1].log_probability)

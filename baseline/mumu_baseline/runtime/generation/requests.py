@@ -1,19 +1,21 @@
 """Answering many prompts about many images in batches. No prompt is answered twice."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from ..backbones.base import Backbone, Decoder, ImageFeatures
 from ..boxes import ScoredBox, parse_boxes
-from ..heads.base import Findings
 from ..settings import PredictOptions
 from ..text.captions import Text
-from .constraints import BoxConstraint, Constraint, TextConstraint
-from .decoding import decode_greedily, search_beams
+from .arrays import Array, namespace
+from .constraints import BoxConstraint, Constraint, PhraseConstraint, TextConstraint
+from .decoding import Decoder, decode_greedily, search_beams
+
+if TYPE_CHECKING:
+    from ..backbones.base import Backbone, ImageFeatures
+    from ..heads.base import Findings
 
 
 class TextRequest(NamedTuple):
@@ -38,7 +40,7 @@ class EncodedImage:
     """An image's features, and what the model has made of them so far."""
 
     features: ImageFeatures
-    prefill: Tensor | None = None
+    prefill: Array | None = None
     findings: dict[tuple[str, PredictOptions], Findings] = field(default_factory=dict)
     texts: dict[TextRequest, list[Text]] = field(default_factory=dict)
     boxes: dict[BoxRequest, list[ScoredBox]] = field(default_factory=dict)
@@ -65,30 +67,45 @@ def generate(
 
 def _start(backbone: Backbone, batch: Sequence[tuple[EncodedImage, Request]]) -> Decoder:
     if fresh := list(dict.fromkeys(view for view, _ in batch if view.prefill is None)):
-        prefills = backbone.prefill(torch.cat([view.features.tokens for view in fresh]))
+        tokens = [view.features.tokens for view in fresh]
+        prefills = backbone.prefill(namespace(tokens[0]).concatenate(tokens))
         for view, prefill in zip(fresh, prefills, strict=True):
             view.prefill = prefill
     prompts = [backbone.tokens.encode(request.prompt) for _, request in batch]
     return backbone.start([view.prefill for view, _ in batch if view.prefill is not None], prompts)
 
 
-def _constraint(backbone: Backbone, request: Request) -> Constraint:
-    limit = min(request.limit, backbone.longest_answer)
-    if isinstance(request, TextRequest):
-        return TextConstraint(backbone.tokens, limit)
-    if request.constrained:
-        return BoxConstraint(backbone.tokens, limit, request.stop_probability, request.phrases)
-    return Constraint(backbone.tokens, limit)
+def _kind(request: Request) -> Request:
+    """The same for requests that can share a constraint."""
+    listed = isinstance(request, BoxRequest) and request.phrases is not None
+    return request._replace(prompt="", phrases=()) if listed else request._replace(prompt="")
+
+
+def _constraint(backbone: Backbone, requests: Sequence[Any]) -> Constraint:
+    tokens, first = backbone.tokens, requests[0]
+    limit = min(first.limit, backbone.longest_answer)
+    if isinstance(first, TextRequest):
+        return TextConstraint(tokens, limit, len(requests))
+    if not first.constrained:
+        return Constraint(tokens, limit, len(requests))
+    if first.phrases is None:
+        return BoxConstraint(tokens, limit, first.stop_probability, len(requests))
+    return PhraseConstraint(tokens, limit, first.stop_probability, [each.phrases for each in requests])
 
 
 def _answer_greedily(backbone: Backbone, batch: Sequence[tuple[EncodedImage, Request]]) -> None:
-    constraints = [_constraint(backbone, request) for _, request in batch]
-    decode_greedily(_start(backbone, batch), constraints)
-    for (view, request), constraint in zip(batch, constraints, strict=True):
+    groups: dict[Request, list[tuple[EncodedImage, Request]]] = {}
+    for view, request in batch:
+        groups.setdefault(_kind(request), []).append((view, request))
+    batch = [question for group in groups.values() for question in group]
+    constraints = [_constraint(backbone, [request for _, request in group]) for group in groups.values()]
+    for (view, request), answer in zip(
+        batch, decode_greedily(_start(backbone, batch), constraints), strict=True
+    ):
         if isinstance(request, TextRequest):
-            view.texts[request] = [Text(backbone.tokens.decode(constraint.written), 0.0, constraint.ended)]
+            view.texts[request] = [Text(backbone.tokens.decode(answer.written), 0.0, answer.ended)]
         else:
-            view.boxes[request] = parse_boxes(constraint.written, constraint.probabilities, backbone.tokens)
+            view.boxes[request] = parse_boxes(answer.written, answer.probabilities, backbone.tokens)
 
 
 def _answer_with_beams(backbone: Backbone, batch: Sequence[tuple[EncodedImage, Request]], width: int) -> None:

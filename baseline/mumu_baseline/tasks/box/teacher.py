@@ -64,7 +64,7 @@ class Teacher:
     def _recall(self, head: BoxHead, image: TeacherInput, memory: Path) -> tuple[Tensor, Tensor]:
         file = memory / f"{digest_of(str(image.path.resolve()))}.safetensors"
         if not file.is_file():
-            pixels = to_pixels(open_upright(image.path)[0], self.architecture)
+            pixels = torch.from_numpy(to_pixels(open_upright(image.path)[0], self.architecture))
             boxes, embeddings = self._look(head, [image._replace(pixels=pixels)])
             with atomic_file(file) as scratch:
                 save_file({"boxes": boxes.cpu(), "embeddings": embeddings.cpu()}, scratch)
