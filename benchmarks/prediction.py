@@ -1,4 +1,4 @@
-"""The baseline's prediction against transformers' `generate`, called for each image and prompt, or in batches.
+"""The baseline's prediction against transformers' `generate`, for one image at a time and in batches.
 
     python -m benchmarks.prediction --model florence2-random --images 8
     python -m benchmarks.prediction --model HuggingFaceTB/SmolVLM-256M-Instruct

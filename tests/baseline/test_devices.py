@@ -43,7 +43,7 @@ class Transfers(TorchFunctionMode):
         result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
         if name in ("tolist", "numpy", "cpu", "item", "__bool__", "__array__", "__int__", "__float__"):
             self.reads.append(args[0].numel())
-        if name in ("tensor", "as_tensor") and "device" in (kwargs or {}):
+        if name in ("tensor", "as_tensor") and "device" in (kwargs or {}) and result.numel():
             self.blocking_uploads.append(result.numel())
         return result
 
@@ -72,6 +72,12 @@ def test_a_step_brings_back_only_tokens_and_their_probabilities(model, requests,
     assert transfers.reads == [numbers * count for count in rows]
     assert not transfers.blocking_uploads
     assert not WAITING_OPERATORS.intersection(event.key for event in profiled.key_averages())
+
+
+def test_no_kernel_is_fetched_from_the_hub(model, tmp_path):
+    model.backbone.network.save_pretrained(tmp_path)
+    assert not model.backbone.network.use_kernels
+    assert not model.backbone.load_network(tmp_path).use_kernels
 
 
 def test_decoding_and_reading_images_import_no_torch():

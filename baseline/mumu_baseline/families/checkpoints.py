@@ -87,6 +87,7 @@ class Checkpoint:
             self.name,
             revision=self.revision,
             trust_remote_code=False,
+            use_kernels=False,
             dtype=torch.float32,
             output_loading_info=True,
             **options,

@@ -99,7 +99,7 @@ def load_batches(
     needed, free = shared_memory_needed(workers, batch_bytes), free_shared_memory()
     if workers and needed > free:
         logger.warning(
-            "%d workers need %.0f MB of shared memory, and %s has %.0f MB. They send their batches through pipes, "
+            "%d workers need %.0f MB of shared memory, and %s has %.0f MB. They use pipes instead, "
             "which is slower. In Docker, add --shm-size=%dg.",
             *(workers, needed / 2**20, SHARED_MEMORY, free / 2**20, needed // 2**30 + 1),
         )

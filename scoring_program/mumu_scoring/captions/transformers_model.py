@@ -71,7 +71,7 @@ def _load(source: str, rules: ClipRules, *, local_files_only: bool) -> tuple[Any
     options = {"local_files_only": local_files_only, "trust_remote_code": False}
     with _quiet(keep_bars=not local_files_only):
         network, report = transformers.AutoModel.from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, **options
+            source, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
         )
     if not (hasattr(network, "get_text_features") and hasattr(network, "get_image_features")):
         raise unavailable(rules, "It does not embed images and texts apart, as CLIP and SigLIP do.")

@@ -76,7 +76,7 @@ def on_one_grid(depths: Sequence[Tensor]) -> list[Tensor]:
 def causal_mask(is_real: Tensor, queries: int) -> Tensor:
     """[rows, keys] -> [rows, 1, queries, keys], for the last positions.
 
-    transformers takes a mask of four dimensions as it is. Any other it first inspects, and so waits for the device.
+    transformers takes a mask of four dimensions as it is. Any other it reads, and so waits for the device.
     """
     keys = is_real.shape[1]
     ahead = torch.arange(keys, device=is_real.device)
@@ -176,7 +176,10 @@ class Backbone(nn.Module, ABC):
 
 def load_whole(model_class: Any, folder: Path, **options: Any) -> Any:
     """`from_pretrained`, except that a missing weight is an error and does not stay random."""
-    network, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    # transformers would otherwise fetch kernels from the hub for some devices.
+    network, report = model_class.from_pretrained(
+        folder, output_loading_info=True, use_kernels=False, **options
+    )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}.")
     return network

@@ -1,4 +1,4 @@
-"""The few operations in which NumPy and torch differ. Decoding is written once for both, and imports no torch."""
+"""The few operations in which NumPy and torch differ. Decoding works with both, and imports no torch."""
 
 import sys
 from typing import Any
