@@ -33,6 +33,8 @@ import java.util.concurrent.Semaphore;
 final class CaptionAnnotator {
     /** Each thread keeps a chart for sentences up to this long. Longer ones take turns for memory. */
     private static final int KEPT_WORDS = 36;
+    /** A second try more than doubles the cost, so a team's longer sentences get none. */
+    private static final int MOST_RETRIED_TOKENS = 25;
     private static final int SHARED_MEGABYTES = (int) Math.min(Runtime.getRuntime().maxMemory() >> 22, 1024);
 
     private final Grammar grammar;
@@ -62,11 +64,11 @@ final class CaptionAnnotator {
         return (int) Math.max(1, Math.min(Runtime.getRuntime().availableProcessors(), charts));
     }
 
-    Annotation annotate(String caption) {
+    Annotation annotate(String caption, boolean isCandidate) {
         Annotation annotation = new Annotation(caption);
         splitter.annotate(annotation);
         for (CoreMap sentence : annotation.get(CoreAnnotations.SentencesAnnotation.class)) {
-            Tree tree = parse(sentence.get(CoreAnnotations.TokensAnnotation.class));
+            Tree tree = parse(sentence.get(CoreAnnotations.TokensAnnotation.class), isCandidate);
             ParserAnnotatorUtils.fillInParseAnnotations(false, false, null, sentence, List.of(tree), Extras.NONE);
             sentence.set(
                 CollapsedCCProcessedDependenciesAnnotation.class,
@@ -76,13 +78,14 @@ final class CaptionAnnotator {
         return annotation;
     }
 
-    private Tree parse(List<CoreLabel> tokens) {
+    private Tree parse(List<CoreLabel> tokens, boolean isCandidate) {
         List<CoreLabel> words = new ArrayList<>();
         for (CoreLabel token : tokens) {
             words.add(word(options.wordFunction.apply(token.word())));
         }
         words.add(word(Lexicon.BOUNDARY));
-        Tree binarized = words.size() <= KEPT_WORDS ? keptChart.get().parse(words) : parseLong(words);
+        boolean mayRetry = !isCandidate || tokens.size() <= MOST_RETRIED_TOKENS;
+        Tree binarized = words.size() <= KEPT_WORDS ? keptChart.get().parse(words, mayRetry) : parseLong(words, mayRetry);
         if (binarized == null) {
             Tree flat = ParserUtils.xTree(tokens);
             tokens.forEach(token -> token.setTag("XX"));
@@ -97,12 +100,12 @@ final class CaptionAnnotator {
         return tree;
     }
 
-    private Tree parseLong(List<CoreLabel> words) {
+    private Tree parseLong(List<CoreLabel> words, boolean mayRetry) {
         long wanted = Chart.bytesFor(words.size(), grammar) >> 20;
         int needed = (int) Math.min(wanted, SHARED_MEGABYTES);
         megabytes.acquireUninterruptibly(needed);
         try {
-            return new Chart(grammar, wanted > needed).parse(words);
+            return new Chart(grammar, wanted > needed).parse(words, mayRetry);
         } finally {
             megabytes.release(needed);
         }

@@ -55,8 +55,13 @@ final class Chart {
         return wordCount * (wordCount + 1) / 2 * floats * Float.BYTES;
     }
 
-    /** The best binarized tree over words that end with the boundary symbol, or null if there is none. */
-    Tree parse(List<CoreLabel> sentence) {
+    /**
+     * The best binarized tree over words that end with the boundary symbol, or null if there is none.
+     *
+     * <p>Where the words' own tags give no tree, CoreNLP tries again with any tag for any word. Without
+     * {@code mayRetry}, that is an error.
+     */
+    Tree parse(List<CoreLabel> sentence, boolean mayRetry) {
         words = sentence;
         while (cells.size() < words.size() * (words.size() + 1) / 2) {
             cells.add(new Cell());
@@ -64,7 +69,11 @@ final class Chart {
         while (asRight.size() < words.size()) {
             asRight.add(new float[ruleCount]);
         }
-        return fill(false) || fill(true) ? bestTree(grammar.goal, 0, words.size()) : null;
+        boolean found = fill(false);
+        if (!found && !mayRetry) {
+            throw new IllegalStateException("no parse");
+        }
+        return found || fill(true) ? bestTree(grammar.goal, 0, words.size()) : null;
     }
 
     private Cell cell(int start, int end) {

@@ -34,7 +34,7 @@ public final class Spice {
         annotator = new CaptionAnnotator();
         rules = loading.join();
         // A broken install must stop the run here, and not pass for a caption that the rules fail on.
-        rules.parseAnnotation(annotator.annotate("a dog with its ball"));
+        rules.parseAnnotation(annotator.annotate("a dog with its ball", false));
     }
 
     public static void main(String[] arguments) throws Exception {
@@ -72,17 +72,18 @@ public final class Spice {
     @SuppressWarnings("unchecked")
     private String answer(String line) throws Exception {
         List<Object> request = (List<Object>) JSONValue.parseWithException(line);
-        List<ArrayList<String>> tuples = tuples((String) request.get(0));
+        List<List<List<String>>> images = (List<List<List<String>>>) request.get(1);
+        List<ArrayList<String>> tuples = tuples((String) request.get(0), !images.isEmpty());
         List<Double> scores = new ArrayList<>();
-        for (List<List<String>> references : (List<List<List<String>>>) request.get(1)) {
+        for (List<List<String>> references : images) {
             scores.add(tuples == null ? 0 : new Evaluation(merged(tuples), merged(references), false, true).f);
         }
         return "{\"tuples\":" + JSONValue.toJSONString(tuples) + ",\"scores\":" + scores + "}";
     }
 
-    private List<ArrayList<String>> tuples(String caption) {
+    private List<ArrayList<String>> tuples(String caption, boolean isCandidate) {
         try {
-            return rules.parseAnnotation(annotator.annotate(caption)).tuples;
+            return rules.parseAnnotation(annotator.annotate(caption, isCandidate)).tuples;
         } catch (RuntimeException | AssertionError | StackOverflowError error) {
             return null;
         }
