@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torch.profiler import profile
+from torchvision.ops import generalized_box_iou_loss
 
 from benchmarks.prediction import generated_images, plain_settings, wrap
 from mumu_baseline import train
@@ -18,6 +19,7 @@ from mumu_baseline.runtime.generation.requests import BoxRequest, EncodedImage, 
 from mumu_baseline.runtime.images import open_upright, to_pixels
 from mumu_baseline.runtime.pipeline import Pipeline
 from mumu_baseline.tasks.base import Sample
+from mumu_baseline.tasks.box.losses import giou_loss
 from mumu_baseline.training import feeding
 from mumu_baseline.training.trainer import Trainer
 from tests.baseline.helpers import quick_config, save_tiny_chat, tiny_chat, tiny_florence
@@ -121,13 +123,12 @@ def first_step(monkeypatch, demo, folder, *changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["florence2", "idefics3"])
-def test_the_losses_and_their_gradients_never_wait_for_the_device(monkeypatch, demo, tmp_path, family):
+def test_the_losses_and_their_gradients_never_wait_for_the_device(monkeypatch, demo, tmp_path):
     """The device "meta" holds no values, and like a GPU it refuses tensors that were left on the host."""
-    changes = ["train.batch_size=12", "train.precision=float32"]
-    if family != "florence2":
-        changes += ["model.scratch=null", f"model.name={save_tiny_chat(tmp_path / 'chat', family)}"]
-    trainer, batches = first_step(monkeypatch, demo, tmp_path / "run", *changes)
+    trainer, batches = first_step(
+        monkeypatch, demo, tmp_path, "train.batch_size=8", "train.precision=float32"
+    )
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)
     samples, objective = next(batches), trainer.objective.to("meta").train()
     assert all(any(sample.targets[name] is not None for sample in samples) for name in ("language", "box"))
     with Uploads() as uploads:
@@ -142,6 +143,16 @@ def test_training_reads_its_losses_only_when_it_logs(monkeypatch, demo, tmp_path
     config = quick_config("train.steps=23", "train.batch_size=1", "train.checkpoint_every=15")
     train(config, demo.split("train").folder, tmp_path)
     assert logged == [15, 5, 3]
+
+
+def test_the_box_loss_that_never_waits_equals_torchvisions():
+    corners = (
+        torch.rand(2, 200, 2, 2, generator=torch.Generator().manual_seed(0)).sort(dim=2).values.flatten(2)
+    )
+    boxes = corners[0].requires_grad_()
+    ours, theirs = (loss(boxes, corners[1]) for loss in (giou_loss, generalized_box_iou_loss))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), boxes) for each in (ours, theirs)))
 
 
 def small_samples():

@@ -107,10 +107,8 @@ def embed_crops(model: str, pixels: Tensor, boxes: Tensor, size: int) -> Tensor:
     """uint8 [images, 3, side, side] and boxes [images, crops, 4] -> unit vectors [images, crops, width]"""
     network, processor = load_dual_encoder(model)
     rules = processor.image_processor
-    mean, std = (
-        torch.tensor(each, device=network.device).view(3, 1, 1)
-        for each in (rules.image_mean, rules.image_std)
-    )
+    statistics = torch.tensor([rules.image_mean, rules.image_std])[..., None, None]
+    mean, std = statistics.to(network.device, non_blocking=True)
     images = (pixels.to(network.device, non_blocking=True) / 255 - mean) / std
     crops = roi_align(images, list(boxes.to(images) * pixels.shape[-1]), size, sampling_ratio=2, aligned=True)
     features = network.get_image_features(

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torchvision.ops import generalized_box_iou_loss
 
 from mumu_baseline.runtime.heads.box.geometry import areas, cell_points, intersections, pairwise_iou, take
 
@@ -37,6 +36,14 @@ def _own_iou(boxes: Tensor, targets: Tensor) -> Tensor:
     return pairwise_iou(boxes.detach()[..., None, :], targets[..., None, :])[..., 0, 0]
 
 
+def giou_loss(boxes: Tensor, targets: Tensor) -> Tensor:
+    """As torchvision's `generalized_box_iou_loss`, which indexes with a mask and so waits for the device."""
+    shared = intersections(boxes[..., None, :], targets[..., None, :])[..., 0, 0]
+    union = areas(boxes) + areas(targets) - shared
+    hull = areas(torch.cat([boxes.minimum(targets)[..., :2], boxes.maximum(targets)[..., 2:]], dim=-1))
+    return 1 - shared / (union + 1e-7) + (hull - union) / (hull + 1e-7)
+
+
 def _in_crowds(boxes: Tensor, truth: TrueBoxes) -> Tensor:
     """[images, boxes, objects]: true where most of a box lies in a crowd."""
     return (intersections(boxes, truth.boxes) > areas(boxes)[..., None] / 2) & truth.crowds[:, None]
@@ -66,9 +73,7 @@ def proposal_loss(boxes: Tensor, logits: Tensor, truth: TrueBoxes, background: T
         weights = (truth.weights / cells.clamp_min(1).sqrt()).gather(1, owner) * positive
         negative = torch.where(inside.any(dim=1), 1, background[:, None]) * ~_in_crowds(boxes, truth).any(-1)
     quality = _quality_focal(logits, _own_iou(boxes, targets) * positive)
-    losses = (
-        weights * (generalized_box_iou_loss(boxes, targets) + quality) + ~positive * negative * quality / 4
-    )
+    losses = weights * (giou_loss(boxes, targets) + quality) + ~positive * negative * quality / 4
     return losses.sum(dim=1) / _TYPICAL_OBJECTS
 
 
@@ -87,7 +92,7 @@ def refinement_loss(rough: Tensor, refined: Tensor, logits: Tensor, truth: TrueB
     quality = functional.binary_cross_entropy_with_logits(
         logits, _own_iou(refined, targets), reduction="none"
     )
-    moves = generalized_box_iou_loss(refined, targets) * (overlap > _LEAST_REFINED_IOU)
+    moves = giou_loss(refined, targets) * (overlap > _LEAST_REFINED_IOU)
     return (weights * (2 * moves + 2 * quality * (overlap > _LEAST_JUDGED_IOU))).mean(dim=1) * 2
 
 

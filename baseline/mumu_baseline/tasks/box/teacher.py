@@ -84,7 +84,7 @@ class Teacher:
         head.train()
         boxes, scores = head.proposals(scan, _CANDIDATES)
         labelled = torch.nn.utils.rnn.pad_sequence([image.labelled for image in images], batch_first=True).to(
-            boxes
+            boxes, non_blocking=True
         )
         is_new = (pairwise_iou(boxes, labelled) < _SAME_OBJECT_IOU).all(dim=2) & (
             areas(boxes) > _SMALLEST_AREA
