@@ -45,12 +45,13 @@ def main() -> None:
         teams = [
             workload.write_submission(folder / f"team{seed}.json", seed) for seed in range(arguments.teams)
         ]
-        runs = {"score, with 20 resamples": rank(folder, teams, "--resamples", "20")}
-        runs["resample every team"] = own = rank(folder, teams)
-        runs["nothing new"] = rank(folder, teams)
+        runs = {}
         if arguments.peer:
             rank(folder, teams, "--resamples", "20", checkout=arguments.peer)
-            runs["the peer resamples"] = peer = rank(folder, teams, checkout=arguments.peer)
+            runs["the peer resamples every team"] = peer = rank(folder, teams, checkout=arguments.peer)
+        runs["score, with 20 resamples"] = rank(folder, teams, "--resamples", "20")
+        runs["resample every team"] = own = rank(folder, teams)
+        runs["nothing new"] = rank(folder, teams)
     rows = [(name, run.wall_s, run.cpu_s, run.peak_gb) for name, run in runs.items()]
     print_table(("Work", "Wall s", "CPU s", "Peak GB"), rows)
     if arguments.peer:

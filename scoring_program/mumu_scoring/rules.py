@@ -118,9 +118,15 @@ class Prizes(_Section, frozen=True, omit_defaults=True):
     currency: str
     amounts: tuple[NotNegative, ...]
     awards: tuple[str, ...]
-    # For references of the first release, whose rules and their hash lack these.
+    # The first release lacks these. They are stored only if changed, so that its rules keep their hash.
     efficiency_floor: Share = 0.75
     memory_tolerance: Share = 0.02
+
+    def __post_init__(self) -> None:
+        # msgspec omits a float only if it is the default itself, and not if it is equal to it.
+        for field in msgspec.structs.fields(self):
+            if getattr(self, field.name) == field.default:
+                msgspec.structs.force_setattr(self, field.name, field.default)
 
 
 class Rules(_Section, frozen=True):

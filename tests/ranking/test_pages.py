@@ -12,7 +12,9 @@ from mumu.ranking.publishing import publish_ranking, report_name
 from mumu.ranking.results import read_ranking
 from mumu.ranking.writing import write_ranking
 from mumu_scoring import MumuError
+from mumu_scoring.common.files import value_digest
 from mumu_scoring.reproduction.verdict import review
+from mumu_scoring.rules import rules_with
 from mumu_scoring.submission.package import submission_digest
 from tests.ranking.helpers import HOSTILE, IMAGES, TEAMS, codes, decide
 from tests.scoring.samples import write_json
@@ -105,6 +107,13 @@ def test_the_public_gets_no_account_label_or_finding(tmp_path, upload, judge, ra
     assert reports.keys() == {report_name("Ärzte"), report_name("Bees")}
     assert "another username" in reports[report_name("Bees")]
     assert not any(word in reports[report_name("Bees")] for word in ("anna", "quokka", "mallory"))
+
+
+def test_the_rules_of_the_first_release_keep_their_hash():
+    stored = json.loads((RELEASED / "reference/reference.json").read_text())["rules"]
+    signature = read_ranking(FIRST_RELEASE).signature["rules"]
+    assert value_digest(rules_with(stored))[:16] in signature
+    assert value_digest(rules_with(stored | {"prizes": {"memory_tolerance": 0.05}}))[:16] not in signature
 
 
 def test_a_ranking_and_a_verdict_of_the_first_release_open(tmp_path, upload, rank):
