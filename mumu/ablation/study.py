@@ -130,8 +130,10 @@ class Study:
             effects=self._effects(chosen, novel, reference),
         )
 
-    def _groups(self, reference: Reference) -> list[str] | None:
-        return list(map(self.group_of, reference.image_ids)) if self.group_of else None
+    def _groups(self, reference: Reference) -> dict[str, str] | None:
+        return (
+            {image_id: self.group_of(image_id) for image_id in reference.image_ids} if self.group_of else None
+        )
 
     def _trained(self, config: Config) -> Run:
         """Configs that differ only in how they predict share one run."""
@@ -197,7 +199,7 @@ class Study:
 
 
 class _Scorer:
-    def __init__(self, reference: Reference, groups: list[str] | None, skip: tuple[str, ...]) -> None:
+    def __init__(self, reference: Reference, groups: dict[str, str] | None, skip: tuple[str, ...]) -> None:
         self._reference, self._groups, self._skip = reference, groups, skip
         self._captioned = {reference.image_ids[row] for row in reference.truth.captioned_rows.tolist()}
         self._results: dict[str, Result] = {}

@@ -73,7 +73,7 @@ def check_conduct(
     entries: Sequence[Entry], registration: Registration | None, phase: PhaseSettings | None
 ) -> None:
     """The rules of the competition's pages: one account a team, fact sheets, the deadline and the caps."""
-    accounts = defaultdict(set)
+    accounts = defaultdict[object, set[str]](set)
     for entry in entries:
         accounts[entry.team] |= {comparable(entry.upload.record.owner)} - {""}
     counted = Counter[object]()

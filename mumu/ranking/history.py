@@ -9,7 +9,8 @@ _SIGNED = {"rules": "The rules changed.", "reference": "The reference changed, a
 
 def list_changes(old: Ranking, new: Ranking) -> list[Change]:
     shared = [text for key, text in _SIGNED.items() if old.signature.get(key) != new.signature.get(key)]
-    teams = dict.fromkeys(row.team for row in (*new.ranking, *old.ranking, *new.uploads, *old.uploads))
+    ranked, uploads = new.ranking + old.ranking, new.uploads + old.uploads
+    teams = dict.fromkeys([row.team for row in ranked] + [row.team for row in uploads])
     causes = {team: list(_causes(team, old, new)) for team in teams}
     active = [f'"{team}"' for team in teams if causes[team]]
     indirect = shared or [f"It follows from what changed for {', '.join(active)}."] * bool(active)

@@ -84,7 +84,7 @@ def read_jury(path: Path) -> list[Decision]:
 
 
 def _typed(given: dict[str, Any], where: str) -> dict[str, Any]:
-    typed = {
+    typed: dict[str, Any] = {
         key: " ".join(value.split()) if isinstance(value, str) else value for key, value in given.items()
     }
     for key in ("decision", "reason", "date"):

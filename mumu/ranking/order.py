@@ -81,7 +81,11 @@ def compare(one: Contender, other: Contender) -> tuple[int, str | None]:
 def in_order(contenders: Iterable[Contender]) -> list[Contender]:
     # A tolerance is not transitive, so the sort starts from an order that does not depend on the caller's.
     by_time = sorted(contenders, key=lambda contender: contender.entry.upload.place)
-    return sorted(by_time, key=cmp_to_key(lambda one, other: compare(one, other)[0]))
+
+    def sign(one: Contender, other: Contender) -> int:
+        return compare(one, other)[0]
+
+    return sorted(by_time, key=cmp_to_key(sign))
 
 
 def by_efficiency(ordered: Iterable[Contender]) -> list[Contender]:

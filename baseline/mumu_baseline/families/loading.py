@@ -47,7 +47,7 @@ def common_facts(images: Any, model: ModelConfig, own_size: int, step: int) -> d
 
 def _blocks(module: nn.Module, path: str = "") -> list[str]:
     """The names of the outermost items of layer lists."""
-    found = []
+    found: list[str] = []
     for name, child in module.named_children():
         is_item = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
         found += [path + name] if is_item else _blocks(child, f"{path}{name}.")

@@ -15,6 +15,8 @@ class Int8Linear(nn.Module):
     """Each token has its own scale. torch's dynamic quantization has one for the whole batch, which would
     make an image's result depend on its neighbours."""
 
+    scales: Tensor
+
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight, scales = _quantize_rows(linear.weight.detach())

@@ -89,7 +89,7 @@ def write_package(run: Run, options: PredictOptions, folder: Path) -> None:
 
 def _runtime_files() -> dict[str, Path]:
     """The runtime's source, with the backbones and heads that were added through `__path__`."""
-    files = {}
+    files: dict[str, Path] = {}
     for prefix, package in (("", runtime), ("backbones/", backbones), ("heads/", heads)):
         for folder in map(Path, package.__path__):
             files |= {prefix + name: folder / name for name in walk_files(folder)}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mumu_baseline.feature_cache import FeatureCache
 from mumu_baseline.runtime.backbones.base import ImageFeatures
 from mumu_baseline.runtime.model import UnifiedModel
-from mumu_baseline.tasks.base import Sample, Task
+from mumu_baseline.tasks.base import Loss, Sample, Task
 
 
 class Objective(nn.Module):
@@ -29,7 +29,8 @@ class Objective(nn.Module):
 
         No term depends on the rest of the batch, so accumulation and more processes do not change the result.
         """
-        features, losses = self.features(samples), {}
+        features = self.features(samples)
+        losses: dict[str, Loss] = {}
         for name, task in self.tasks.items():
             if rows := [row for row, sample in enumerate(samples) if sample.targets.get(name) is not None]:
                 own = [features[row] for row in rows], [samples[row].targets[name] for row in rows]

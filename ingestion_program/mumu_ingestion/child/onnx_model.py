@@ -32,7 +32,9 @@ _CHUNK = 1 << 20
 class OnnxModel:
     def __init__(self, session: Any, name: str, folder: Path, known: dict[Any, Weight]) -> None:
         """`known` has the weights of other models, and gets the new ones."""
-        self._path, self._copy, self._events = folder / "model.onnx", None, None
+        self._path = folder / "model.onnx"
+        self._copy: Any = None
+        self._events: Iterator[dict[str, Any]] | None = None
         _save_plain(session, self._path)
         self._graph = Graph(self._path)
         self._path.write_bytes(self._graph.numbered)

@@ -106,7 +106,7 @@ class OnnxSessions:
                 finally:
                     self._is_repeating = False
                 arrays = {name: np.asarray(value) for name, value in feeds.items()}
-                inputs = {name: Value(str(one.dtype), one.shape, Origin()) for name, one in arrays.items()}
+                inputs = {name: Value(str(one.dtype), [*one.shape], Origin()) for name, one in arrays.items()}
                 self._runs.append((model, inputs, trace))
 
     def finish(self) -> None:

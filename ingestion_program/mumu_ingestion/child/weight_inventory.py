@@ -39,7 +39,7 @@ def fingerprint(tensor: Any) -> Any:
 
 
 def _is_lazy(tensor: Any) -> bool:
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
 
 
 def _size(tensor: Any) -> int:
@@ -67,7 +67,7 @@ def _unpacked(value: Any) -> list[Any]:
         return [tensor for item in value for tensor in _unpacked(item)]
     if isinstance(value, torch.ScriptObject):
         for method in ("unpack", "__getstate__"):
-            if value._has_method(method):
+            if value._has_method(method):  # type: ignore[attr-defined]
                 return _unpacked(value._get_method(method)())
     return []
 

@@ -75,7 +75,7 @@ def find_overlaps(submission: Submission, reference: Reference) -> Overlaps:
     named = named.astype(np.min_scalar_type(-len(reference.categories) - 1))  # Short numbers sort quicker.
     nearest, ious, pairs = _scan(submission, image_rows, named, reference)
 
-    order = np.flatnonzero(truth.checked_bits.any(axis=1)[rows])
+    order = np.flatnonzero(np.any(truth.checked_bits, axis=1)[rows])
     order = order[np.argsort(rows[order], kind="stable")]
     order = order[np.argsort(-submission.scores[order], kind="stable")]
     ranks = np.zeros(len(rows), np.int32)

@@ -69,7 +69,8 @@ def diagnose(submission: Submission, reference: Reference) -> Diagnosis | None:
     if not overlaps.wanted_bits.any():
         return None
     errors, ranks = find_errors(overlaps, len(categories)), overlaps.by_category(len(categories))
-    sizes, curves = [], {}
+    sizes = []
+    curves: dict[int, np.ndarray] = {}
     for size in SIZES:
         objects = overlaps.object_counts(bit_of(size, 0), len(categories))
         if present := np.flatnonzero(objects).tolist():

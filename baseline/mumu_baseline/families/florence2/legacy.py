@@ -105,7 +105,7 @@ def _read_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         if whole := checkpoint.file(file):
             return load_state_dict(str(whole))
         if index := checkpoint.file(f"{file}.index.json"):
-            weights = {}
+            weights: dict[str, torch.Tensor] = {}
             for shard in sorted(set(read_json(index)["weight_map"].values())):
                 if (path := checkpoint.file(shard)) is None:
                     raise MumuError(f"{checkpoint.name} lacks {shard}, which {index.name} lists.")

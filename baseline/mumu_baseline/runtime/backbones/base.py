@@ -40,10 +40,9 @@ class ImageFeatures(NamedTuple):
         return [ImageFeatures(*parts) for parts in zip(self.tokens.split(1), grids, strict=True)]
 
     def to(self, device: torch.device) -> "ImageFeatures":
-        tokens, grid = (
-            each if each is None else each.to(device, non_blocking=device.type != "cpu") for each in self
-        )
-        return ImageFeatures(tokens, grid)
+        at_once = device.type != "cpu"
+        grid = None if self.grid is None else self.grid.to(device, non_blocking=at_once)
+        return ImageFeatures(self.tokens.to(device, non_blocking=at_once), grid)
 
 
 def join_features(parts: Sequence[ImageFeatures], *, with_grid: bool = False) -> ImageFeatures:

@@ -77,8 +77,9 @@ def _start(backbone: Backbone, batch: Sequence[tuple[EncodedImage, Request]]) ->
 
 def _kind(request: Request) -> Request:
     """The same for requests that can share a constraint."""
-    listed = isinstance(request, BoxRequest) and request.phrases is not None
-    return request._replace(prompt="", phrases=()) if listed else request._replace(prompt="")
+    if isinstance(request, BoxRequest) and request.phrases is not None:
+        return request._replace(prompt="", phrases=())
+    return request._replace(prompt="")
 
 
 def _constraint(backbone: Backbone, requests: Sequence[Any]) -> Constraint:

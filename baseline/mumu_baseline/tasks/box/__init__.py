@@ -225,11 +225,10 @@ class BoxTask(Task):
             )
             # Where some category was not looked for, any place may hold an object.
             background = exhaustive.all(dim=1).float()
+            refined, quality = head.refiner(scan.hidden, scan.directions, rough)
             by_image = {
                 "proposals": losses.proposal_loss(scan.boxes, scan.logits, truth, background),
-                "refinement": losses.refinement_loss(
-                    rough, *head.refiner(scan.hidden, scan.directions, rough), truth
-                ),
+                "refinement": losses.refinement_loss(rough, refined, quality, truth),
                 "names": losses.name_loss(labelled, logits[:, : labelled.shape[1], :base], truth, exhaustive),
             }
             found = {name: summed(values, has_boxes) for name, values in by_image.items()}
