@@ -96,8 +96,8 @@ def read_table(path: Path | str, required: Columns, optional: Columns = ()) -> l
             missing = [name for name, spellings in needed.items() if set(keys).isdisjoint(spellings)]
             if not missing:
                 return list(_rows(path, header, grid[position + 1 :], wanted))
-            likeness = 1000 * (len(needed) - len(missing)) + len(header)
-            nearest = max(nearest, (likeness, missing, header), key=lambda candidate: candidate[0])
+            similarity = 1000 * (len(needed) - len(missing)) + len(header)
+            nearest = max(nearest, (similarity, missing, header), key=lambda candidate: candidate[0])
     found = f"The nearest row has: {', '.join(nearest[2])[:200]}." if nearest[2] else "It is empty."
     raise MumuError(f"{path} has no header with the column {', '.join(nearest[1])}. {found}")
 

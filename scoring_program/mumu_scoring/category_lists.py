@@ -17,12 +17,14 @@ _log = logging.getLogger(__name__)
 
 _LIST_KEYS = ("names", "categories", "classes", "labels", "id2label")
 _NAME_HEADING = re.compile(r"((category|class|label|display)[ _]?)?names?|category|class|label", re.I)
+_NUMBER_HEADING = re.compile(r"((category|class|label)[ _]?)?(id|index|idx|number|no\.?)|class|label")
 _NOT_A_NAME = re.compile(r"^\s*(#|//|```).*|\s(#(?!\d)|//).*|^\s*[-*•]\s+|^\D*[:：]\s*$")
 _MARK = r"\s*[:：=,;、)\t]\s*|\.(?!\d)\s*|\s+-\s+"
 _NUMBER_FIRST = re.compile(rf"\(?(?P<number>\d+)(?:(?P<mark>{_MARK})|[-\s]\s*)(?P<names>\S.*)")
 _NUMBER_LAST = re.compile(rf"(?P<names>\D+?)(?:{_MARK}|\s+)(?P<number>\d+)")
 _SEPARATOR = r"[,，、;；\t]|\s\.(?=\s|$)"
 _NAME = re.compile(rf"""\s*(?:"([^"]*)"|'([^']*)'|“([^”]*)”|(.*?))\s*(?:{_SEPARATOR}|$)""")
+_ODD_NAME = re.compile(r"[{}<>|=:*]|^[\d\W]+$|(\S+ ){6}")
 _TITLE_ROWS = 5
 _ONE_A_LINE = "Write one name a line."
 
@@ -50,7 +52,7 @@ def read_numbered_categories(path: Path) -> dict[int, Category]:
             categories = _from_text(text, path)
     if not categories:
         raise MumuError(f"{path} names no category. {_ONE_A_LINE}")
-    if odd := [c.name for c in categories.values() if re.search(r"[{}<>|=:]|^[\d\W]+$", c.name)]:
+    if odd := [c.name for c in categories.values() if _ODD_NAME.search(c.name)]:
         _log.warning("These categories of %s do not look like names: %s. %s", path, listed(odd), _ONE_A_LINE)
     return categories
 
@@ -59,7 +61,8 @@ def _from_values(values: Any, path: Path) -> dict[int, Category]:
     if isinstance(values, dict):
         values = next((values[key] for key in _LIST_KEYS if key in values), values)
     if isinstance(values, list):
-        numbered = dict(enumerate(values))
+        ids = [entry.get("id") if isinstance(entry, dict) else None for entry in values]
+        numbered = dict(zip(_distinct_numbers(ids) or range(len(values)), values, strict=True))
     elif isinstance(values, dict) and all(str(key).isdecimal() for key in values):
         numbered = {int(key): entry for key, entry in values.items()}
     elif isinstance(values, dict) and len({v for v in map(str, values.values()) if v.isdecimal()}) == len(
@@ -75,11 +78,17 @@ def _from_values(values: Any, path: Path) -> dict[int, Category]:
     }
 
 
+def _distinct_numbers(cells: list[Any]) -> list[int]:
+    """The cells as class numbers, or nothing unless each has one of its own. Data frames write 7 as 7.0."""
+    numbers = [int(m[1]) for cell in cells if (m := re.fullmatch(r"\s*(\d{1,18})(\.0+)?\s*", str(cell)))]
+    return numbers if len(set(numbers)) == len(cells) else []
+
+
 def _category(entry: Any, source: str) -> Category:
     if isinstance(entry, str):
         return Category(single_line(entry))
     if isinstance(entry, dict) and "id" in entry:  # COCO's and LVIS's entries have fields of their own.
-        entry = {key: entry[key] for key in ("name", "synonyms") if key in entry}
+        entry = {key: entry[key] for key in ("name", "synonyms", "novel") if key in entry}
     category = convert(entry, Category, source)
     return replace(category, name=single_line(category.name))
 
@@ -89,10 +98,9 @@ def _from_text(text: str, path: Path) -> dict[int, Category]:
     if not lines or (column := _name_column(lines, path)) is not None:
         return _from_values(column if lines else [], path)
     lines = [line.strip() for line in lines]
-    is_one_list = len(lines) == 1 and all(re.search(r"\d\D|\D\d", part) for part in _names(lines[0]))
-    if numbered := _numbered(
-        _names(lines[0]) if is_one_list else [line.rstrip(",;") for line in lines], path
-    ):
+    names = [name for line in lines for name in _names(line)]
+    is_one_list = all(re.search(r"\d\D|\D\d", name) for name in names)
+    if numbered := _numbered(names if is_one_list else [line.rstrip(",;") for line in lines], path):
         return numbered
     wrapped = all(re.search(rf"({_SEPARATOR})$", line) for line in lines[:-1])
     if not wrapped and (several := next((line for line in lines if len(_names(line)) > 1), None)):
@@ -100,7 +108,6 @@ def _from_text(text: str, path: Path) -> dict[int, Category]:
             f'{path}: "{several}" may be several categories, or one with a comma in its name. '
             f"{_ONE_A_LINE} Put quotes around a name that has a comma."
         )
-    names = [name for line in lines for name in _names(line)]
     if wrapped:  # A list may end as a sentence does: "cat, dog, and cow."
         names[-1] = names[-1].removeprefix("and ").removesuffix(".")
     return _from_values(names, path)
@@ -120,6 +127,8 @@ def _numbered(lines: list[str], path: Path) -> dict[int, Category]:
         # In "10 euro" and "20 euro", or "boeing 737" and "airbus 320", the numbers are part of the names.
         distinct = len({names[0] for names in rows.values()}) == len(lines) > 1
         if marked or (whole and distinct and (matches is first or min(rows) <= 1)):
+            if not marked and min(rows) > 1:
+                _log.warning('The numbers of %s, as in "%s", are left out of the names.', path, lines[0])
             return {number: Category(names[0], tuple(names[1:])) for number, names in rows.items()}
     return {}
 
@@ -129,7 +138,7 @@ def _names(line: str) -> list[str]:
 
 
 def _name_column(lines: list[str], path: Path) -> Any:
-    """The column under a heading such as `name`, keyed by the numbers in the first column, if any."""
+    """The column under a heading such as `name`, keyed by the column of class numbers, if any."""
     is_table = path.suffix.lower() in (".csv", ".tsv")
     delimiter = max(",;\t", key=lines[-1].count)
     rows = list(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True))
@@ -140,7 +149,14 @@ def _name_column(lines: list[str], path: Path) -> Any:
         is_clear = ("id" in headings or "name" in headings) and (is_table or len(headings) > 1)
         if named and (is_clear or (is_table and not position)):
             body = [row for row in rows[position + 1 :] if len(row) > named[-1] and row != header]
-            numbers, names = [row[0].strip() for row in body], [row[named[-1]] for row in body]
-            has_numbers = named[-1] > 0 and len(set(filter(str.isdecimal, numbers))) == len(body)
-            return dict(zip(numbers, names, strict=True)) if has_numbers else names
+            others = [at for at in range(len(headings)) if at != named[-1]]
+            headed = [at for at in others if _NUMBER_HEADING.fullmatch(headings[at])]
+            # pandas writes its own row numbers into a first column without a heading.
+            choices = (*headed, *[0] * (named[-1] > 0))
+            numbers = {at: _distinct_numbers(["".join(row[at : at + 1]) for row in body]) for at in choices}
+            chosen = next((at for at in choices if numbers[at]), None)
+            if unused := [header[at] for at in others if at != chosen and headings[at]]:
+                _log.warning("These columns of %s are not used: %s.", path, listed(unused))
+            names = [row[named[-1]] for row in body]
+            return names if chosen is None else dict(zip(numbers[chosen], names, strict=True))
     return None

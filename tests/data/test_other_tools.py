@@ -115,3 +115,19 @@ def test_conceptual_captions_in_shards_with_other_columns(run_import, tmp_path, 
         out = run_import("conceptual-captions", "--captions", labels)
     assert [record.captions for record in records(out).values()] == [[row["caption"]] for row in rows]
     assert (out / records(out)["001"].image).is_file() and not problems(out)
+
+
+def test_a_quoted_caption_of_two_lines_stays_whole(run_import, tmp_path):
+    make_images(tmp_path / "images", ["a.jpg"])
+    text = 'image,caption\na.jpg,"A dog,\nasleep ."\na.jpg,A 12" record .\nThe end\n'
+    out = run_import("flickr30k", "--captions", written(tmp_path / "c.csv", text))
+    assert records(out)["a"].captions == ["A dog, asleep .", 'A 12" record .']
+    assert problems(out) == {"unreadable row, left out": 2}
+
+
+def test_a_list_that_says_which_categories_are_novel(run_import, tmp_path):
+    make_images(tmp_path / "images", ["a.jpg"])
+    written(tmp_path / "images/a.txt", "0 0.5 0.5 0.2 0.2")
+    names = written(tmp_path / "c.json", [{"name": "pen"}, {"name": "cup", "novel": True}])
+    out = run_import("yolo", "--categories", names, "--novel", names)
+    assert [category.name for category in load_split(out).categories if category.novel] == ["cup"]

@@ -87,6 +87,7 @@ def test_a_legacy_code_page_names_excels_choice(tmp_path):
         ("a.txt", "1\tperson\n2\ttraffic light\n3\tno"),
         ("a.txt", "1. person\n2) traffic light\n3 no"),
         ("a.txt", "0: person, 1: traffic light, 2: no"),
+        ("a.txt", "0: person, 1: traffic light,\n2: no"),
         ("a.txt", "(1) person\n2=traffic light\n3-no"),
         ("a.txt", "person 0\ntraffic light: 1\nno\t2"),
         ("a.txt", "My classes:\nperson #people\ntraffic light // signals\nno"),
@@ -125,6 +126,42 @@ def test_numbers_synonyms_and_odd_names(tmp_path):
     path.write_text('label\n35 mm camera\nc# book\nmen\'s shoe\n"nut, bolt"')
     names = ["label", "35 mm camera", "c# book", "men's shoe", "nut, bolt"]
     assert [category.name for category in read_category_list(path)] == names
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "name,id\ndog,1\ncat,0"),
+        ("a.csv", "id,name\n1.0,dog\n0.0,cat"),
+        ("a.csv", ",Class ID,Class name\n0,1,dog\n1,0,cat"),
+        ("a.csv", "class,name\n1,dog\n0,cat"),
+        ("a.txt", "dog 1\ncat 0"),
+        ("a.json", '{"categories": [{"id": 1, "name": "dog"}, {"id": 0, "name": "cat"}]}'),
+    ],
+)
+def test_class_numbers_are_the_files_own(tmp_path, caplog, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_numbered_categories(tmp_path / name) == {0: Category("cat"), 1: Category("dog")}
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("a.txt", "10 euro\n5 cent", 'as in "10 euro", are left out'),
+        ("a.csv", "name,novel\ndog,no", "not used: novel"),
+        ("a.txt", "person bicycle car bus train truck boat", "do not look like names"),
+    ],
+)
+def test_a_doubtful_reading_is_said(tmp_path, caplog, name, text, warning):
+    (tmp_path / name).write_text(text)
+    read_category_list(tmp_path / name)
+    assert warning in caplog.text
+
+
+def test_an_empty_rules_file_is_said(tmp_path, caplog):
+    (tmp_path / "rules.yaml").write_text("# weights: {tagging: 1}\n")
+    assert load_rules(tmp_path / "rules.yaml") == load_rules() and "changes nothing" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import open_text
 
 UNREADABLE_ROW = "unreadable row, left out"
+_OPEN_QUOTE = re.compile(r'[\t|,;]"(?:[^"]|"")+$')
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -20,16 +21,19 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def matching_lines(path: Path, pattern: str, example: str, report: Report) -> Iterator[re.Match[str]]:
-    """Match each line, and list those that do not fit, such as a title."""
-    compiled, matched = re.compile(pattern, re.IGNORECASE), False
+    """Match each line, and list those that do not fit, such as a title. A quoted cell may span lines."""
+    compiled, last = re.compile(pattern, re.IGNORECASE), None
     for number, line in numbered_lines(path):
         if found := compiled.fullmatch(line):
-            matched = True
-            yield found
+            yield from filter(None, [last])
+            last = found
+        elif last and _OPEN_QUOTE.search(last[0]) and (joined := compiled.fullmatch(f"{last[0]} {line}")):
+            last = joined
         else:
             report(UNREADABLE_ROW, f"{path.name}, line {number}", line[:120])
-    if not matched:
+    if not last:
         raise MumuError(f"No line of {path} has the form `{example}`. Is it the right file?")
+    yield last
 
 
 def unquoted(cell: str) -> str:

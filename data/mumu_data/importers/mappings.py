@@ -103,7 +103,9 @@ def mark_novel(source: Source, names_file: Path) -> None:
         for synonym in (*category.synonyms, re.sub(r"[ _]*\(.*\)$", "", category.name)):
             sharing.setdefault(normalize_label(synonym), set()).add(category.name)
     names = {synonym: owners.pop() for synonym, owners in sharing.items() if len(owners) == 1} | names
-    wanted = [category.name for category in read_category_list(names_file)]
+    given = read_category_list(names_file)
+    # A split's categories.json lists all of them, and says which are novel.
+    wanted = [category.name for category in [each for each in given if each.novel] or given]
     novel = {names.get(normalize_label(name)) for name in wanted}
     source.categories = [replace(c, novel=c.name in novel) for c in source.categories]
     _log.info("%d of the %d categories are novel.", len(novel - {None}), len(source.categories))

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from mumu_scoring.common.errors import MumuError
 
 T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 SAVE_AS_UTF8 = 'Save it as UTF-8. In Excel, that is File > Save As > "CSV UTF-8".'
 WITHOUT_COMMA = "Write numbers with no thousands separator and with a decimal point, as in 6000 and 0.001"
@@ -81,7 +84,9 @@ def read_json_lines(path: Path, row_type: type[T], *, strict: bool = True) -> It
 
 
 def read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path), path)
+    if (value := parse_yaml(read_text(path), path)) is None:
+        _log.warning("%s holds no keys, so it changes nothing.", path)
+    return value
 
 
 def parse_yaml(text: str, source: object, *, as_text: bool = False) -> Any:
