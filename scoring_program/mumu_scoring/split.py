@@ -182,7 +182,7 @@ def read_categories(path: Path) -> tuple[Category, ...]:
 def write_split_files(
     folder: Path, categories: Sequence[Category], records: Iterable[Record], info: SplitInfo | None = None
 ) -> None:
-    """Write a split's label files into `folder`, which the caller gets from `atomic_folder`."""
+    """Write a split's label files into `folder`, which the caller gets from `write_output`."""
     encoder = msgspec.json.Encoder()
     with (folder / ANNOTATIONS_FILE).open("wb") as file:
         for record in records:

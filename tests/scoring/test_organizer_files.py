@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from mumu_scoring import MumuError, OrganizerError, load_reference, load_rules, prepare_reference
-from mumu_scoring.common.atomic import atomic_file, atomic_folder
+from mumu_scoring.common.atomic import atomic_file, scratch_folder
 from mumu_scoring.common.images import find_images
 from mumu_scoring.reference import preparing
 from mumu_scoring.rules import rules_with
@@ -154,7 +154,7 @@ def test_outputs_never_replace_other_files(tmp_path):
     with pytest.raises(KeyboardInterrupt), atomic_file(split / "categories.json") as scratch:
         scratch.write_text("half")
         raise KeyboardInterrupt
-    with pytest.raises(KeyboardInterrupt), atomic_folder(split / "new"):
+    with pytest.raises(KeyboardInterrupt), scratch_folder(split / "new"):
         raise KeyboardInterrupt
     assert (split / "categories.json").read_text() == before
     assert sorted(path.name for path in tmp_path.rglob("*")) == [

@@ -52,32 +52,6 @@ def atomic_file(path: Path, *, private: bool = False) -> Iterator[Path]:
         remove(scratch)
 
 
-def check_replaceable(path: Path, marker: str | None = None) -> None:
-    """Refuse a `path` that holds anything, unless a file named `marker` shows it to be our own output."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return
-    if marker is None or not (path / marker).is_file():
-        raise MumuError(f"{path} already exists and is not empty. Name another place, or remove it first.")
-
-
-@contextmanager
-def atomic_folder(path: Path, *, replaces_marker: str | None = None) -> Iterator[Path]:
-    """Yield a scratch folder, which becomes `path` when the block ends without an error.
-
-    An existing folder is replaced only if it is empty or holds a file named `replaces_marker`.
-    """
-    path = path.resolve()
-    check_replaceable(path, replaces_marker)
-    with scratch_folder(path) as scratch:
-        yield scratch
-        publish_folder(scratch, path, replaces_marker)
-
-
-def publish_folder(finished: Path, path: Path, replaces_marker: str | None = None) -> None:
-    check_replaceable(path, replaces_marker)
-    swap_folder(finished, path)
-
-
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
     """Yield a new folder beside `path`, and remove what is left of it."""
