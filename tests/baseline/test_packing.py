@@ -174,6 +174,14 @@ def test_an_unreadable_image_is_named_and_gets_a_fallback_only_on_request(quick_
     assert (bad.image_id, bad.detections, good.image_id) == ("bad", [], "good")
 
 
+@pytest.mark.usefixtures("unmeasured")
+def test_photos_in_the_formats_of_phones(quick_run, shared_data, tmp_path):
+    pack(
+        quick_run.folder, shared_data / "ordinary_files/phone-formats/images", tmp_path / "out", as_zip=False
+    )
+    assert sorted(read_submission(tmp_path / "out").image_ids) == ["a", "b", "c", "e", "f"]
+
+
 def test_two_files_with_one_stem_and_foreign_outputs_are_refused(quick_run, demo, tmp_path):
     for name in ("a.jpg", "a.png"):
         Image.new("RGB", (9, 9)).save(tmp_path / name)

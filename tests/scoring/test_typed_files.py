@@ -61,6 +61,13 @@ def test_yaml_faults_are_named(text, message):
         parse_yaml(text, "rules.yaml")
 
 
+def test_a_number_sign_that_cuts_a_sentence_is_said(caplog):
+    parse_yaml("steps: 900 #1000\nname: mine # 2nd\ntitle: 'Round #2'\n# reason: Rule #1", "jury.yaml")
+    assert not caplog.text
+    assert parse_yaml("- reason: It breaks rule #3.", "jury.yaml") == [{"reason": "It breaks rule"}]
+    assert '"#3." is read as a comment' in caplog.text
+
+
 def test_a_comma_in_a_block_value_is_named():
     with pytest.raises(MumuError, match="comma makes 20,000 a text"):
         convert(parse_yaml("validation: 20,000", "recipe"), dict[str, int], "recipe")

@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 SAVE_AS_UTF8 = 'Save it as UTF-8. In Excel, that is File > Save As > "CSV UTF-8".'
 WITHOUT_COMMA = "Write numbers with no thousands separator and with a decimal point, as in 6000 and 0.001"
 _DEEPEST_YAML = 50
+_NUMBER_SIGN_IN_TEXT = re.compile(r"(?m)^[ -]*\w+: +[^\W\d][^#\n]* (#\d.*)")
 
 
 @contextmanager
@@ -94,6 +95,8 @@ def parse_yaml(text: str, source: object, *, as_text: bool = False) -> Any:
 
     With `as_text`, every scalar stays a string.
     """
+    for cut in _NUMBER_SIGN_IN_TEXT.finditer(text):
+        _log.warning('%s: "%s" is read as a comment. To keep it, put quotes around the text.', source, cut[1])
     reader = YAML(typ="base" if as_text else "safe", pure=True)
     reader.max_depth = _DEEPEST_YAML
     if not as_text:
