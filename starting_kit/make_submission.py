@@ -17,11 +17,10 @@ import kit
 from mumu_ingestion import RunError, profile_package
 from mumu_ingestion.child.loading import load_predictor
 from mumu_ingestion.child.worker import plain
-from mumu_scoring import MumuError, Prediction, Rules, SubmissionError, Tags, validate_submission
+from mumu_scoring import MumuError, Prediction, Rules, SubmissionError, validate_submission
 from mumu_scoring.common.archives import write_zip
 from mumu_scoring.common.errors import machine_fault
 from mumu_scoring.common.files import file_stamp, is_concealed, value_digest, walk_files
-from mumu_scoring.common.images import open_image
 from mumu_scoring.common.outputs import FileKind, claim_output
 from mumu_scoring.predictions import SCHEMA_VERSION, ModelInfo, write_predictions
 from mumu_scoring.submission.checks import prediction_faults
@@ -30,6 +29,8 @@ from mumu_scoring.submission.layout import check_layout
 from mumu_scoring.submission.package import PREDICTIONS_FILE, Package
 from mumu_scoring.submission.predicting import (
     check_unreadable,
+    checked_image,
+    empty_prediction,
     finished_predictions,
     missing_images,
     predict_into,
@@ -106,7 +107,7 @@ def model_info(
     flags = ", ".join(f"--{figure.replace('_', '-')}" for figure in FIGURES)
     if len(given) == len(FIGURES):
         found, source = {}, "your flags"
-    elif "torch" in sys.modules:
+    elif "torch" in sys.modules or "onnxruntime" in sys.modules:
         try:
             profile = profile_package(package, list(islice(images, MEASURED_IMAGES)))
         except RunError as error:
@@ -115,7 +116,9 @@ def model_info(
     elif isinstance(getattr(predictor, "model_info", None), dict):
         found, source = predictor.model_info, "the predictor's model_info"
     else:
-        raise SubmissionError(f"Only PyTorch models can be measured. Declare the figures with {flags}.")
+        raise SubmissionError(
+            f"Only PyTorch and ONNX Runtime can be measured. Declare the figures with {flags}."
+        )
     figures = json.loads(json.dumps(found | given, default=plain))
     print(f"Declaring {figures}, from {source}{' and your flags' if given and found else ''}.")
     print("The organizers measure the leading models, so check that these are true.")
@@ -140,15 +143,6 @@ def blaming_predictor(message: str) -> Iterator[None]:
             raise MumuError(f"{message} {cause}") from error
         traceback.print_exc()
         raise SubmissionError(message) from error
-
-
-def checked_image(path: Path) -> Path:
-    try:
-        with open_image(path) as image:
-            image.load()
-    except Exception as error:  # Pillow's decoders raise more than OSError.
-        raise MumuError(f"Cannot read the image {path}: {error}.") from error
-    return path
 
 
 def readable(images: dict[str, Path]) -> Iterator[Path]:
@@ -205,8 +199,7 @@ def predict_all(runner: Runner, images: dict[str, Path], journal: Path, options:
     for warning in runner.findings.warnings.values():
         print(f"Warning: {warning}")
     check_unreadable(list(problems), len(images), options.allow_unreadable)
-    empty = (Prediction(image_id, Tags([], [], []), [], "Image.") for image_id in problems)
-    return chain(finished_predictions(journal, images), empty)
+    return chain(finished_predictions(journal, images), map(empty_prediction, problems))
 
 
 def main() -> int:

@@ -37,8 +37,29 @@ def open_image(source: Path | str | IO[bytes]) -> "ImageFile":
     return Image.open(source)
 
 
+def list_images(folder: Path) -> list[Path]:
+    """The images in a folder and below it. A warning names all other files."""
+    found, passed_over = [], []
+
+    def skip(name: str) -> bool:
+        if is_concealed(name) and not is_litter(name):
+            passed_over.append(name)
+        return is_concealed(name)
+
+    for name in walk_files(folder, skip=skip):
+        if (path := folder / name).suffix.lower() in IMAGE_SUFFIXES:
+            found.append(path)
+        else:
+            passed_over.append(name)
+    if passed_over:
+        logger.warning("Passed over in %s, as hidden or not an image: %s.", folder, listed(passed_over))
+    if not found:
+        raise MumuError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+    return found
+
+
 def find_images(folder: Path) -> dict[str, Path]:
-    """Map ids to the images in a folder and below it, sorted by id. A warning names all other files.
+    """Map ids to the images in a folder and below it, sorted by id.
 
     An id is the file name without its suffix. In a split, the annotations give the ids instead.
     """
@@ -47,27 +68,14 @@ def find_images(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         raise MumuError(f"{folder} is not a folder of images.")
     found: dict[str, Path] = {}
-    passed_over = []
-
-    def skip(name: str) -> bool:
-        if is_concealed(name) and not is_litter(name):
-            passed_over.append(name)
-        return is_concealed(name)
-
     if (folder / ANNOTATIONS_FILE).is_file():
         split = load_split(folder)
-        found = {record.image_id: split.image_path(record) for record in split.records()}
+        if not (found := {record.image_id: split.image_path(record) for record in split.records()}):
+            raise MumuError(f"{folder / ANNOTATIONS_FILE} holds no images.")
     else:
-        for name in walk_files(folder, skip=skip):
-            path = folder / name
-            if path.suffix.lower() not in IMAGE_SUFFIXES:
-                passed_over.append(name)
-            elif found.setdefault(path.stem, path) != path:
+        for path in list_images(folder):
+            if found.setdefault(path.stem, path) != path:
                 raise MumuError(
                     f'{found[path.stem]} and {path} would both have the id "{path.stem}". Rename one.'
                 )
-    if passed_over:
-        logger.warning("Passed over in %s, as hidden or not an image: %s.", folder, listed(passed_over))
-    if not found:
-        raise MumuError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     return dict(sorted(found.items()))

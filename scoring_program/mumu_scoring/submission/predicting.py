@@ -12,9 +12,10 @@ import msgspec
 
 from mumu_scoring.common.errors import MumuError, listed
 from mumu_scoring.common.files import file_stamp
+from mumu_scoring.common.images import open_image
 from mumu_scoring.common.journal import append_to_journal, read_journal
 from mumu_scoring.common.progress import Progress, no_progress
-from mumu_scoring.predictions import Prediction
+from mumu_scoring.predictions import Prediction, Tags
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +91,20 @@ def predict_into(
                 record(prediction)
             progress("Predicting", min(end, len(names)), len(names))
     return problems
+
+
+def checked_image(path: Path) -> Path:
+    """Tell a damaged image from a fault of the predictor that is about to read it."""
+    try:
+        with open_image(path) as image:
+            image.load()
+    except Exception as error:  # Pillow's decoders raise more than OSError.
+        raise MumuError(f"Cannot read the image {path}: {error}.") from error
+    return path
+
+
+def empty_prediction(image_id: str) -> Prediction:
+    return Prediction(image_id, Tags([], [], []), [], "Image.")
 
 
 def check_unreadable(unreadable_ids: Sequence[str], total: int, allowed: bool) -> None:
