@@ -20,6 +20,8 @@ _CONNECTOR_FILE = "connector.safetensors"
 class CaptionedEncoder(nn.Module):
     """Answers to the same calls as transformers' image-text models."""
 
+    base_model_prefix = ""
+
     def __init__(self, vision: Any, feature_width: int, decoder: Any) -> None:
         super().__init__()
         self.vision, self.decoder, self.config = vision, decoder, decoder.config
