@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from mumu_baseline.config import LoraConfig
 from mumu_baseline.families.loading import load_base
 from mumu_baseline.families.spec import Family, family_named
-from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, Run
+from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, INHERITED_FILE, Run
 from mumu_baseline.runtime.model import UnifiedModel
 from mumu_baseline.runtime.settings import Architecture, BoxSource, OutputLimits, PredictOptions, Settings
 from mumu_baseline.tasks.base import head_task
@@ -86,6 +86,8 @@ def _settings(run: Run, architecture: Architecture) -> Settings:
 def assemble(run: Run) -> Assembly:
     """The model as it is before the first step."""
     base = load_base(run.checkpoint, run.config.model, run.folder / BASE_FOLDER)
+    if (run.folder / INHERITED_FILE).is_file():
+        base.network.load_state_dict(load_file(run.folder / INHERITED_FILE), strict=False)
     settings, train = _settings(run, base.architecture), run.config.train
     torch.manual_seed(train.seed)
     try:

@@ -1,5 +1,6 @@
 """A run's config. docs/baseline.md explains each key."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from mumu_baseline.runtime.settings import (
+    Category,
     Count,
     Pooling,
     PredictOptions,
@@ -20,8 +22,11 @@ from mumu_scoring.common.project_files import project_file
 from mumu_scoring.common.textfiles import convert, did_you_mean, parse_yaml, read_yaml
 from mumu_scoring.rules import overlay
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_CONFIG = "florence2-base"
 TINY_CONFIG = "florence2-tiny"
+MORE_CATEGORIES = "more_categories"
 
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
 S = TypeVar("S", bound=Section)
@@ -158,6 +163,27 @@ def _config_file(name: str, beside: Path) -> Path:
     raise MumuError(f'"{name}" is neither a file nor one of {choices}.{did_you_mean(name, config_names())}')
 
 
+def layered(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Lay `changes` over `base`. Of train.steps and train.epochs, the later one says how long to train."""
+    values, train = overlay(base, changes), changes.get("train")
+    if isinstance(train, dict):
+        lengths = [key for key in train if key in ("steps", "epochs") and train[key] is not None]
+        if len(lengths) == 2:
+            logger.warning("train.%s is ignored, because train.%s comes after it.", *lengths)
+        if lengths:
+            own = {key: value for key, value in values["train"].items() if key not in ("steps", "epochs")}
+            values["train"] = own | {lengths[-1]: train[lengths[-1]]}
+    return values
+
+
+def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested keys as --set writes them."""
+    found = {}
+    for key, value in msgspec.json.decode(msgspec.json.encode(values)).items():
+        found |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return found
+
+
 def _read_layers(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in seen:
         raise MumuError(f"{path} extends itself.")
@@ -166,8 +192,8 @@ def _read_layers(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise MumuError(f"{path} must hold keys and values, such as `extends: {DEFAULT_CONFIG}`.")
     parent = values.pop("extends", None)
     if parent is None:
-        return values
-    return overlay(_read_layers(_config_file(str(parent), path.parent), (*seen, path.resolve())), values)
+        return layered({}, values)
+    return layered(_read_layers(_config_file(str(parent), path.parent), (*seen, path.resolve())), values)
 
 
 def load_config(
@@ -180,12 +206,22 @@ def load_config(
     path = _config_file(str(name_or_file), Path())
     values = {"name": path.stem} | _read_layers(path)
     if model is not None:
+        if flattened(changes or {}).get("model.name", model) != model:
+            raise MumuError("--model and --set model.name name two models. Leave one out.")
         values = overlay(values, {"model": {"name": model, "revision": None, "scratch": None}})
-    return convert(overlay(values, changes or {}), Config, f"The config {name_or_file}").completed()
+    return convert(layered(values, changes or {}), Config, f"The config {name_or_file}").completed()
 
 
 def changed(section: S, changes: dict[str, Any], source: str = "The changed config") -> S:
-    return convert(overlay(msgspec.to_builtins(section), changes), type(section), source)
+    return convert(layered(msgspec.to_builtins(section), changes), type(section), source)
+
+
+def changed_options(options: PredictOptions, changes: dict[str, Any]) -> PredictOptions:
+    """Beside the keys of `predict`, `changes` may have `more_categories`, to add to `categories`."""
+    own = {key: value for key, value in changes.items() if key != MORE_CATEGORIES}
+    new = changed(options, own, "The predict options")
+    more = convert(changes.get(MORE_CATEGORIES, ()), tuple[Category, ...], MORE_CATEGORIES)
+    return msgspec.structs.replace(new, categories=tuple(dict.fromkeys(new.categories + more)))
 
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
@@ -198,5 +234,5 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
         value = parse_yaml(text, f"The value of {path.strip()}")
         for key in reversed(path.strip().split(".")):
             value = {key: value}
-        changes = overlay(changes, value)
+        changes = layered(changes, value)
     return changes

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mumu_baseline.runs import Run, digest_of
+from mumu_baseline.runs import INHERITED_FILE, Run, digest_of
 from mumu_baseline.runtime.backbones.base import ImageFeatures
 from mumu_baseline.runtime.images import ImageGeometry
 from mumu_baseline.runtime.settings import Architecture
@@ -29,6 +29,7 @@ class FeatureCache:
             return None
         base = Path(run.checkpoint.name)
         stamps = [file_stamp(path) for path in sorted(base.iterdir())] if base.is_dir() else []
+        stamps += [file_stamp(path) for path in run.folder.glob(INHERITED_FILE)]
         pixels = architecture.image_size, architecture.mean, architecture.std, architecture.resample
         key = digest_of(
             str(base), run.info.base_revision, stamps, pixels, precision, architecture.grid_layers

@@ -21,10 +21,14 @@ RUN_FORMAT = 1
 RUN_FILE = "run.json"
 BEST_FILE = "best.safetensors"
 CHECKPOINT_FILE = "checkpoint.pt"
+INHERITED_FILE = "inherited.safetensors"
+"""Weights of the base model that an earlier run changed, in a way that this one cannot go on with."""
 BASE_FOLDER = "base"
 BOARD_FOLDER = "tensorboard"
 WORK_FOLDER = ".work"
 """What tasks keep between steps, until the run finishes."""
+TRAINING_FILE = "training.yaml"
+"""In a package: the config of its run."""
 OUTPUTS = Path("outputs")
 
 
@@ -37,6 +41,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     validation_digest: str | None
     steps: int
     images_per_step: int
+    init_digest: str | None = None
 
 
 class Validated(msgspec.Struct, frozen=True):
@@ -59,6 +64,11 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     categories: tuple[Category, ...]
     heads: dict[str, dict[str, Any]] = {}
     """What each head other than the tag head is built from."""
+    more_data: tuple[str, ...] = ()
+    """The training splits after the first."""
+    init: str | None = None
+    """The run that this one started from."""
+    inherited_thresholds: dict[str, float] = {}
     finished: bool = False
     best: Validated | None = None
 
@@ -75,6 +85,10 @@ class Run:
     @property
     def rules(self) -> Rules:
         return rules_with(self.info.plan.rules, self.folder / RUN_FILE)
+
+    @property
+    def splits(self) -> list[Path]:
+        return [Path(folder) for folder in (self.info.data, *self.info.more_data) if folder]
 
     @property
     def best_file(self) -> Path:
@@ -98,6 +112,20 @@ class Run:
         if name is None:
             return f"{self.config.name} (from scratch)"
         return Path(name).name if Path(name).is_absolute() else name
+
+    @property
+    def portable_config(self) -> dict[str, Any]:
+        """The config without local paths, and without the length that does not count."""
+
+        def portable(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: portable(each) for key, each in value.items()}
+            is_path = isinstance(value, str) and (Path(value).is_absolute() or value.startswith((".", "~")))
+            return Path(value).name if is_path else value
+
+        values = portable(msgspec.to_builtins(self.config))
+        del values["train"]["steps" if self.config.train.steps is None else "epochs"]
+        return values
 
     def save(self) -> None:
         write_json(self.folder / RUN_FILE, msgspec.to_builtins(self.info))

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,6 +27,15 @@ ConfigName = Annotated[
     typer.Option(
         help="florence2-base (the default), florence2-tiny, mobile, smolvlm-256m, zero-shot or a YAML file."
     ),
+]
+Categories = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Further categories to look for: a categories.json or a list of names."
+    ),
+]
+AllowUnreadable = Annotated[
+    bool, typer.Option("--allow-unreadable", help="Give an unreadable image an empty prediction.")
 ]
 ModelName = Annotated[str | None, typer.Option(help="A model's name on the hub, or its folder.")]
 
@@ -57,13 +67,28 @@ def _demo() -> "Challenge":
     return load_challenge(_start().on_main(lambda: ensure_demo().folder))
 
 
+def predict_changes(changes: list[str] | None, categories: Path | None) -> dict[str, Any]:
+    """--set and --categories, as changes to the `predict` section."""
+    from mumu_baseline.config import MORE_CATEGORIES, parse_changes
+    from mumu_scoring.category_lists import read_category_list
+
+    by_key = parse_changes(changes or ())
+    options = by_key.pop("predict", {})
+    if by_key or not isinstance(options, dict):
+        raise MumuError("After training, --set can only change keys of predict, such as predict.flip=true.")
+    if categories is not None:
+        options[MORE_CATEGORIES] = [
+            {"name": c.name, "synonyms": c.synonyms} for c in read_category_list(categories)
+        ]
+    return options
+
+
 def _config_without_arguments(changes: dict[str, Any]) -> "Config":
-    from mumu_baseline.config import DEFAULT_CONFIG, TINY_CONFIG, load_config
+    from mumu_baseline.config import DEFAULT_CONFIG, TINY_CONFIG, layered, load_config
     from mumu_baseline.families.checkpoints import ModelUnavailableError, locate
     from mumu_baseline.families.loading import load_base
-    from mumu_scoring.rules import overlay
 
-    config = load_config(DEFAULT_CONFIG, changes=overlay(_TRIAL, changes))
+    config = load_config(DEFAULT_CONFIG, changes=layered(_TRIAL, changes))
     try:
         load_base(locate(config.model), config.model)
     except ModelUnavailableError as error:
@@ -78,7 +103,10 @@ def _config_without_arguments(changes: dict[str, Any]) -> "Config":
 def train(
     config: ConfigName = None,
     model: ModelName = None,
-    data: Annotated[Path | None, typer.Option(help="The training split. The demo set by default.")] = None,
+    data: Annotated[
+        list[Path] | None,
+        typer.Option(help="A training split. Repeat it for several. The demo set by default."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run's folder. A new one in outputs/runs by default.")
     ] = None,
@@ -90,6 +118,12 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest unfinished one.")
     ] = False,
+    init: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="RUN", help="Start from all that this run learned, by default with its config and data."
+        ),
+    ] = None,
 ) -> None:
     """Train one model for tagging, detection and captioning."""
     from mumu_baseline.config import DEFAULT_CONFIG, changed, load_config, parse_changes
@@ -97,41 +131,52 @@ def train(
     from mumu_scoring.rules import load_rules
 
     changes_by_key, chosen_rules = parse_changes(changes or ()), load_rules(rules)
-    if resume:
-        if config or model or rules:
-            raise MumuError(
-                "--resume takes the config, the model and the rules from the run. Leave them out."
-            )
-        stopped = load_run(out) if out else latest_run(finished=False)
-        chosen, out, chosen_rules = (
-            changed(stopped.config, changes_by_key).completed(),
-            stopped.folder,
-            stopped.rules,
-        )
-        data = data or (Path(stopped.info.data) if stopped.info.data else None)
-        validation = validation or (Path(stopped.info.validation) if stopped.info.validation else None)
+    if resume and (config or model or rules or init):
+        raise MumuError("--resume takes --config, --model, --rules and --init from the run. Leave them out.")
+    if init and model and not config:
+        raise MumuError("--init takes the model from that run. Leave out --model.")
+    if resume or init:
+        earlier = load_run(folder) if (folder := init or out) else latest_run(finished=False)
+        if config:
+            chosen = load_config(config, model=model, changes=changes_by_key)
+        else:
+            chosen = changed(earlier.config, changes_by_key).completed()
+        chosen_rules = chosen_rules if rules else earlier.rules
+        if earlier.info.validation and (resume or not data):
+            validation = validation or Path(earlier.info.validation)
+        data = data or earlier.splits
+        if resume:
+            out, init = earlier.folder, Path(earlier.info.init) if earlier.info.init else None
     elif config or model or data:
         chosen = load_config(config or DEFAULT_CONFIG, model=model, changes=changes_by_key)
     else:
         _start()
         chosen = _config_without_arguments(changes_by_key)
     processes = _start()
-    if data is None and chosen.train.steps != 0:
-        data = _demo().split("train").folder
-        _tell(f"No --data given: using the generated demo set in {data}.")
+    if not data and chosen.train.steps != 0:
+        data = [_demo().split("train").folder]
+        _tell(f"No --data given: using the generated demo set in {data[0]}.")
     if out is None:
         name = f"{Path(chosen.name).name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         out = OUTPUTS / "runs" / processes.on_main(lambda: name)
     import mumu_baseline
 
     with show_progress() as progress:
+
+        def report(stage: str, done: int, total: int) -> None:
+            # In a log, the lines with the losses say this already.
+            if stage != "Training" or sys.stderr.isatty():
+                progress(stage, done, total)
+
         run = mumu_baseline.train(
-            chosen, data, out, validation=validation, rules=chosen_rules, progress=progress
+            chosen, data, out, validation=validation, init=init, rules=chosen_rules, progress=report
         )
     if _is_main():
         best = run.info.best
         say(f"The run is in {run.folder}" + (f", with the weights of step {best.step}." if best else "."))
-        say(f"Next: mumu pack --run {run.folder} --images FOLDER --zip")
+        say(f"Look:   mumu predict {run.folder} PHOTO --draw drawn")
+        say(f"Score:  mumu evaluate {run.folder} --data SPLIT --out report")
+        say(f"Submit: mumu pack --run {run.folder} --images FOLDER --zip")
 
 
 def pack(
@@ -143,28 +188,14 @@ def pack(
         Path | None, typer.Option(help="By default outputs/submission, or the same with .zip.")
     ] = None,
     as_zip: Annotated[bool, typer.Option("--zip", help="Write a ZIP to upload instead of a folder.")] = False,
-    categories: Annotated[
-        Path | None,
-        typer.Option(help="Further categories to look for: a categories.json or a list of names."),
-    ] = None,
+    categories: Categories = None,
     changes: Changes = None,
-    allow_unreadable: Annotated[
-        bool, typer.Option("--allow-unreadable", help="Give an unreadable image an empty prediction.")
-    ] = False,
+    allow_unreadable: AllowUnreadable = False,
 ) -> None:
     """Predict, measure the model, pack a submission and validate it."""
-    from mumu_baseline.config import parse_changes
     from mumu_baseline.runs import OUTPUTS, latest_run, load_run
-    from mumu_scoring.category_lists import read_category_list
 
-    changes_by_key = parse_changes(changes or ())
-    options = changes_by_key.pop("predict", {})
-    if changes_by_key or not isinstance(options, dict):
-        raise MumuError("When packing, --set can only change keys of predict, such as predict.flip=true.")
-    if categories is not None:
-        options["categories"] = [
-            {"name": c.name, "synonyms": c.synonyms} for c in read_category_list(categories)
-        ]
+    options = predict_changes(changes, categories)
     chosen = load_run(run) if run else latest_run()
     if run is None:
         _tell(f"No --run given: using the latest run, {chosen.folder}.")

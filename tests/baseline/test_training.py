@@ -49,12 +49,15 @@ def test_a_run_describes_itself(quick_run):
     folder = quick_run.folder
     assert load_run(folder).info == quick_run.info
     assert quick_run.info.finished and quick_run.info.generated
-    assert set(quick_run.info.best.scores) == {"tagging", "detection", "cider"}
+    assert set(quick_run.info.best.scores) == {"tagging", "detection", "map_base", "cider"}
     assert set(quick_run.info.best.box_sources) == {"head", "generated", "fused"}
     assert Image.open(folder / "loss.png").width > 500
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     losses = [event.value for event in board.Scalars("loss/caption")]
     assert len(losses) == 40 and losses[-1] < losses[0] / 2
+    assert [event.step for event in board.Scalars("validation/map_base")] == [40]
+    assert len(board.Tags()["images"]) == 4
+    assert (folder / "best.safetensors").stat().st_mode == (folder / "run.json").stat().st_mode
     thresholds = read_best(quick_run)[1].thresholds
     assert "quality:blur" in thresholds and "scene:airport" not in thresholds
 
@@ -93,7 +96,7 @@ import sys
 from mumu.commands import baseline
 from pathlib import Path
 data, images, out, *changes = sys.argv[1:]
-baseline.train(config="florence2-tiny", data=Path(data), out=Path(out, "two"), changes=changes)
+baseline.train(config="florence2-tiny", data=[Path(data)], out=Path(out, "two"), changes=changes)
 import mumu_baseline
 from mumu_baseline.submission.predicting import predict_missing
 from mumu_baseline.processes import on_main
@@ -154,8 +157,8 @@ def test_the_best_step_is_kept(data, tmp_path, monkeypatch):
 
     def rigged(self, model, settings, step, progress):
         seen.append(model.tag_head.classify[1].weight.detach().clone())
-        validated, thresholds = validate(self, model, settings, step, progress)
-        return msgspec.structs.replace(validated, score=next(scores)), thresholds
+        found = validate(self, model, settings, step, progress)
+        return found._replace(validated=msgspec.structs.replace(found.validated, score=next(scores)))
 
     monkeypatch.setattr(Validator, "run", rigged)
     run = train(quick_config("train.validate_every=2", "train.validation_images=0"), data, tmp_path)

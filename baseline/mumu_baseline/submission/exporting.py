@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 from mumu_baseline import runtime
 from mumu_baseline.assembly import Assembly, load_trained
-from mumu_baseline.config import changed
-from mumu_baseline.runs import Run, load_run
+from mumu_baseline.config import changed_options
+from mumu_baseline.runs import TRAINING_FILE, Run, load_run
 from mumu_baseline.runtime import backbones, heads
 from mumu_baseline.runtime.model import head_file
 from mumu_baseline.runtime.settings import SETTINGS_FILE, PredictOptions, Settings, read_settings
@@ -66,7 +66,7 @@ def export_package(
 ) -> Path:
     """Write a submission folder without predictions. `changes` apply to the config's `predict` section."""
     run = load_run(run_folder)
-    options = changed(run.config.predict, changes or {}, "The predict options")
+    options = changed_options(run.config.predict, changes or {})
     with write_output(out_folder, PACKAGE_FOLDER, [run.folder]) as folder:
         write_package(run, options, folder)
     return Path(out_folder)
@@ -84,6 +84,8 @@ def write_package(run: Run, options: PredictOptions, folder: Path) -> None:
     # A local version such as +cpu exists only on one index.
     pins = (f"{name}=={importlib.metadata.version(name).partition('+')[0]}\n" for name in needed)
     write_text(folder / "requirements.txt", "".join(pins))
+    config = run.portable_config | {"predict": options}
+    (folder / TRAINING_FILE).write_bytes(msgspec.yaml.encode(config))
     write_readme(folder, run, None)
 
 

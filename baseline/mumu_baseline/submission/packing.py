@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 import mumu_scoring
-from mumu_baseline.config import changed
+from mumu_baseline.config import changed_options
 from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.processes import join_processes, on_main
 from mumu_baseline.runs import Run, digest_of, load_run
@@ -24,8 +23,9 @@ from mumu_baseline.submission.exporting import (
     write_package,
     write_readme,
 )
+from mumu_baseline.submission.measuring import declared_figures, measure
 from mumu_baseline.submission.predicting import predict_missing
-from mumu_ingestion import Profile, RunError, profile_package
+from mumu_ingestion import Profile, RunError
 from mumu_scoring.common.archives import files_in, write_zip, zip_names
 from mumu_scoring.common.atomic import remove, scratch_folder, swap_folder
 from mumu_scoring.common.errors import MumuError, SubmissionError
@@ -33,13 +33,12 @@ from mumu_scoring.common.files import file_stamp
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.outputs import FileKind, Output, claim_output
 from mumu_scoring.common.progress import Progress, no_progress
-from mumu_scoring.predictions import ModelInfo, write_predictions
+from mumu_scoring.predictions import write_predictions
 from mumu_scoring.submission.predicting import check_unreadable, finished_predictions
 from mumu_scoring.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_PROFILED_IMAGES = 3
 SUBMISSION_ZIP = FileKind("submission", lambda path: PACKAGE_MARKER in zip_names(path))
 
 
@@ -67,7 +66,7 @@ def pack(
     A stopped call goes on where it was. With `allow_unreadable`, such an image gets an empty prediction.
     """
     run, out, found = load_run(run_folder), Path(out), find_images(Path(images))
-    options = changed(run.config.predict, changes or {}, "The predict options")
+    options = changed_options(run.config.predict, changes or {})
     if not run.info.finished:
         logger.warning("%s is not finished. Packing its best step so far.", run.folder)
     progress = progress if join_processes().is_main_process else no_progress
@@ -99,11 +98,8 @@ def pack(
 
 
 def _measure(package: Path, images: list[Path]) -> Profile:
-    logger.info("Measuring parameters, GFLOPs and peak memory.")
-    # Decoding the largest image takes the most memory, and the size of its file is a cheap guess at that.
-    chosen = [*images[: _PROFILED_IMAGES - 1], max(images, key=lambda path: path.stat().st_size)]
     try:
-        return profile_package(package, list(dict.fromkeys(chosen)))
+        return measure(package, images)
     except RunError as error:
         raise MumuError(f"The package could not be measured. Its predictions are kept. {error}") from error
 
@@ -111,11 +107,8 @@ def _measure(package: Path, images: list[Path]) -> Profile:
 def _write_predictions(package: Path, journal: Path, images: dict[str, Path], profile: Profile) -> None:
     finished = {each.image_id: each for each in finished_predictions(journal, images)}
     nothing = empty_result(read_settings(package / MODEL_FOLDER / SETTINGS_FILE))
-    # Rounding up never understates.
-    figures = profile.parameters_m, profile.gflops_224, profile.peak_memory_gb
-    info = ModelInfo(*(math.ceil(value * 1000) / 1000 for value in figures))
     predictions = (finished.get(name) or as_prediction(name, nothing) for name in images)
-    write_predictions(package / "predictions.json", info, predictions)
+    write_predictions(package / "predictions.json", declared_figures(profile), predictions)
 
 
 def _publish(package: Path, output: Output, run: Run, image_ids: list[str]) -> str:

@@ -63,6 +63,8 @@ class Task(ABC):
 
     Config: ClassVar[type[Section]] = Section
     """The keys under `heads.NAME` of a config."""
+    FIXED_KEYS: ClassVar[tuple[str, ...]] = ()
+    """Those of them that the head's weights depend on, so that --init cannot change them."""
     weights: dict[str, float]
     """The weight of each loss that it can give."""
 
@@ -77,6 +79,11 @@ class Task(ABC):
         return config
 
     @classmethod
+    def inherited_settings(cls, own: Any, categories: Sequence[Category], earlier: dict[str, Any]) -> Any:
+        """Under --init: the result of `head_settings`, with what the earlier run's should add."""
+        return own
+
+    @classmethod
     def adapt(cls, config: Any, model: UnifiedModel, settings: Settings) -> Settings:
         """Fit the trained head to `settings.predict`."""
         return settings
@@ -85,6 +92,10 @@ class Task(ABC):
         self, model: UnifiedModel, some_features: Callable[[], list[ImageFeatures]], progress: Progress
     ) -> None:
         """Fill the head's tables before the first step."""
+
+    def inherit(self, head: Any, weights: dict[str, Tensor], earlier: Run, progress: Progress) -> None:
+        """Under --init, in place of `start`: take over the weights of the earlier run's head."""
+        head.load_state_dict(weights)
 
     @abstractmethod
     def targets(self, sample: Sample, rng: np.random.Generator) -> Any:

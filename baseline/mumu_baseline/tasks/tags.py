@@ -1,6 +1,7 @@
 """Training the tag head."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from mumu_baseline.runtime.backbones.base import ImageFeatures, join_features
 from mumu_baseline.runtime.model import UnifiedModel
 from mumu_baseline.runtime.settings import Settings
 from mumu_baseline.tasks.base import Loss, Sample, Task
+from mumu_scoring.common.progress import Progress
 
 _MOST_POSITIVE_WEIGHT = 30
 
@@ -38,6 +40,16 @@ class TagTask(Task):
         super().__init__(run, model, settings)
         self.weights = {"tags": run.config.train.loss_weights.tags}
         self._positive_weights = positive_weights(tag_counts, run.config.train.rare_tag_power)
+
+    def inherit(self, head: Any, weights: dict[str, Tensor], earlier: Run, progress: Progress) -> None:
+        """Under other rules, each tag that both have keeps its row."""
+        ours, theirs = self.run.rules.tag_labels, earlier.rules.tag_labels
+        shared = [tag for tag in ours if tag in theirs]
+        rows = {}
+        for name in ("classify.1.weight", "classify.1.bias"):
+            rows[name] = head.state_dict()[name].cpu().clone()
+            rows[name][list(map(ours.index, shared))] = weights[name][list(map(theirs.index, shared))]
+        head.load_state_dict(weights | rows)
 
     def targets(self, sample: Sample, rng: np.random.Generator) -> np.ndarray:
         return sample.tags

@@ -1,12 +1,17 @@
 """What a run has measured so far: kept in the checkpoint, and shown in TensorBoard and loss.png."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from mumu_baseline.drawing import draw_prediction
 from mumu_baseline.runs import BOARD_FOLDER, Validated
+from mumu_baseline.runtime.images import UnreadableImageError
 from mumu_scoring.common.atomic import atomic_file, write_json
+from mumu_scoring.predictions import Prediction
 
 _PLOTTED_POINTS = 150
 
@@ -33,6 +38,13 @@ class TensorBoardLogger:
     def log(self, group: str, values: dict[str, float], step: int) -> None:
         for name, value in values.items():
             self._writer.add_scalar(f"{group}/{name}", value, step)
+
+    def draw(self, group: str, examples: Sequence[tuple[Path, Prediction]], step: int) -> None:
+        for number, (path, prediction) in enumerate(examples, start=1):
+            with suppress(UnreadableImageError):  # Validation has named it.
+                drawn = np.array(draw_prediction(path, prediction, side=480))
+                self._writer.add_image(f"{group}/{number}", drawn, step, dataformats="HWC")
+        self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()

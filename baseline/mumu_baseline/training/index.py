@@ -1,7 +1,9 @@
 """Random access to a split of any size. The rows are checked once, cached, and read from disk."""
 
+import zlib
 from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +12,7 @@ import msgspec
 import numpy as np
 
 from mumu_baseline.runs import digest_of
+from mumu_baseline.training.joining import JoinedSplit, join_splits
 from mumu_scoring.common.atomic import scratch_folder, swap_folder, write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
@@ -21,7 +24,7 @@ from mumu_scoring.split import ANNOTATIONS_FILE, Record, Split, load_split
 
 TASKS = ("tags", "detect", "caption")
 NO_SOURCE = "unnamed"
-_INDEX_FORMAT = 1
+_INDEX_FORMAT = 2
 _SUMMARY_FILE = "index.json"
 _DECODER = msgspec.msgpack.Decoder(Record)
 
@@ -35,9 +38,13 @@ class SplitIndex:
     tag_counts: np.ndarray
     """[2, tags]: how often each tag is present, and how often it was checked."""
 
+    @property
+    def parts(self) -> Sequence[Split]:
+        return self.split.parts if isinstance(self.split, JoinedSplit) else [self.split]
+
     @cached_property
     def _columns(self) -> np.ndarray:
-        """[rows + 1, 3]: where each row starts, a bit for each task that it has, and its source."""
+        """[rows + 1, 4]: where each row starts, a bit for each task that it has, its source and its photo."""
         return np.load(self.folder / "columns.npy", mmap_mode="r")
 
     def __getstate__(self) -> dict[str, object]:
@@ -60,11 +67,27 @@ class SplitIndex:
     def from_source(self, source: str) -> np.ndarray:
         return self._columns[:-1, 2] == self.sources.index(source)
 
+    def showing(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of these rows, and of those of other splits that have the same image ids."""
+        photos = self._columns[:-1, 3]
+        return np.isin(photos, photos[rows])
 
-def index_split(folder: Path, rules: Rules, progress: Progress = no_progress) -> SplitIndex:
-    split = load_split(folder)
-    digest = digest_of(file_digest(split.folder / ANNOTATIONS_FILE), split.categories)
-    cached = cache_folder() / "splits" / digest_of(_INDEX_FORMAT, digest, rules.tags)
+
+def split_digest(split: Split) -> str:
+    return digest_of(file_digest(split.folder / ANNOTATIONS_FILE), split.categories)
+
+
+def index_split(folders: Path | Sequence[Path], rules: Rules, progress: Progress = no_progress) -> SplitIndex:
+    """Several splits are indexed as one."""
+    parts = [load_split(folder) for folder in ([folders] if isinstance(folders, Path) else folders)]
+    digests, places = list(map(split_digest, parts)), [str(part.folder.resolve()) for part in parts]
+    if repeated := [place for place in places if places.count(place) > 1]:
+        raise MumuError(f"{repeated[0]} is given twice. To draw it more often, set train.sources.")
+    if len(parts) == 1:
+        split, digest, places = parts[0], digests[0], []
+    else:
+        split, digest = join_splits(parts), digest_of(digests)
+    cached = cache_folder() / "splits" / digest_of(_INDEX_FORMAT, digest, rules.tags, places)
     if not (cached / _SUMMARY_FILE).is_file():
         try:
             with scratch_folder(cached) as scratch:
@@ -80,6 +103,7 @@ def index_split(folder: Path, rules: Rules, progress: Progress = no_progress) ->
 def _write_index(split: Split, rules: Rules, folder: Path, progress: Progress) -> None:
     encode = msgspec.msgpack.Encoder().encode
     columns, offset = array("q"), 0
+    is_joined = isinstance(split, JoinedSplit)
     sources: dict[str, int] = {}
     # Few distinct combinations of tags occur, and counting those is far quicker than counting each tag.
     combinations: Counter[bytes] = Counter()
@@ -87,7 +111,9 @@ def _write_index(split: Split, rules: Rules, folder: Path, progress: Progress) -
         for row, record in enumerate(split.records(rules)):
             tagged = bool(record.tags) and any(labels is not None for labels in (record.tags or {}).values())
             tasks = tagged | (record.objects is not None) << 1 | bool(record.captions) << 2
-            columns.extend((offset, tasks, sources.setdefault(record.source or NO_SOURCE, len(sources))))
+            source = sources.setdefault(record.source or NO_SOURCE, len(sources))
+            photo = zlib.crc32(record.image_id.partition("/")[2].encode()) if is_joined else row
+            columns.extend((offset, tasks, source, photo))
             offset += file.write(encode(record))
             if tagged:
                 combinations[encode((record.tags, record.unchecked_tags))] += 1
@@ -95,8 +121,8 @@ def _write_index(split: Split, rules: Rules, folder: Path, progress: Progress) -
                 progress("Indexing the split", row, 0)
     if not columns:
         raise MumuError(f"{split.folder / ANNOTATIONS_FILE} holds no images.")
-    columns.extend((offset, 0, 0))
-    np.save(folder / "columns.npy", np.frombuffer(columns, dtype=np.int64).reshape(-1, 3))
+    columns.extend((offset, 0, 0, 0))
+    np.save(folder / "columns.npy", np.frombuffer(columns, dtype=np.int64).reshape(-1, 4))
     counts = np.zeros((2, len(rules.tag_labels)), dtype=np.int64)
     for combination, times in combinations.items():
         targets = tag_targets(Record("-", "-", 1, 1, *msgspec.msgpack.decode(combination)), rules)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mumu_baseline.config import TrainConfig
 from mumu_baseline.training.index import TASKS, SplitIndex
-from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.errors import MumuError, listed
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ def make_pools(
         raise MumuError(
             f'train.sources names "{min(unknown)}", but the split has only: {", ".join(index.sources)}.'
         )
-    usable = np.ones(len(index), dtype=bool)
-    usable[held_out] = False
+    usable = ~index.showing(held_out)
     pools = []
     for task in TASKS:
         share = getattr(train.tasks, task)
@@ -61,7 +60,8 @@ def make_pools(
             logger.warning("No training image has labels for the task %s, so it is not trained.", task)
         pools += [Pool(task, name, rows[name], share * w / total) for name, w in weights.items() if share * w]
     if not pools:
-        raise MumuError(f"{index.split.folder} has no labels for any task that train.tasks gives a share.")
+        folders = listed(part.folder for part in index.parts)
+        raise MumuError(f"There are no labels in {folders} for any task that train.tasks gives a share.")
     return pools
 
 

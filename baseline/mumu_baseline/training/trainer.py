@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mumu_baseline.assembly import Assembly, save_best
 from mumu_baseline.feature_cache import FeatureCache
-from mumu_baseline.runs import CHECKPOINT_FILE, Run, Validated, digest_of
+from mumu_baseline.runs import CHECKPOINT_FILE, Run, Validated, digest_of, load_run
 from mumu_baseline.runtime import onednn
 from mumu_baseline.runtime.backbones.base import ImageFeatures
 from mumu_baseline.runtime.settings import BoxSource
@@ -22,6 +22,7 @@ from mumu_baseline.tasks.language import LanguageTask
 from mumu_baseline.tasks.tags import TagTask
 from mumu_baseline.training.feeding import default_workers, load_batches
 from mumu_baseline.training.history import History, TensorBoardLogger, save_history
+from mumu_baseline.training.inheriting import inherit
 from mumu_baseline.training.mixing import SampleKey, Schedule
 from mumu_baseline.training.objective import Objective
 from mumu_baseline.training.optimizing import (
@@ -31,9 +32,10 @@ from mumu_baseline.training.optimizing import (
     make_optimizer,
     training_precision,
 )
+from mumu_baseline.training.pace import Pace
 from mumu_baseline.training.samples import GOOD_QUALITY, Samples, assumes_good_quality, degradable_tags
 from mumu_baseline.training.starting import Data
-from mumu_baseline.training.validation import Validator
+from mumu_baseline.training.validation import Validator, unscored
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
@@ -71,7 +73,13 @@ class Trainer:
         )
         records = [self._trained_labels(data.validation.record(row)) for row in data.validation_rows.tolist()]
         self.validator = Validator(
-            data.validation.split, records, rules, self._learned_tags(), self._box_sources(), cache
+            data.validation.split,
+            records,
+            rules,
+            self._learned_tags(),
+            run.info.inherited_thresholds,
+            self._box_sources(),
+            cache,
         )
         model.to(self.accelerator.device)
         self.objective = Objective(model, self.tasks, cache, frozen_encoder=train.freeze_image_encoder)
@@ -109,34 +117,47 @@ class Trainer:
         return [
             f"{namespace}:{label}"
             for (namespace, label), present in counts
-            if train.loss_weights.tags and (present or (namespace == "quality" and label in taught))
+            if (train.loss_weights.tags and (present or (namespace == "quality" and label in taught)))
+            or f"{namespace}:{label}" in self.run.info.inherited_thresholds
         ]
 
     def fit(self) -> History:
         if not self._resume():
-            for task in self.tasks.values():
-                task.start(self.assembly.model, self._some_features, self.progress)
+            self._start()
         steps, done = self.run.info.plan.steps, len(self.history.losses)
         board = TensorBoardLogger(self.run.folder, done + 1) if self.accelerator.is_main_process else None
         batches, unlogged = self._batches(range(done, steps)), []
+        pace = Pace(done, steps, self.run.info.plan.images_per_step)
+        # Reading the losses waits for the device, which costs nothing on a CPU.
+        logs_every = 1 if self.accelerator.device.type == "cpu" else _STEPS_BETWEEN_LOGS
         try:
             for step in range(done + 1, steps + 1):
                 unlogged.append(self._step(step, batches))
                 self.progress("Training", step, steps)
                 validates = step == steps or step % self.config.validate_every == 0
                 saves = validates or step % self.config.checkpoint_every == 0
-                if saves or step % _STEPS_BETWEEN_LOGS == 0:
+                if saves or step % logs_every == 0:
                     self._log_losses(unlogged, board)
                     unlogged.clear()
+                    if board is not None and (line := pace.line(self.history.losses)):
+                        logger.info("%s", line)
                 if validates:
-                    self._validate(step)
+                    self._validate(step, board)
                 if board is not None and saves:
-                    board.log("validation", self.history.validations[-1].scores if validates else {}, step)
                     self._save_checkpoint()
         finally:
             if board is not None:
                 board.close()
         return self.history
+
+    def _start(self) -> None:
+        inherited = set()
+        if init := self.run.info.init:
+            logger.info("Starting from what %s has learned.", init)
+            inherited = inherit(self.run, load_run(init), self.assembly, self.tasks, self.progress)
+        for name, task in self.tasks.items():
+            if name not in inherited:
+                task.start(self.assembly.model, self._some_features, self.progress)
 
     def _some_features(self) -> list[ImageFeatures]:
         """Of a few images with boxes or captions, the same in every process."""
@@ -216,16 +237,18 @@ class Trainer:
                 f"Are they where the split says? {self._unreadable[0]}"
             )
 
-    def _validate(self, step: int) -> None:
+    def _validate(self, step: int, board: TensorBoardLogger | None) -> None:
         with self.accelerator.autocast():
-            validated, tuning = self.validator.run(
+            validated, tuning, examples = self.validator.run(
                 self.assembly.model.eval(), self.assembly.settings, step, self.progress
             )
         self.history.validations.append(validated)
-        if self.accelerator.is_main_process:
+        if board is not None:
             if is_best := self.history.best is validated:
                 save_best(self.run, self.assembly, tuning)
             self._report(validated, tuning.box_source, is_best)
+            board.log("validation", validated.scores, step)
+            board.draw("predictions", examples, step)
             title = self.run.model_name + (", on generated data" if self.run.info.generated else "")
             save_history(self.run.folder, self.history, title)
 
@@ -234,11 +257,15 @@ class Trainer:
             ", ".join(f"{name} {value:.1f}" for name, value in each.items())
             for each in (validated.scores, validated.box_sources)
         )
-        if scores:
-            kind = "generated images" if self.data.validation.split.info.generated else "images"
-            logger.info("Step %d, on held-out %s: %s%s.", validated.step, kind, scores, " (best)" * is_best)
+        if not scores:
+            logger.info("Step %d is not validated: no held-out image has labels to score.", validated.step)
+            return
+        kind = "generated images" if self.data.validation.split.info.generated else "images"
+        logger.info("Step %d, on held-out %s: %s%s.", validated.step, kind, scores, " (best)" * is_best)
         if choices:
             logger.info("Detection by source of boxes: %s. Chosen: %s.", choices, source)
+        if gaps := unscored(validated.scores):
+            logger.info("Not scored, for lack of held-out labels or of a loss: %s.", ", ".join(gaps))
 
     def _save_checkpoint(self) -> None:
         scaler = self.accelerator.scaler

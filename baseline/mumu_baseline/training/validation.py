@@ -1,10 +1,11 @@
 """Scoring the model on held-out images with the real scorer, while it trains."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -30,10 +31,27 @@ from mumu_scoring.reference.stored import SKIPPABLE, Reference
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, write_split_files
 from mumu_scoring.submission.collapse import collapse_warnings
+from mumu_scoring.submission.findings import Finding
 
 logger = logging.getLogger(__name__)
 
 _REPORTED = ("tagging", "detection", "map_base", "map_novel", "cider")
+_DRAWN_IMAGES = 4
+
+
+class Validation(NamedTuple):
+    validated: Validated
+    tuning: Tuning
+    examples: list[tuple[Path, Prediction]]
+    """The same few images each time."""
+
+
+def unscored(scores: Mapping[str, float]) -> list[str]:
+    """In words, what a validation could not score."""
+    parts = {"tagging": "tags", "detection": "boxes", "cider": "captions"}
+    if "detection" in scores:
+        parts |= {"map_base": "base categories", "map_novel": "novel categories"}
+    return [words for key, words in parts.items() if key not in scores]
 
 
 @dataclass(frozen=True)
@@ -42,17 +60,17 @@ class Validator:
     records: list[Record]
     rules: Rules
     learned_tags: list[str]
+    inherited_thresholds: Mapping[str, float]
+    """They stay for the tags that no held-out image has."""
     box_sources: Sequence[BoxSource]
     """Those to choose from. The first wins a tie."""
     cache: FeatureCache | None
 
-    def run(
-        self, model: UnifiedModel, settings: Settings, step: int, progress: Progress
-    ) -> tuple[Validated, Tuning]:
-        """Return the scores, and what was tuned for them."""
-        untuned = [Tuning(dict.fromkeys(self.learned_tags, 0.5), source) for source in self.box_sources]
+    def run(self, model: UnifiedModel, settings: Settings, step: int, progress: Progress) -> Validation:
+        thresholds = {name: self.inherited_thresholds.get(name, 0.5) for name in self.learned_tags}
+        untuned = [Tuning(thresholds, source) for source in self.box_sources]
         if not self.records:
-            return Validated(step, 0.0, {}), untuned[0]
+            return Validation(Validated(step, 0.0, {}), untuned[0], [])
         pipelines = [Pipeline(model, each.applied_to(settings)) for each in untuned]
         processes = join_processes()
         own = self.records[processes.process_index :: processes.num_processes]
@@ -72,12 +90,14 @@ class Validator:
 
     def _tune(
         self, model: UnifiedModel, settings: Settings, step: int, outcomes: list[list[Outcome]]
-    ) -> tuple[Validated, Tuning]:
+    ) -> Validation:
         targets = np.stack([tag_targets(record, self.rules) for record in self.records])
         probabilities = np.array(
             [[own[0].tag_probabilities[name] for name in settings.tag_names] for own in outcomes]
         )
         tuned = dict(zip(settings.tag_names, tune_thresholds(probabilities, targets).tolist(), strict=True))
+        unseen = (name for name, own in zip(settings.tag_names, targets.T, strict=True) if 1 not in own)
+        tuned |= {name: self.inherited_thresholds.get(name, tuned[name]) for name in unseen}
         thresholds = {name: tuned[name] for name in self.learned_tags}
         tagger = Pipeline(model, Tuning(thresholds).applied_to(settings))
         predictions: dict[BoxSource, list[Prediction]] = {source: [] for source in self.box_sources}
@@ -88,18 +108,40 @@ class Validator:
         scores = dict(zip(predictions, self._scores(list(predictions.values())), strict=True))
         by_source = {source: each["detection"] for source, each in scores.items() if "detection" in each}
         source = max(by_source, key=by_source.__getitem__, default=self.box_sources[0])
-        for warning in collapse_warnings(self._fully_predicted(predictions[source])):
+        for warning in self._collapses(predictions[source]):
             logger.warning("On the held-out images, %s", warning)
         weights = self.rules.weights
         shares = {"tagging": weights.tagging, "detection": weights.detection}
         shares["cider"] = weights.captioning * self.rules.captioning.weights.cider
         total = sum(share * scores[source].get(key, 0.0) for key, share in shares.items())
         choices = {str(name): value for name, value in by_source.items() if len(by_source) > 1}
-        return Validated(step, total, scores[source], choices), Tuning(thresholds, source)
+        validated = Validated(step, total, scores[source], choices)
+        return Validation(validated, Tuning(thresholds, source), self._examples(predictions[source]))
 
-    def _fully_predicted(self, predictions: list[Prediction]) -> list[Prediction]:
-        pairs = zip(self.records, predictions, strict=True)
-        return [each for record, each in pairs if record.objects is not None and record.captions]
+    def _collapses(self, predictions: list[Prediction]) -> Iterator[Finding]:
+        """Boxes and captions are only predicted for the images that have such labels."""
+        pairs = list(zip(self.records, predictions, strict=True))
+        judged = {
+            ("collapsed_captions",): [each for record, each in pairs if record.captions],
+            ("collapsed_boxes", "collapsed_labels"): [each for record, each in pairs if record.objects],
+            ("collapsed_tags",): predictions,
+        }
+        for kinds, own in judged.items():
+            yield from (warning for warning in collapse_warnings(own) if warning.kind in kinds)
+
+    def _examples(self, predictions: list[Prediction]) -> list[tuple[Path, Prediction]]:
+        """Half for their boxes, half for their captions."""
+        pairs = list(zip(self.records, predictions, strict=True))
+        pairs.sort(key=lambda pair: (not pair[0].objects, not pair[0].captions))
+        boxed, rest = pairs[: _DRAWN_IMAGES // 2], pairs[_DRAWN_IMAGES // 2 :]
+        rest.sort(key=lambda pair: not pair[0].captions)
+        return [
+            (
+                self.split.image_path(record),
+                each if record.captions else msgspec.structs.replace(each, caption=""),
+            )
+            for record, each in [*boxed, *rest][:_DRAWN_IMAGES]
+        ]
 
     def _scores(self, candidates: list[list[Prediction]]) -> list[dict[str, float]]:
         with TemporaryDirectory(prefix="mumu-validation-") as temporary:
@@ -112,8 +154,10 @@ class Validator:
             results = [
                 mumu_scoring.score_predictions(each, reference, skip=SKIPPABLE).scores for each in candidates
             ]
-        has_novel = any(category.novel for category in self.split.categories)
-        keys = [key for key in _REPORTED if has_novel or not key.startswith("map_")]
+        truth = reference.truth
+        novel = {reference.categories[n].novel for n in truth.object_categories[~truth.object_is_crowd]}
+        empty = {key for key, group in (("map_base", False), ("map_novel", True)) if group not in novel}
+        keys = [key for key in _REPORTED if key not in empty]
         return [{key: scores[key] for key in keys if key in scores} for scores in results]
 
     def _reference(self, records: list[Record], folder: Path) -> Reference:

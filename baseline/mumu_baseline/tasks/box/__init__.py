@@ -79,6 +79,7 @@ def _embed_categories(
 
 class BoxTask(Task):
     Config = BoxConfig
+    FIXED_KEYS = ("width", "embedding_width", "text_encoder")
 
     def __init__(self, run: Run, model: UnifiedModel, settings: Settings) -> None:
         super().__init__(run, model, settings)
@@ -121,6 +122,14 @@ class BoxTask(Task):
         )
 
     @classmethod
+    def inherited_settings(
+        cls, own: BoxHeadSettings, categories: Sequence[Category], earlier: dict[str, Any]
+    ) -> BoxHeadSettings:
+        """It goes on looking for the names that it knew."""
+        names = choose_names(categories, [*earlier["names"], *own.names[own.base_names :]])
+        return msgspec.structs.replace(own, names=tuple(names))
+
+    @classmethod
     def adapt(cls, config: BoxConfig, model: UnifiedModel, settings: Settings) -> Settings:
         """Add the listed categories to the table, in place of the names that are their synonyms."""
         trained, head = Vocabulary(settings.trained_categories).known, _box_head(model)
@@ -152,6 +161,11 @@ class BoxTask(Task):
             grids := [f.grid for f in some_features() if f.grid is not None]
         ):
             head.calibrate(torch.cat(grids).float())
+
+    def inherit(self, head: Any, weights: dict[str, Tensor], earlier: Run, progress: Progress) -> None:
+        """Only the table of names is new. The learned weights depend on every other fixed value."""
+        embeddings = _embed_categories(self.config, self._categories, progress) - weights["text_centre"]
+        head.load_state_dict(weights | {"name_embeddings": functional.normalize(embeddings)})
 
     def targets(self, sample: Sample, rng: np.random.Generator) -> BoxTargets | None:
         if sample.objects is None and not (sample.captions and (self.config.caption_weight or self._teacher)):
