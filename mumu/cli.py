@@ -17,6 +17,7 @@ _COMMANDS_BY_MODULE = {
     "scoring": ("validate", "prepare", "score"),
     "engines": ("setup",),
     "baseline": ("train", "pack", "ablate"),
+    "evaluating": ("predict", "evaluate"),
     "reproduce": ("profile", "reproduce"),
     "data": ("data",),
     "bundle": ("bundle",),

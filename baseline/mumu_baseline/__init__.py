@@ -11,18 +11,31 @@ if TYPE_CHECKING:
     from mumu_baseline.answering import load_answerer
     from mumu_baseline.config import load_config
     from mumu_baseline.evaluation.constant import compare_with_trivial
+    from mumu_baseline.evaluation.evaluating import evaluate
+    from mumu_baseline.evaluation.looking import predict
     from mumu_baseline.submission.exporting import export_package
     from mumu_baseline.submission.packing import pack
     from mumu_baseline.training.loop import train
 
-__all__ = ["compare_with_trivial", "export_package", "load_answerer", "load_config", "pack", "train"]
+__all__ = [
+    "compare_with_trivial",
+    "evaluate",
+    "export_package",
+    "load_answerer",
+    "load_config",
+    "pack",
+    "predict",
+    "train",
+]
 
 _HOMES = {
     "compare_with_trivial": "evaluation.constant",
+    "evaluate": "evaluation.evaluating",
     "export_package": "submission.exporting",
     "load_answerer": "answering",
     "load_config": "config",
     "pack": "submission.packing",
+    "predict": "evaluation.looking",
     "train": "training.loop",
 }
 

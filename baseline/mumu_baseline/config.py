@@ -178,7 +178,7 @@ def layered(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
     """Nested keys as --set writes them."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in msgspec.json.decode(msgspec.json.encode(values)).items():
         found |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return found

@@ -1,1 +1,1 @@
-"""Predicting labelled splits with a run."""
+"""Looking at what a model predicts, scoring it and comparing models. torch is imported only to predict."""

@@ -6,18 +6,24 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 import mumu_scoring
-from mumu_baseline.evaluation.splits import predict_split
 from mumu_baseline.runs import load_run
-from mumu_baseline.runtime.boxes import iou
 from mumu_baseline.runtime.text.captions import FALLBACK_CAPTION
 from mumu_scoring import Detection, Prediction, Reference, Rules, Tags
-from mumu_scoring.reference.stored import SKIPPABLE
+from mumu_scoring.captions.cider import cider_scores
+from mumu_scoring.captions.store import read_reference_captions, read_tokens
+from mumu_scoring.common.errors import require
+from mumu_scoring.metrics.matching import as_xywh
+from mumu_scoring.metrics.overlaps import pairwise_iou
+from mumu_scoring.reference.stored import CAPTIONS_FOLDER, SKIPPABLE
 from mumu_scoring.split import Record, load_split
-from mumu_scoring.text_rules import caption_tokens, normalize_label, shorten_caption
+from mumu_scoring.text_rules import normalize_label, shorten_caption
 
 _CANDIDATE_BOXES = 1000
 _CANDIDATE_CAPTIONS = 40
+_SEARCHED_IMAGES = 500
 
 
 def compare_with_trivial(
@@ -27,6 +33,7 @@ def compare_with_trivial(
 
     Without a `reference` of that split, one without SPICE and CLIPScore is made, and `cider` stands for C.
     """
+    predict_split = require("mumu_baseline.evaluation.splits", "baseline").predict_split
     run, split = load_run(run_folder), load_split(split_folder)
     with TemporaryDirectory(prefix="mumu-comparison-") as temporary:
         reference = reference or mumu_scoring.prepare_reference(
@@ -48,45 +55,40 @@ def best_constant(records: Sequence[Record], reference: Reference) -> list[Predi
 
     Saying every tag is best for Macro-F1. The boxes and the caption are the best that a search finds.
     """
-    rules = reference.rules
-    tags = Tags(**{namespace: list(labels) for namespace, labels in rules.tags.items()})
-
-    def everywhere(caption: str, detections: list[Detection]) -> list[Prediction]:
-        return [Prediction(record.image_id, tags, detections, caption) for record in records]
-
-    def cider(caption: str) -> float:
-        result = mumu_scoring.score_predictions(everywhere(caption, []), reference, skip=SKIPPABLE)
-        return result.scores.get("cider", 0.0)
-
-    return everywhere(max(_typical_captions(records, rules), key=cider), _typical_boxes(records, rules))
+    tags = Tags(**{namespace: list(labels) for namespace, labels in reference.rules.tags.items()})
+    boxes, caption = _typical_boxes(records, reference.rules), _typical_caption(reference)
+    return [Prediction(record.image_id, tags, boxes, caption) for record in records]
 
 
 def _typical_boxes(records: Sequence[Record], rules: Rules) -> list[Detection]:
     """The true boxes themselves, ranked by how well they fit the others of their category."""
-    objects = [item for record in records for item in record.objects or () if not item.crowd][
-        :_CANDIDATE_BOXES
-    ]
-    fits = [
-        sum(
-            max(0.0, iou(item.bbox_xyxy, other.bbox_xyxy) - 0.5)
-            for other in objects
-            if other.label == item.label
-        )
-        for item in objects
-    ]
-    ranked = sorted(zip(fits, objects, strict=True), key=lambda pair: -pair[0])[
-        : rules.limits.detections_per_image
-    ]
+    objects = [item for record in records for item in record.objects or () if not item.crowd]
+    del objects[_CANDIDATE_BOXES:]
+    boxes = as_xywh(np.reshape([item.bbox_xyxy for item in objects], (-1, 4)))
+    labels = np.array([item.label for item in objects], str)
+    fits = (np.maximum(pairwise_iou(boxes, boxes) - 0.5, 0) * (labels[:, None] == labels)).sum(axis=1)
+    ranked = sorted(zip(fits.tolist(), objects, strict=True), key=lambda pair: -pair[0])
+    del ranked[rules.limits.detections_per_image :]
     return [Detection(normalize_label(item.label), fit / (1 + fit), item.bbox_xyxy) for fit, item in ranked]
 
 
-def _typical_captions(records: Sequence[Record], rules: Rules) -> list[str]:
-    """The reference captions whose pairs of words are the most common."""
-    limits = rules.limits
-    texts = (caption for record in records for caption in record.captions or ())
-    captions = [shorten_caption(text, limits.caption_tokens, limits.caption_characters) for text in texts]
-    pairs = {text: list(pairwise(caption_tokens(text))) for text in captions}
-    counts = Counter(pair for caption in captions for pair in pairs[caption])
-    usable = [caption for caption in pairs if pairs[caption] and caption.isascii()]
-    usable.sort(key=lambda caption: -sum(counts[pair] for pair in pairs[caption]) / len(pairs[caption]))
-    return [*usable[:_CANDIDATE_CAPTIONS], FALLBACK_CAPTION]
+def _typical_caption(reference: Reference) -> str:
+    """Of the reference captions whose pairs of words are the most common, the one with the best CIDEr."""
+    if not (count := len(reference.truth.captioned_rows)):
+        return FALLBACK_CAPTION
+    folder, limits = reference.folder / CAPTIONS_FOLDER, reference.rules.limits
+    sample = slice(None, None, -(-count // _SEARCHED_IMAGES))
+    texts, tokens = read_reference_captions(folder)[sample], read_tokens(folder)[sample]
+    every = [pair for own in zip(texts, tokens, strict=True) for pair in zip(*own, strict=True)]
+    counts = Counter(pair for _, words in every for pair in pairwise(words.split()))
+    commonness, tokens_of = {}, {}
+    for text, words in every:
+        text, pairs = " ".join(text.split()), list(pairwise(words.split()))
+        fits = shorten_caption(text, limits.caption_tokens, limits.caption_characters) == text
+        if pairs and fits and text.isascii() and text.isprintable() and any(map(str.isalpha, text)):
+            commonness[text], tokens_of[text] = sum(counts[pair] for pair in pairs) / len(pairs), words
+    return max(
+        sorted(commonness, key=lambda text: -commonness[text])[:_CANDIDATE_CAPTIONS],
+        key=lambda text: cider_scores([tokens_of[text]] * len(tokens), range(len(tokens)), tokens).mean(),
+        default=FALLBACK_CAPTION,
+    )

@@ -53,7 +53,8 @@ def join_splits(parts: Sequence[Split]) -> JoinedSplit:
     renamings, mixed = [], []
     for number, part in enumerate(parts):
         own = {normalize_label(category.name) for category in part.categories}
-        lookup, names = label_lookup((each.name, each.synonyms) for each in joined), {}
+        lookup = label_lookup((each.name, each.synonyms) for each in joined)
+        names: dict[str, int] = {}
         for category in part.categories:
             name = normalize_label(category.name)
             place = lookup.get(name)

@@ -1,0 +1,145 @@
+"""`mumu predict` and `mumu evaluate`, on runs, packages and bare predictions."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import mumu_scoring
+from mumu_baseline import evaluate, predict
+from mumu_baseline.config import changed_options
+from mumu_baseline.evaluation.models import PredictionsFile
+from mumu_baseline.runtime.settings import Category, PredictOptions
+from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, SubmissionError, Tags
+from mumu_scoring.common.images import find_images
+from mumu_scoring.common.project_files import project_file
+from mumu_scoring.split import load_split
+
+SKIP = ("spice", "clipscore")
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    from mumu_data import make_demo
+
+    demo = make_demo(tmp_path_factory.mktemp("evaluating") / "data", train_images=8, eval_images=30)
+    return demo.split("validation").folder
+
+
+def answers(path, split, *, boxes=True, caption=None):
+    """The split's own labels as a predictions.json."""
+    found = [
+        Prediction(
+            record.image_id,
+            Tags(*((record.tags or {}).get(name) or [] for name in ("quality", "scene", "event"))),
+            [Detection(each.label, 0.9, each.bbox_xyxy) for each in record.objects or ()] * boxes,
+            caption or (record.captions or ["Image."])[0],
+        )
+        for record in load_split(split).records()
+    ]
+    mumu_scoring.write_predictions(path, ModelInfo(10, 2, 1), found)
+    return path
+
+
+def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_page):
+    good = answers(tmp_path / "good.json", split)
+    poor = answers(tmp_path / "poor <b>.json", split, boxes=False, caption="A picture.")
+    found = evaluate([good, poor], split, tmp_path / "out", skip=SKIP)
+    first, second = found.models
+    reference = mumu_scoring.prepare_reference(split, tmp_path / "reference", skip=SKIP)
+    assert second.scores == pytest.approx(mumu_scoring.score_submission(poor, reference, skip=SKIP).scores)
+    assert first.scores["detection"] == pytest.approx(100) and "final" not in first.scores
+    assert second.differences["tagging"].within_noise and not second.differences["cider"].within_noise
+    low, high = first.intervals["cider"]
+    assert low < first.scores["cider"] < high
+    assert 0 < found.constant["tagging"] < 100 and found.constant["cider"] < first.scores["cider"]
+    assert not first.warnings and "same caption" in second.warnings[0] and "have a box" in second.warnings[1]
+    assert any("Without SPICE and CLIPScore, C and the final score" in note for note in found.notes)
+    assert json.loads((tmp_path / "out" / "evaluation.json").read_text())["models"][1]["name"] == poor.name
+    for width in (390, 1280):
+        page = open_page(tmp_path / "out" / found.page, width)
+        assert "within noise" in page.inner_text("#scores") and poor.name in page.inner_text("#scores")
+        assert page.locator("h3").all_inner_texts() == ["Detection", "Captioning"]
+        page.click(f"text={poor.name}")
+        assert "constant answer" in page.inner_text("body").lower()
+
+
+def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java):
+    split = shutil.copytree(split, tmp_path / "split")
+    model, images = answers(tmp_path / "model.json", split), find_images(split)
+    asked, real = [], PredictionsFile.predict
+
+    def counted(self, wanted):
+        for answer in real(self, wanted):
+            if len(asked) == 12 and not asked.append(None):
+                raise KeyboardInterrupt
+            asked.append(answer.image_id)
+            yield answer
+
+    def again():
+        before = len(asked)
+        return evaluate(model, split, tmp_path / "out", skip=SKIP).models[0].scores, asked[before:]
+
+    monkeypatch.setattr(PredictionsFile, "predict", counted)
+    with pytest.raises(KeyboardInterrupt):
+        again()
+    assert not (tmp_path / "out").exists()
+    scores, rest = again()
+    assert len(rest) == len(images) - 12 and again() == (scores, [])
+    name, path = next(iter(images.items()))
+    os.utime(path, (1, 1))
+    assert again() == (scores, [name])
+    labels = split / "annotations.jsonl"
+    labels.write_text(labels.read_text().replace('"captions":[', '"captions":["Another one.",'))
+    relabelled, rest = again()
+    assert relabelled["cider"] < scores["cider"] and not rest
+    answers(model, split, boxes=False)
+    assert again()[0]["detection"] == 0
+
+
+def test_more_categories_add_to_those_of_the_config():
+    options, kite = PredictOptions(categories=(Category("moon"),)), [{"name": "kite"}]
+    assert changed_options(options, {"more_categories": kite}).categories == (
+        Category("moon"),
+        Category("kite"),
+    )
+    assert changed_options(options, {"categories": kite}).categories == (Category("kite"),)
+
+
+def test_a_teams_package_is_announced_and_no_image_is_dropped(mumu, shared_data, tmp_path):
+    package = shutil.copytree(project_file("starting_kit/template"), tmp_path / "package")
+    photos = shutil.copytree(shared_data / "ordinary_files" / "phone-formats" / "images", tmp_path / "photos")
+    names = sorted(path.name for path in photos.iterdir())
+    (photos / "notes.txt").write_text("mine")
+    (photos / "empty.jpg").touch()
+    done = mumu("predict", package, photos, "--json", "--draw", tmp_path / "drawn", status=2)
+    assert sorted(Path(row["image"]).name for row in json.loads(done.stdout)) == names
+    assert "own code" in done.stderr and "notes.txt" in done.stderr and "1 of 6 images" in done.stderr
+    assert len(list((tmp_path / "drawn").glob("*.jpg"))) == 5
+    with pytest.raises(MumuError, match="is neither"):
+        predict(package, photos / names[0], changes={"flip": True})
+    with pytest.raises(MumuError, match="is no model"):
+        predict(photos, photos)
+    (package / "inference.py").write_text("class UnifiedPredictor:\n def __init__(*_, **__): 1 / 0")
+    with pytest.raises(SubmissionError, match=r"(?s)could not be loaded.*ZeroDivisionError"):
+        predict(package, photos / names[0])
+
+
+@pytest.mark.slow
+def test_a_run_and_its_zip_predict_what_was_packed(quick_run, packed, demo, tmp_path):
+    submission = mumu_scoring.read_submission(packed.path)
+    wanted, image = (
+        submission.prediction(0),
+        find_images(demo.split("validation").folder)[submission.image_ids[0]],
+    )
+    for model in (quick_run.folder, packed.path):
+        found = predict(model, image, draw=tmp_path / "drawn")[image]
+        assert (found.caption, found.tags) == (wanted.caption, wanted.tags)
+        assert Image.open(tmp_path / "drawn" / f"{image.stem}.jpg").width == 960
+        changes = {"boxes": "head", "more_categories": [{"name": "blue blob"}]}
+        assert "blue blob" in {
+            each.label for each in predict(model, image, changes=changes)[image].detections
+        }
