@@ -4,7 +4,7 @@ model:
   image_size: 448
   decoder: {vocabulary: 2000, width: 192, layers: 3}
 heads:
-  box: {teacher_crops: 2, teacher_crop_size: 128}
+  box: {teacher_crops: 2}
 train:
   epochs: 8
   batch_size: 16

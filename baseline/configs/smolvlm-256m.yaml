@@ -1,9 +1,10 @@
 # A chat model with the box head on its frozen image encoder. Sized for a few thousand photos on a CPU.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
-  image_size: 448  # Three quarters of the time of its own 512 pixels.
+  image_size: 384  # Half the time of its own 512 pixels.
+  smooth_positions: true
 heads:
-  box: {teacher_crops: 3, teacher_crop_size: 128}
+  box: {teacher_crops: 2}
 train:
   epochs: 8
   batch_size: 8

@@ -53,6 +53,7 @@ class ModelConfig(Section, frozen=True):
     revision: str | None = None
     scratch: Scratch | None = None
     image_size: Count | None = None
+    smooth_positions: bool = False
     location_bins: Annotated[int, msgspec.Meta(ge=8, le=1000)] = 100
     tag_width: Annotated[int, msgspec.Meta(gt=0, multiple_of=8)] = 256
     tag_pooling: Pooling = "attention"

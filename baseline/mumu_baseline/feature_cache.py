@@ -31,9 +31,8 @@ class FeatureCache:
         stamps = [file_stamp(path) for path in sorted(base.iterdir())] if base.is_dir() else []
         stamps += [file_stamp(path) for path in run.folder.glob(INHERITED_FILE)]
         pixels = architecture.image_size, architecture.mean, architecture.std, architecture.resample
-        key = digest_of(
-            str(base), run.info.base_revision, stamps, pixels, precision, architecture.grid_layers
-        )
+        layers = architecture.grid_layers, architecture.smooth_positions
+        key = digest_of(str(base), run.info.base_revision, stamps, pixels, precision, layers)
         return cls(
             cache_folder() / "features" / key, torch.bfloat16 if precision == "bfloat16" else torch.float32
         )

@@ -77,6 +77,8 @@ class Architecture(Section, frozen=True):
     chat_template: tuple[str, str, str] = ("", "", "")
     """The text before the image, between image and prompt, and after the prompt."""
     end_token: str = "</s>"
+    smooth_positions: bool = False
+    """At another size than its own, interpolate the position embeddings, and do not take the nearest."""
     grid_layers: tuple[str, ...] = ()
     """The layers of the image encoder that make up the grid of features."""
     grid_widths: tuple[int, ...] = ()

@@ -142,6 +142,7 @@ def _architecture(name: str, network: Any, processor: Any, model: ModelConfig) -
     )
     facts = common_facts(processor.image_processor, model, own_size, step)
     facts |= grid_facts(network, partial(embed_pixels, network), step)
+    facts["smooth_positions"] = model.smooth_positions and tiled
     facts["feature_width"] = network.get_input_embeddings().embedding_dim
     return Architecture(family="chat", chat_template=(before, between, closing), end_token=end_token, **facts)
 

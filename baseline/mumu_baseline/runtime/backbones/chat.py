@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import DynamicCache
 
 from ..generation.decoding import Decoder
-from .base import Backbone, Prompts, causal_mask
+from .base import Backbone, Prompts, as_grid, causal_mask
 
 # These take a list of tiles for each image. Ours has one.
 TILED_MODEL_TYPES = ("idefics3", "smolvlm")
@@ -19,6 +20,13 @@ def embed_pixels(network: Any, pixel_values: Tensor) -> Tensor:
     tiled = network.config.model_type in TILED_MODEL_TYPES
     features = network.get_image_features(pixel_values[:, None] if tiled else pixel_values)
     return torch.stack(list(features.pooler_output))
+
+
+def _smooth_positions(table: Any, _inputs: Any, nearest: Tensor) -> Tensor:
+    """SmolVLM takes each patch's nearest position, so at a smaller size its grid is unevenly spaced."""
+    maps = as_grid(table.weight[None]).permute(0, 3, 1, 2).float()
+    resized = functional.interpolate(maps, as_grid(nearest).shape[1], mode="bicubic")
+    return resized.flatten(2).mT.to(nearest.dtype)
 
 
 class ChatBackbone(Backbone):
@@ -40,7 +48,11 @@ class ChatBackbone(Backbone):
         return self.network.get_decoder()(**inputs).last_hidden_state
 
     def embed_pixels(self, pixel_values: Tensor) -> Tensor:
-        return embed_pixels(self.network, pixel_values)
+        if not self.architecture.smooth_positions:
+            return embed_pixels(self.network, pixel_values)
+        table = self.network.model.vision_model.embeddings.position_embedding
+        with table.register_forward_hook(_smooth_positions):
+            return embed_pixels(self.network, pixel_values)
 
     def opening(self, image_tokens: Tensor) -> Tensor:
         """The embeddings up to the end of the image, which no prompt changes."""
