@@ -13,7 +13,9 @@ train:
   cache_features: true
   cached_degradations: 1
   tasks: {tags: 0.25, detect: 0.5, caption: 0.25}
+  loss_weights: {detect: 0, ground: 0}  # Its decoder only writes captions.
   captions_per_image: 5
+  validate_every: 1000000  # Only at the end, where the cosine schedule is best.
   checkpoint_every: 100
 predict:
   batch_size: 16

@@ -19,6 +19,7 @@ train:
   loss_weights: {detect: 0, ground: 0}
   language_every: 16
   captions_per_image: 2
+  validate_every: 1000000  # Only at the end, where the cosine schedule is best.
   checkpoint_every: 100
 predict:
   batch_size: 24

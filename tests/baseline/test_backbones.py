@@ -186,6 +186,16 @@ def test_a_chat_model_that_reads_images_its_own_way_is_refused(tmp_path):
         check_chat_model("odd", Base(network, base.processor, base.architecture))
 
 
+def test_smooth_positions_change_the_features_only_at_another_size(tmp_path):
+    model = quick_config("model.smooth_positions=true", model=str(save_tiny_chat(tmp_path, "idefics3"))).model
+    smooth, nearest = (
+        wrap(base).backbone.eval() for base in (load_base(Checkpoint(model.name), model), tiny_chat(tmp_path))
+    )
+    for size, is_same in ((64, True), (32, False)):
+        pixels = torch.rand(1, 3, size, size)
+        assert torch.allclose(smooth.embed_pixels(pixels), nearest.embed_pixels(pixels), atol=1e-6) == is_same
+
+
 @pytest.mark.slow
 def test_smolvlm_with_its_real_weights_describes_a_photo(shared_data):
     base = load_base(Checkpoint(SMOLVLM), ModelConfig(name=SMOLVLM, image_size=384))

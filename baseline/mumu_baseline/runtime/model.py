@@ -42,8 +42,11 @@ class UnifiedModel(nn.Module):
         architecture = settings.architecture
         self.backbone: Backbone = backbone_class(architecture.family)(network, tokenizer, architecture)
         self.heads: dict[str, Head] = {}
-        for name in ("tag", *settings.heads):
-            self.set_head(name, settings)
+        self.set_head("tag", settings)
+        # The random weights that are drawn after this are the same with and without the other heads.
+        with torch.random.fork_rng(devices=[]):
+            for name in settings.heads:
+                self.set_head(name, settings)
 
     def set_head(self, name: str, settings: Settings) -> Head:
         """Build the head that the module `heads.NAME` defines. Its weights are called `NAME_head.*`."""

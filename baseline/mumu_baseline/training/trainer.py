@@ -205,8 +205,10 @@ class Trainer:
             totals += measured
         accelerator.unscale_gradients(self.optimizer)
         # Apart, so that large gradients of one part do not slow the others.
-        for module in self.assembly.model.children():
-            torch.nn.utils.clip_grad_norm_(module.parameters(), train.clip_norm)
+        model = self.assembly.model
+        groups = (group for head in model.heads.values() for group in head.parameter_groups())
+        for parameters in (list(model.backbone.parameters()), *groups):
+            torch.nn.utils.clip_grad_norm_(parameters, train.clip_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return totals

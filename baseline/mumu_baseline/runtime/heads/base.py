@@ -21,6 +21,10 @@ class Head(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
 
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        """The gradients of each group are clipped apart."""
+        return [list(self.parameters())]
+
     def names(self, settings: Settings) -> Sequence[str]:
         """The `namespace:label` of each tag, or the labels of boxes, that `outputs` refers to."""
         raise NotImplementedError

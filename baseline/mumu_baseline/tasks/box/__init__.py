@@ -223,7 +223,7 @@ class BoxTask(Task):
         ]
         grid = join_features(turned, with_grid=True).grid
         assert grid is not None
-        scan = head.scan(grid)
+        scan = head.scan(grid, model.backbone.upload([each.mirror for each in targets]))
         truth = losses.TrueBoxes(*map(stacked, zip(*(each.truth for each in targets), strict=True)))
         exhaustive, jittered = (
             stacked(each.exhaustive for each in targets),

@@ -55,15 +55,22 @@ def load_dual_encoder(name: str) -> tuple[Any, Any]:
     return network.requires_grad_(False).eval().to(device, dtype), processor
 
 
+@lru_cache(maxsize=4)
+def _fingerprint(model: str) -> str:
+    checkpoint = find_model(model)
+    files = [] if checkpoint.revision else sorted(Path(checkpoint.name).iterdir())
+    return digest_of(checkpoint.name, checkpoint.revision, list(map(file_stamp, files)), _PROMPT)
+
+
+def model_cache(model: str, kind: str) -> Path:
+    return cache_folder() / kind / _fingerprint(model)
+
+
 def embed_texts(model: str, texts: Sequence[str], progress: Progress = no_progress) -> Tensor:
     """A unit vector for each name. Each is computed once on a machine."""
     if model == SPELLING:
         return functional.normalize(torch.from_numpy(np.stack(list(map(_spelled, texts)))).float())
-    checkpoint = find_model(model)
-    stamps = (
-        [] if checkpoint.revision else [file_stamp(path) for path in sorted(Path(checkpoint.name).iterdir())]
-    )
-    folder = cache_folder() / "names" / digest_of(checkpoint.name, checkpoint.revision, stamps, _PROMPT)
+    folder = model_cache(model, "names")
     files = {text: folder / f"{digest_of(text)}.npy" for text in texts}
     missing = [text for text, file in files.items() if not file.is_file()]
     for start in range(0, len(missing), _BATCH):

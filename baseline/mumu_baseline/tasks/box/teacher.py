@@ -15,8 +15,9 @@ from mumu_baseline.runtime.heads.box import BoxHead
 from mumu_baseline.runtime.heads.box.geometry import areas, nms_mask, pairwise_iou, take
 from mumu_baseline.runtime.images import open_upright, to_pixels
 from mumu_baseline.runtime.settings import Architecture
-from mumu_baseline.tasks.box.embeddings import embed_crops, embed_texts
+from mumu_baseline.tasks.box.embeddings import embed_crops, embed_texts, model_cache
 from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.files import file_stamp
 
 _CANDIDATES = 64
 _SMALLEST_AREA = 0.004
@@ -33,6 +34,11 @@ class TeacherInput(NamedTuple):
     grid: Tensor
     labelled: Tensor
     """[objects, 4]"""
+
+
+def _save(file: Path, **tensors: Tensor) -> None:
+    with atomic_file(file) as scratch:
+        save_file(tensors, scratch)
 
 
 @dataclass
@@ -53,7 +59,9 @@ class Teacher:
     def look(self, head: BoxHead, images: Sequence[TeacherInput]) -> tuple[Tensor, Tensor]:
         """Boxes [images, crops, 4], and the teacher's logits for them [images, crops, names]."""
         if self.memory is None:
-            boxes, embeddings = self._look(head, images)
+            boxes = self._choose(head, images)
+            pixels = torch.stack([image.pixels for image in images if image.pixels is not None])
+            embeddings = self._embed(pixels, boxes)
         else:
             boxes, embeddings = map(
                 torch.cat, zip(*(self._recall(head, each, self.memory) for each in images), strict=True)
@@ -64,19 +72,24 @@ class Teacher:
     def _recall(self, head: BoxHead, image: TeacherInput, memory: Path) -> tuple[Tensor, Tensor]:
         file = memory / f"{digest_of(str(image.path.resolve()))}.safetensors"
         if not file.is_file():
-            pixels = torch.from_numpy(to_pixels(open_upright(image.path)[0], self.architecture))
-            boxes, embeddings = self._look(head, [image._replace(pixels=pixels)])
-            with atomic_file(file) as scratch:
-                save_file({"boxes": boxes.cpu(), "embeddings": embeddings.cpu()}, scratch)
+            boxes = self._choose(head, [image]).cpu()
+            _save(file, boxes=boxes, embeddings=self._cached_embeddings(image.path, boxes))
         seen = load_file(file, str(image.grid.device))
         return seen["boxes"], seen["embeddings"]
 
-    def _look(self, head: BoxHead, images: Sequence[TeacherInput]) -> tuple[Tensor, Tensor]:
-        boxes = self._choose(head, images)
+    def _cached_embeddings(self, path: Path, boxes: Tensor) -> Tensor:
+        """Runs that differ only in how they learn names choose the same crops, and so share this work."""
+        view = self.architecture.image_size, self.architecture.resample, self.crop_size, boxes.tolist()
+        file = model_cache(self.model, "crops") / f"{digest_of(file_stamp(path), view)}.safetensors"
+        if not file.is_file():
+            pixels = torch.from_numpy(to_pixels(open_upright(path)[0], self.architecture))
+            _save(file, embeddings=self._embed(pixels[None], boxes))
+        return load_file(file)["embeddings"]
+
+    def _embed(self, pixels: Tensor, boxes: Tensor) -> Tensor:
         margins = _MARGIN * (boxes[..., 2:] - boxes[..., :2])
         wider = (boxes + torch.cat([-margins, margins], dim=-1)).clamp(0, 1)
-        pixels = torch.stack([image.pixels for image in images if image.pixels is not None])
-        return boxes, embed_crops(self.model, pixels, wider, self.crop_size).to(boxes.device)
+        return embed_crops(self.model, pixels, wider, self.crop_size).to(boxes.device)
 
     def _choose(self, head: BoxHead, images: Sequence[TeacherInput]) -> Tensor:
         """The likeliest objects that have no label and are large enough to recognise."""

@@ -18,7 +18,7 @@ _CANDIDATES_PER_KEPT = 3
 _COSINE_SCALE = 20
 _REFINEMENTS = 2
 _OUTLINE_WIDTH = 96
-_NMS_IOU, _VOTING_IOU = 0.5, 0.6
+_NMS_IOU = 0.5
 
 
 class BoxHeadSettings(Section, frozen=True):
@@ -78,7 +78,13 @@ class BoxHead(Head):
         for axes, part in zip(self.outline_axes.split(widths), contrasts.split(widths, -1), strict=True):
             axes.copy_(torch.linalg.eigh(part.T @ part).eigenvectors[:, -axes.shape[1] :])
 
-    def scan(self, grid: Tensor) -> Scan:
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        """The boxes learn the same, whatever teaches the names."""
+        boxes = [*self.proposer.parameters(), *self.refiner.parameters()]
+        return [boxes, [*self.embedder.parameters(), self.bias]]
+
+    def scan(self, grid: Tensor, mirrored: Tensor | None = None) -> Scan:
+        """`mirrored` marks the images whose grid was mirrored in place of their pixels."""
         device = grid.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.centre.dtype
         grid = (grid.to(dtype) - self.centre.to(dtype)).mul_((1 / self.spread).to(dtype))
@@ -88,7 +94,7 @@ class BoxHead(Head):
             directions = [
                 functional.normalize(part - part.mean(dim=(1, 2), keepdim=True), dim=-1) for part in parts
             ]
-        return Scan(grid[..., -self.semantic_width :], directions, *self.proposer(grid, directions))
+        return Scan(grid[..., -self.semantic_width :], directions, *self.proposer(grid, directions, mirrored))
 
     @torch.no_grad()
     def proposals(self, scan: Scan, count: int) -> tuple[Tensor, Tensor]:
@@ -99,6 +105,13 @@ class BoxHead(Head):
         order = (scores + kept).topk(min(count, scores.shape[1])).indices
         return take(boxes, order), scores.gather(1, order)
 
+    def refined(self, scan: Scan, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """The boxes after a closer look, and the IoU that each is expected to have."""
+        for _ in range(_REFINEMENTS):
+            boxes, logits = self.refiner(scan.hidden, scan.directions, boxes)
+            boxes = boxes.clamp(0, 1)
+        return boxes, logits.sigmoid()
+
     def name_logits(self, scan: Scan, boxes: Tensor) -> Tensor:
         """[images, boxes, names]"""
         cosines = functional.linear(self.embedder(scan.semantic, boxes), self.name_embeddings)
@@ -108,20 +121,13 @@ class BoxHead(Head):
         """The best boxes [images, limit, 4], their scores and their names' rows. A score of 0 is no box."""
         scan = self.scan(grid)
         boxes, objectness = self.proposals(scan, proposals)
-        for _ in range(_REFINEMENTS):
-            boxes, quality = self.refiner(scan.hidden, scan.directions, boxes)
-            boxes = boxes.clamp(0, 1)
-        scores = self.name_logits(scan, boxes).sigmoid() * (objectness.sqrt() * quality.sigmoid())[..., None]
+        boxes, quality = self.refined(scan, boxes)
+        scores = self.name_logits(scan, boxes).sigmoid() * (objectness.sqrt() * quality)[..., None]
         scores, order = scores.flatten(1).topk(min(_CANDIDATES_PER_KEPT * limit, scores[0].numel()))
         boxes, names = take(boxes, order // len(self.own.names)), order % len(self.own.names)
         overlaps = pairwise_iou(boxes, boxes) * (names[:, :, None] == names[:, None, :])
-        # The boxes that one suppresses still know something of where the object is.
-        votes = (overlaps > _VOTING_IOU) * scores[:, None] + torch.eye(
-            len(order[0]), device=grid.device
-        ) * 1e-12
-        boxes = functional.normalize(votes, p=1, dim=-1) @ boxes
         scores, order = (scores * nms_mask(overlaps > _NMS_IOU)).topk(min(limit, scores.shape[1]))
-        return take(boxes, order).clamp(0, 1), scores, names.gather(1, order)
+        return take(boxes, order), scores, names.gather(1, order)
 
     def names(self, settings: Settings) -> tuple[str, ...]:
         return self.own.names

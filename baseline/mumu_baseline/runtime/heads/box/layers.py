@@ -39,8 +39,8 @@ class Proposer(nn.Module):
 
     def __init__(self, depth_widths: Sequence[int], width: int, dropout: float) -> None:
         super().__init__()
-        self.project = nn.Linear(sum(depth_widths), width)
-        self.project_edges = nn.Linear(4 * len(depth_widths), width, bias=False)
+        self.project = nn.Linear(sum(depth_widths), width, bias=False)
+        self.project_edges = nn.Linear(4 * len(depth_widths), width)
         self.drop = nn.Dropout(dropout)
         self.down = nn.ModuleList([_Residual(width), _Residual(width), _Residual(width)])
         self.up = nn.ModuleList([_Residual(width, 2), _Residual(width), _Residual(width)])
@@ -50,9 +50,17 @@ class Proposer(nn.Module):
             self.predict.weight.mul_(0.1)
             self.predict.bias.copy_(torch.tensor([-2.5, -2.5, -2.5, -2.5, -3.0]))
 
-    def forward(self, grid: Tensor, directions: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, grid: Tensor, directions: Sequence[Tensor], mirrored: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the hidden grid, each cell's box [images, cells, 4] and its logit [images, cells]."""
-        maps = (self.drop(self.project(grid)) + self.project_edges(_edges(directions))).permute(0, 3, 1, 2)
+        projected = self.project(grid)
+        if mirrored is not None:
+            # A cell of a mirrored grid still says "my object ends to the left" where it now ends to the
+            # right. A quarter of the channels change their sign, and so can learn such features.
+            sided = torch.arange(projected.shape[-1], device=grid.device) % 4 == 0
+            projected = torch.where(mirrored[:, None, None, None] & sided, -projected, projected)
+        maps = (self.drop(projected) + self.project_edges(_edges(directions))).permute(0, 3, 1, 2)
         skipped: list[Tensor] = []
         for block in self.down:
             maps = block(functional.avg_pool2d(maps, 2, ceil_mode=True) if skipped else maps)
