@@ -15,12 +15,15 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from benchmarks.box_head import print_recall, print_time
+from benchmarks.measure import print_table
 from mumu import cli
 from mumu.ablation.mechanisms import choose_mechanisms
 from mumu.ablation.study import Study
 from mumu.console import show_notices, show_progress
 from mumu.demo import demo_rules
 from mumu_baseline.config import load_config, parse_changes
+from mumu_baseline.runs import load_run
 from mumu_baseline.runtime.images import open_upright
 from mumu_data.splitting.mentions import Mentions
 from mumu_scoring.category_lists import read_category_list
@@ -34,6 +37,7 @@ _SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 # For each split: the share of its photos that get a degraded copy, and its tenths of the scene photos.
 _SHARES = {"train": (0.2, range(7)), "validation": (0.6, [7]), "test": (0.3, [8, 9])}
 _COPY_MARK = "~"
+_NOVEL_FILE = "novel_categories.txt"
 _SPLIT = FolderKind("benchmark split")
 
 
@@ -68,23 +72,32 @@ def make_split(name: str, arguments: argparse.Namespace) -> Split:
     data, folder = arguments.data, arguments.out / "data"
     if (folder / name).is_dir():
         return load_split(folder / name)
-    novel = data / "novel_categories.txt"
     files = ["--instances", data / f"instances_{name}.json", "--captions", data / f"captions_{name}.json"]
-    marks = ["--novel", novel] * (name != "train")
+    marks = ["--novel", data / _NOVEL_FILE] * (name != "train")
     coco = _imported(folder / f"coco-{name}", "coco", "--images", data / "images", *files, *marks)
     scenes = _imported(folder / "scenes", "folders", "--images", arguments.scenes)
     photos = [_in_place(coco, record) for record in coco.records()]
     for photo in photos:
         photo.tags = photo.unchecked_tags = None
-    if arguments.drop_novel_captions and name == "train":
-        mentions = Mentions(read_category_list(novel))
-        for photo in photos:
-            photo.captions = [text for text in photo.captions or () if not mentions.within(text)] or None
     share, tenths = _SHARES[name]
     own = [_in_place(scenes, record) for row, record in enumerate(scenes.records()) if row % 10 in tenths]
     with write_output(folder / name, _SPLIT) as scratch:
         write_split_files(scratch, coco.categories, [*_with_copies(photos, share, scratch), *own], coco.info)
     return load_split(folder / name)
+
+
+def print_without_novel_captions(study: Study, novel_file: Path) -> None:
+    """Train the heads again, on a split that has no caption with a novel name."""
+    folder, mentions = study.folder / "data" / "train-unmentioned", Mentions(read_category_list(novel_file))
+    if not folder.is_dir():
+        records = [_in_place(study.training, record) for record in study.training.records()]
+        for record in records:
+            record.captions = [text for text in record.captions or () if not mentions.within(text)] or None
+        with write_output(folder, _SPLIT) as scratch:
+            write_split_files(scratch, study.training.categories, records, study.training.info)
+    scores = study.detection_after(load_split(folder))
+    rows = [[name, each.value, each.low, each.high] for name, each in scores.items()]
+    print_table(["Without captions that mention a novel name", "Score", "From", "To"], rows)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -99,7 +112,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--mechanisms", default="none", help="as in `mumu ablate`")
     parser.add_argument("--skip", default="", metavar="spice,clipscore")
     parser.add_argument(
-        "--drop-novel-captions", action="store_true", help="train without captions that mention a novel name"
+        "--drop-novel-captions",
+        action="store_true",
+        help="also train without captions that mention a novel name",
     )
     return parser.parse_args()
 
@@ -119,6 +134,12 @@ def main() -> None:
         splits = [make_split(name, arguments) for name in _SHARES]
         study = Study(config, *splits, rules_with(changes), skip, arguments.out, progress, _original_of)
         print(study.write(study.run(mechanisms, untrained=False)), *instead, sep="\n")
+        if "box" in config.heads:
+            run = load_run(arguments.out / "run")
+            print_recall(run, study.test)
+            print_time(run, study.test)
+            if arguments.drop_novel_captions:
+                print_without_novel_captions(study, arguments.data / _NOVEL_FILE)
     usage = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     minutes, cpu = (
         (time.perf_counter() - start) / 60,

@@ -10,19 +10,18 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import overlay
 
-# With a frozen image encoder the head does not depend on the language model, which then need not be trained.
-_HEAD_ALONE = parse_changes(
+# With a frozen image encoder the heads do not depend on the language model, which then need not be trained.
+NO_LANGUAGE = parse_changes(
     [
         *(f"train.loss_weights.{task}=0" for task in ("detect", "ground", "caption")),
-        *(f"predict.{option}=false" for option in ("detect", "ground_caption", "flip")),
+        *(f"predict.{option}=false" for option in ("detect", "ground_caption")),
         "predict.caption_tokens=1",
         "predict.beams=1",
         "predict.tag_cues=none",
-        "predict.categories=[]",
         "predict.boxes=auto",
-        "heads.box=null",
     ]
 )
+_TAGS_ALONE = overlay(NO_LANGUAGE, parse_changes(["predict={flip: false, categories: []}", "heads.box=null"]))
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Mechanism:
     off: str
     given: tuple[str, ...] = ()
     only_tags: bool = False
+    only_box_head: bool = False
     generated_boxes: bool = False
     """It only acts on boxes that the language model writes."""
 
@@ -45,18 +45,25 @@ class Mechanism:
         """The config with the mechanism, and without."""
         common = parse_changes(self.given)
         if self.only_tags and config.train.freeze_image_encoder:
-            common = overlay(common, _HEAD_ALONE)
+            common = overlay(common, _TAGS_ALONE)
         on = {} if self.is_on(config) and self.name != "fusion" else parse_changes([f"{self.key}={self.on}"])
         off = parse_changes([f"{self.key}={self.off}"])
         if self.name == "category-list":
             on = {
                 "predict": {"categories": [{"name": term.name, "synonyms": term.synonyms} for term in novel]}
             }
+        if self.only_box_head and config.train.freeze_image_encoder and not _generates_boxes(config):
+            on, off = (changes and overlay(changes, NO_LANGUAGE) for changes in (on, off))
         return _with(config, overlay(common, on)), _with(config, overlay(common, off))
 
 
 def _with(config: Config, changes: dict[str, Any]) -> Config:
     return changed(config, changes).completed()
+
+
+def _generates_boxes(config: Config) -> bool:
+    weights = config.train.loss_weights
+    return not config.heads or bool(weights.detect or weights.ground)
 
 
 def mechanisms(config: Config) -> list[Mechanism]:
@@ -65,9 +72,30 @@ def mechanisms(config: Config) -> list[Mechanism]:
     beams = (f"predict.beams={max(3, config.predict.beams)}",)
     head = [
         Mechanism("head", "The box head", "heads.box", "{}", "null"),
-        Mechanism("captions", "Learning names from captions", "heads.box.caption_weight", "1", "0"),
-        Mechanism("teacher", "Learning names from a teacher", "heads.box.teacher_weight", "1", "0"),
-        Mechanism("vocabulary", "The general list of names", "heads.box.general_names", "true", "false"),
+        Mechanism(
+            "captions",
+            "Learning names from captions",
+            "heads.box.caption_weight",
+            "1",
+            "0",
+            only_box_head=True,
+        ),
+        Mechanism(
+            "teacher",
+            "Learning names from a teacher",
+            "heads.box.teacher_weight",
+            "1",
+            "0",
+            only_box_head=True,
+        ),
+        Mechanism(
+            "vocabulary",
+            "The general list of names",
+            "heads.box.general_names",
+            "true",
+            "false",
+            only_box_head=True,
+        ),
         Mechanism(
             "fusion",
             "Adding generated boxes to the head's",
@@ -147,7 +175,7 @@ def choose_mechanisms(config: Config, names: str) -> list[Mechanism]:
     """`names` is `all`, `none`, or names with commas between them."""
     known = {mechanism.name: mechanism for mechanism in mechanisms(config)}
     if names in ("all", "none"):
-        generates = not config.heads or config.train.loss_weights.detect or config.train.loss_weights.ground
+        generates = _generates_boxes(config)
         return [each for each in known.values() if names == "all" and (generates or not each.generated_boxes)]
     wanted = [name.strip() for name in names.split(",") if name.strip()]
     if unknown := next((name for name in wanted if name not in known), None):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -11,9 +11,9 @@ import numpy as np
 
 import mumu_scoring
 from mumu.ablation.findings import Effect, Estimate, Findings
-from mumu.ablation.mechanisms import Mechanism
+from mumu.ablation.mechanisms import NO_LANGUAGE, Mechanism
 from mumu.ablation.report import as_markdown
-from mumu_baseline.config import Config
+from mumu_baseline.config import Config, changed
 from mumu_baseline.evaluation.splits import predict_split
 from mumu_baseline.runs import RUN_FILE, Run, digest_of
 from mumu_baseline.runtime.settings import Category, PredictOptions
@@ -43,6 +43,7 @@ _STUDY = SharedFolderKind(
         or json_has(folder / "run" / RUN_FILE, "plan")
     ),
 )
+_DETECTION_SCORES = ("detection", "map_base", "map_novel")
 _CAPTION_SCORES = ("captioning", "cider", "spice", "clipscore")
 
 
@@ -88,13 +89,7 @@ class Study:
 
     def run(self, chosen: Sequence[Mechanism], *, untrained: bool = True) -> Findings:
         # First, so that a missing metric stops the study before the training and not after it.
-        reference = mumu_scoring.prepare_reference(
-            self.test.folder,
-            self.folder / "reference",
-            rules=self.rules,
-            skip=self.skip,
-            progress=self.progress,
-        )
+        reference = self._reference()
         run = self._trained(self.config)
         path = self._submission(run)
         after = mumu_scoring.score_submission(path, reference, skip=self.skip)
@@ -130,15 +125,30 @@ class Study:
             effects=self._effects(chosen, novel, reference),
         )
 
+    def detection_after(self, training: Split) -> dict[str, Estimate]:
+        """The box head's scores when it learns from another split."""
+        config, reference = changed(self.config, NO_LANGUAGE), self._reference()
+        run = replace(self, training=training)._trained(config, training.folder.name)
+        (predictions,) = self._predictions(run, [config.predict])
+        result = mumu_scoring.score_predictions(predictions, reference, skip=SKIPPABLE)
+        (samples,) = resample_scores([result], reference, groups=self._groups(reference))
+        return {name: _estimate(result.scores[name], samples[name]) for name in _DETECTION_SCORES}
+
+    def _reference(self) -> Reference:
+        out = self.folder / "reference"
+        return mumu_scoring.prepare_reference(
+            self.test.folder, out, rules=self.rules, skip=self.skip, progress=self.progress
+        )
+
     def _groups(self, reference: Reference) -> dict[str, str] | None:
         return (
             {image_id: self.group_of(image_id) for image_id in reference.image_ids} if self.group_of else None
         )
 
-    def _trained(self, config: Config) -> Run:
+    def _trained(self, config: Config, name: str = "") -> Run:
         """Configs that differ only in how they predict share one run."""
-        is_main = _weights_key(config) == _weights_key(self.config)
-        folder = self.folder / ("run" if is_main else f"variants/{_weights_key(config)[:12]}")
+        is_main = not name and _weights_key(config) == _weights_key(self.config)
+        folder = self.folder / ("run" if is_main else f"variants/{name}{_weights_key(config)[:12]}")
         config = self.config if is_main else config
         return train(
             config,
@@ -192,7 +202,7 @@ class Study:
                 each.name,
                 each.title,
                 each.is_on(self.config),
-                scorer.gains(*(answers[digest_of(c)] for c in pair)),
+                scorer.gains(*(answers[digest_of(c)] for c in pair), only_boxes=each.only_box_head),
             )
             for each, pair in zip(chosen, pairs, strict=True)
         ]
@@ -210,17 +220,21 @@ class _Scorer:
             self._results[key] = mumu_scoring.score_predictions(predictions, self._reference, skip=skip)
         return self._results[key]
 
-    def gains(self, with_it: list[Prediction], without: list[Prediction]) -> dict[str, Estimate]:
+    def gains(
+        self, with_it: list[Prediction], without: list[Prediction], *, only_boxes: bool
+    ) -> dict[str, Estimate]:
         """Paired differences: both sides are scored on the same draws of images."""
 
         def differ(field: str) -> bool:
+            if only_boxes and field != "detections":
+                return False
             first, second = ({p.image_id: getattr(p, field) for p in side} for side in (with_it, without))
             scored = self._captioned if field == "caption" else first
             return any(first[image_id] != second[image_id] for image_id in scored)
 
         names = [
             *["tagging"] * differ("tags"),
-            *["detection", "map_base", "map_novel"] * differ("detections"),
+            *_DETECTION_SCORES * differ("detections"),
             *_CAPTION_SCORES * differ("caption"),
         ]
         results = [
