@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import statistics
 import subprocess
 
 import psutil
@@ -97,15 +98,16 @@ def main() -> None:
     arguments = options.parse_args()
     parser = Parser(bounded=True)
     brackets = caption_of([(word, "[{}]%") for word in PLAIN.split()])
-    parser.seconds([PLAIN, brackets], 40)  # Lets the JVM compile.
+    parser.seconds([PLAIN, brackets], 30)  # Lets the JVM compile.
     dearest = [brackets, *search(parser, arguments.generations, random.Random(0))[:6]]
-    before, *costs, after = parser.seconds([PLAIN, *dearest, PLAIN], 15)
+    # In turns, so that a change in the machine's speed falls on all alike.
+    rounds = [parser.seconds([PLAIN, *dearest], 3) for _ in range(6)]
+    costs = list(map(statistics.median, zip(*rounds, strict=True)))
     parser.bounded = False
-    rows = zip([*dearest, f"Read whole: {brackets}"], [*costs, *parser.seconds([brackets], 3)], strict=True)
+    rows = zip([PLAIN, *dearest, f"Read whole: {brackets}"], [*costs, *parser.seconds([brackets])], strict=True)
     parser.java.stdin.close()
-    plain = (before + after) / 2
-    print_table(("Caption", "CPU s", "Times plain"), [(text, cost, cost / plain) for text, cost in rows])
-    print(f"30 plain words take {before:.3f} s and {after:.3f} s. Target: at most twice that.")
+    print_table(("Caption", "CPU s", "Times plain"), [(text, cost, cost / costs[0]) for text, cost in rows])
+    print("Target: at most twice the 30 plain words.")
 
 
 if __name__ == "__main__":
