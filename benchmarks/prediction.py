@@ -225,8 +225,8 @@ def main() -> None:
     )
     seconds, rows = Stopwatch(), []
     with model.predicting():
-        # The first call of a kernel takes longer.
-        batched_generate(base, model.backbone, images[:1], np.ones((1, 3), int))
+        if torch.cuda.is_available():  # There, the first call of a kernel takes much longer.
+            batched_generate(base, model.backbone, images, np.ones_like(lengths))
         with seconds.timing("generate, one image"):
             expected = usual_loop(base, model.backbone, images, lengths)
         with seconds.timing("generate, batched"):
@@ -239,7 +239,8 @@ def main() -> None:
         with mock.patch.object(onednn, "is_quicker", bool if path != "baseline" else onednn.is_quicker):
             model = wrap(base).for_inference(precision, best_device(precision))
             with model.predicting():
-                shared_pass(model, images[:1], np.ones((1, 3), int))
+                if model.backbone.device.type == "cuda":
+                    shared_pass(model, images, np.ones_like(lengths))
                 answers = shared_pass(model, images, lengths, stages)
         same = f"{sum(a == b for a, b in zip(answers, expected, strict=True))} of {len(expected)}"
         ratios = (peer / stages.total() for peer in seconds.values())

@@ -104,7 +104,9 @@ def main() -> None:
     rounds = [parser.seconds([PLAIN, *dearest], 3) for _ in range(6)]
     costs = list(map(statistics.median, zip(*rounds, strict=True)))
     parser.bounded = False
-    rows = zip([PLAIN, *dearest, f"Read whole: {brackets}"], [*costs, *parser.seconds([brackets])], strict=True)
+    rows = zip(
+        [PLAIN, *dearest, f"Read whole: {brackets}"], [*costs, *parser.seconds([brackets])], strict=True
+    )
     parser.java.stdin.close()
     print_table(("Caption", "CPU s", "Times plain"), [(text, cost, cost / costs[0]) for text, cost in rows])
     print("Target: at most twice the 30 plain words.")
