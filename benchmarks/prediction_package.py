@@ -2,8 +2,7 @@
 
     python -m benchmarks.prediction_package
 
-It runs `mumu train` for one step with the default config, then `mumu pack --zip` on one 640x480 image. Random
-weights never end an answer, so each runs to its limit.
+It runs `mumu train` for two steps with the default config, then `mumu pack --zip` on one 640x480 image.
 """
 
 import sys
@@ -14,39 +13,46 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.measure import measure_process, print_table
-from benchmarks.prediction import random_florence
+from benchmarks.prediction import PHRASES, random_florence
 from mumu_scoring import read_submission
 from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
 
 
-def _write_inputs(folder: Path) -> None:
+def write_model(folder: Path) -> Path:
     base = random_florence()
-    base.network.half().save_pretrained(folder / "model")
-    base.processor.save_pretrained(folder / "model")
-    (folder / "split").mkdir()
+    base.network.half().save_pretrained(folder)
+    base.processor.save_pretrained(folder)
+    return folder
+
+
+def write_split(folder: Path) -> Path:
+    """One generated image with a tag, eight boxes of three categories, and a caption."""
+    folder.mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-    Image.fromarray(pixels).resize((640, 480)).save(folder / "split" / "a.jpg")
-    objects = [LabelledObject("horse", (10, 20, 300, 400))]
-    record = Record("a", "a.jpg", 640, 480, objects=objects, captions=["A horse."])
-    write_split_files(folder / "split", [Category("horse")], [record])
+    Image.fromarray(pixels).resize((640, 480)).save(folder / "a.jpg")
+    names = PHRASES.split(", ")
+    objects = [LabelledObject(names[n % 3], (10 + 40 * n, 20 + 9 * n, 300 + 40 * n, 400)) for n in range(8)]
+    tags = {"quality": ["quality_good"]}
+    record = Record("a", "a.jpg", 640, 480, tags=tags, objects=objects, captions=["A man, a horse."])
+    write_split_files(folder, list(map(Category, names)), [record])
+    return folder
 
 
 def main() -> None:
     mumu = [sys.executable, "-m", "mumu"]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        split, run, packed = folder / "split", folder / "run", folder / "submission.zip"
-        _write_inputs(folder)
-        one_step = [
-            f"--set=train.{key}" for key in ("steps=1", "batch_size=1", "accumulation=1", "tasks.tags=0")
+        model, split = write_model(folder / "model"), write_split(folder / "split")
+        run, packed = folder / "run", folder / "submission.zip"
+        two_steps = [
+            f"--set=train.{key}" for key in ("steps=2", "batch_size=1", "accumulation=1", "tasks.tags=0")
         ]
-        cache = {"MUMU_CACHE": str(folder / "cache")}
         steps = {
             "train": measure_process(
-                [*mumu, "train", "--model", folder / "model", "--data", split, "--out", run, *one_step], cache
+                [*mumu, "train", "--model", model, "--data", split, "--out", run, *two_steps]
             ),
             "pack": measure_process(
-                [*mumu, "pack", "--run", run, "--images", split, "--out", packed, "--zip"], cache
+                [*mumu, "pack", "--run", run, "--images", split, "--out", packed, "--zip"]
             ),
         }
         print_table(

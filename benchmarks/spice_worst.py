@@ -17,6 +17,11 @@ PLAIN = (
     "a young man in a red shirt rides his old bike down the busy street while two small dogs run behind him "
     "and a woman waves from her open door"
 )
+# The dearest that the search has found.
+DEAREST = (
+    "*behind *street *the *and $out qux+ *dogs *her *busy *young *the *her *and *dogs *busy *woman *him "
+    "that/that hit's close's open's cut's as's (put) hit's down's back's that's off's"
+)
 # Words that the grammar knows under many tags, words that it does not know, and words that make many tuples.
 WORDS = [
     text.split()

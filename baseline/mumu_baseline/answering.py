@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from mumu_baseline.assembly import Assembly, load_trained
 from mumu_baseline.families.spec import Part
 from mumu_baseline.runs import load_run
@@ -18,11 +16,12 @@ class Answerer:
         self._backbone = assembly.model.for_inference(precision, best_device(precision)).backbone
         self._assembly = assembly
 
-    @torch.no_grad()
     def answer(self, parts: Sequence[Part], max_new_tokens: int) -> str:
         """Answer greedily."""
         parts = [part if isinstance(part, str) else as_rgb(part) for part in parts]
-        return self._assembly.family.answer(self._backbone, self._assembly.processor, parts, max_new_tokens)
+        assembly = self._assembly
+        with assembly.model.predicting():
+            return assembly.family.answer(self._backbone, assembly.processor, parts, max_new_tokens)
 
 
 def load_answerer(run_folder: Path | str, *, adapted: bool = True) -> Answerer:

@@ -1,11 +1,12 @@
 """Image work on all cores. Threads suffice, because Pillow and hashlib release the interpreter lock."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
+
+from mumu_scoring.common.cores import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,7 +27,7 @@ def map_in_order(
     def run(batch: list[Item]) -> list[tuple[Item, Result]]:
         return [(item, function(item)) for item in batch]
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     remaining = iter(items)
     pending: deque[Future[list[tuple[Item, Result]]]] = deque()
     pool = ThreadPoolExecutor(cores)

@@ -77,7 +77,7 @@ def parse_number(text: str, mark: str = "") -> float | None:
         text = text.translate(_SWAP_MARKS)
     if _GROUPED.fullmatch(text):
         text = text.replace(",", "")
-    return float(text) if _NUMBER.fullmatch(text) else None
+    return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
 
 def read_table(path: Path | str, required: Columns, optional: Columns = ()) -> list[Row]:

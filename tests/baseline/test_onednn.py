@@ -1,14 +1,14 @@
+"""These fail if torch changes or drops the two private operators that the runtime calls."""
+
 import copy
 
 import pytest
 import torch
 from torch import nn
 
-from mumu_baseline.runtime import onednn
+from mumu_baseline.runtime import int8, onednn
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this build of torch has no oneDNN"
-)
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
 
 @pytest.fixture
@@ -44,3 +44,21 @@ def test_other_precisions_keep_the_stock_path(networks):
         with torch.autocast("cpu"):
             assert torch.equal(*(network(inputs) for network in networks))
         assert torch.equal(*(network.double()(inputs.double()) for network in networks))
+
+
+def test_torch_names_the_features_of_the_cpu_that_choose_the_paths():
+    features = torch.cpu.get_capabilities()
+    assert features["cpu_name"]
+    assert "avx2" not in features or {"avx512_vnni", "avx512_bf16"} <= features.keys()
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_int8_gives_the_same_numbers_with_and_without_a_quick_kernel(monkeypatch, rows):
+    torch.manual_seed(0)
+    linear, inputs, outputs = nn.Linear(3072, 24), torch.randn(rows, 3072), []
+    for is_quick in (True, False):
+        monkeypatch.setattr(int8, "has_quick_kernel", lambda is_quick=is_quick: is_quick)
+        with torch.no_grad(), torch.profiler.profile() as profiled:
+            outputs.append(int8.Int8Linear(linear)(inputs))
+        assert any(event.key == "aten::_int_mm" for event in profiled.key_averages()) == is_quick
+    assert torch.equal(*outputs)

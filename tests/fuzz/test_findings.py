@@ -23,6 +23,14 @@ def test_a_workbook_with_an_unknown_attribute_is_a_clear_error(tmp_path):
         read_table(write_zip(tmp_path / "teams.xlsx", parts), ["team"])
 
 
+@pytest.mark.parametrize("cell", ["1.000e9995", "-1e999", "9" * 400], ids=["large", "negative", "long"])
+def test_a_number_beyond_floats_is_not_read_as_infinity(tmp_path, cell):
+    (tmp_path / "scores.csv").write_text(f"name,score\na,{cell}\n")
+    (row,) = read_table(tmp_path / "scores.csv", ["name", "score"])
+    with pytest.raises(MumuError, match=r"row 2: score is .* not a number"):
+        row.number("score")
+
+
 def test_weights_in_a_zip_whose_names_cannot_be_read_are_a_clear_error(tmp_path):
     path = write_zip(tmp_path / "upload.zip", {"é.pt": b"x"})
     path.write_bytes(path.read_bytes().replace("é".encode(), b"\xff\xff"))

@@ -16,6 +16,7 @@ def is_quicker() -> bool:
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # The public way, through `to_mkldnn`, copies inputs and outputs, and takes up to half as long again.
     return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
 
 

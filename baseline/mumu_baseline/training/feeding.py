@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mumu_baseline.tasks.base import Sample
-from mumu_scoring.captions.java import usable_cores
+from mumu_scoring.common.cores import usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mumu_scoring.captions.image_text_model import ImageTextModel
-from mumu_scoring.captions.java import usable_cores
 from mumu_scoring.captions.store import CaptionedImage
 from mumu_scoring.captions.watch import Watch
+from mumu_scoring.common.cores import usable_cores
 from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.common.images import open_image
 from mumu_scoring.common.journal import append_to_journal, read_journal

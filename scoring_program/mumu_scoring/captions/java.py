@@ -58,10 +58,6 @@ def class_path(entries: Iterable[Path]) -> str:
     return os.pathsep.join(str(entry.absolute()) for entry in entries)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def run_java(
     command: Sequence[str], watch: Watch, stage: str, *, folder: Path | None = None, patient: bool = False
 ) -> tuple[int, str]:
