@@ -18,7 +18,8 @@ def stop(message: object, status: int = 2) -> NoReturn:
 
 if sys.version_info < (3, 11):  # noqa: UP036 (the kit is downloaded, so no installer has checked this)
     stop("The kit needs Python 3.11 or newer.")
-for _module in ("filelock", "msgspec", "numpy", "packaging", "PIL", "psutil", "regex", "ruamel", "yaml"):
+_NEEDED = "filelock", "jiter", "msgspec", "numpy", "packaging", "PIL", "psutil", "regex", "ruamel", "yaml"
+for _module in _NEEDED:
     if importlib.util.find_spec(_module) is None:
         stop(f'The package {_module} is missing. Run: pip install -r "{KIT / "requirements.txt"}"')
 if not (KIT / "mumu_scoring").is_dir():  # In MUMU's repository, the shared code lies beside the kit.

@@ -54,7 +54,7 @@ def names(folder):
 def test_the_command_writes_each_zip_and_its_record(command, tmp_path):
     assert "3 submission(s) from 3 account(s)" in command("pull", "--phase", 7, TOKEN=TOKEN).stdout
     folder = tmp_path / "outputs" / "phase-7"
-    assert names(folder) == ["1.json", "1.zip", "2.json", "2.zip", "3.json", "3.zip"]
+    assert names(folder) == [".gitignore", "1.json", "1.zip", "2.json", "2.zip", "3.json", "3.zip"]
     assert (folder / "2.zip").read_bytes() == content_of(2)
     assert json.loads((folder / "2.json").read_bytes()) == {
         "format_version": 1,

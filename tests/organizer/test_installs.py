@@ -50,23 +50,22 @@ def wheel(source, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("environment")
-    uv("venv", "--python", sys.executable, folder)
-    return folder
+@pytest.mark.slow
+def test_a_git_url_installs_the_files_of_the_wheel(wheel, source, tmp_path):
+    requirement = f"mumu @ git+{source.as_uri()}"
+    uv("pip", "install", "--python", sys.executable, "--target", tmp_path, "--no-deps", requirement)
+    files = {name: content for name, content in read_zip(wheel).items() if not name.endswith("/RECORD")}
+    assert "mumu/files/competition.yaml" in files
+    assert [name for name, content in files.items() if (tmp_path / name).read_bytes() != content] == []
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_trains_packs_scores_and_bundles(
-    origin, wheel, source, environment, java, tmp_path, monkeypatch
-):
+@pytest.mark.slow
+def test_an_install_trains_packs_scores_and_bundles(wheel, source, java, tmp_path, monkeypatch):
     # Otherwise every command would compile torch and transformers again.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    url = wheel.as_uri() if origin == "wheel" else f"git+{source.as_uri()}"
-    uv("pip", "install", "--python", environment, "--reinstall-package", "mumu", f"mumu[baseline] @ {url}")
-    (record,) = environment.glob("lib/*/site-packages/mumu-*.dist-info/direct_url.json")
-    assert ("vcs_info" in json.loads(record.read_text())) == (origin == "git")
+    environment = tmp_path / "environment"
+    uv("venv", "--python", sys.executable, environment)
+    uv("pip", "install", "--python", environment, f"mumu[baseline] @ {wheel.as_uri()}")
     (tmp_path / "rules.json").write_text(json.dumps(QUICK))
     for command in (
         "data demo --out data --train-images 24 --eval-images 4",
@@ -89,6 +88,7 @@ def test_an_install_trains_packs_scores_and_bundles(
     assert kit <= set(read_zip(tmp_path / "bundle.zip"))
 
 
+@pytest.mark.slow
 def test_the_workers_script_makes_an_environment_that_scores(wheel, bundle, uploads, tmp_path, monkeypatch):
     """The extras, CoreNLP and the image-text model take gigabytes, so this leaves them out."""
     clean = {name: value for name, value in os.environ.items() if name.startswith(DOWNLOAD_VARIABLES)}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 import msgspec
+from jiter import from_json
 from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -69,8 +70,6 @@ def read_json_lines(path: Path, row_type: type[T], *, strict: bool = True) -> It
 
     Without `strict`, 640.0 and "640" are the integer 640, and 1 is true.
     """
-    from jiter import from_json  # The starting kit reads no JSON Lines, so it does without.
-
     decoder = msgspec.json.Decoder(row_type, strict=strict)
     with open_text(path) as text:
         for number, line in enumerate(text, start=1):
