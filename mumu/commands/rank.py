@@ -38,7 +38,7 @@ def rank(
     baseline: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="PATH", help="Public weights, which are no copy: a ZIP, folder or file. Repeatable."
+            metavar="PATH", help="A public model, which is no copy: a ZIP, folder or file. Repeatable."
         ),
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the JSON, CSV and page.")] = Path(

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from mumu.bundle.settings import PhaseSettings, platform_date
-from mumu.ranking.copies import NEARLY_ALL, own_weights, shared_answers
+from mumu.ranking.copies import Sketch, copied_parts, own_weights
 from mumu.ranking.entries import DAMAGED_RECORD, OUTDATED, PROCEDURAL, Entry, code_of
 from mumu.ranking.jury import Decision
 from mumu.ranking.registration import Registration, comparable, fact_sheet_problems
@@ -133,17 +133,21 @@ def _size_doubts(path: Path, declared: ModelInfo) -> list[str]:
     return doubts
 
 
-def check_copies(entries: Sequence[Entry], cache: ScoreCache, public: set[str]) -> None:
+def check_copies(
+    entries: Sequence[Entry], cache: ScoreCache, public: set[str], baselines: Sequence[Sketch]
+) -> None:
     """`entries` are scored, and the earliest comes first."""
     sketches = {entry: cache.sketch(entry.digest) for entry in entries}
     weights = {entry: own_weights(entry.scored.weights, public) for entry in entries if entry.scored}
+    # Two teams that leave a task to the baseline give the same answers, and neither has copied the other.
+    unchanged = {e: {part for one in baselines for part in copied_parts(sketches[e], one)} for e in entries}
     twins: dict[tuple[Entry, str], list[tuple[Entry, str]]] = defaultdict(list)
     for pair in combinations(entries, 2):
         one, other = pair
         if one.team == other.team:
             continue
-        shares = shared_answers(sketches[one], sketches[other])
-        alike = [f"{share:.0%} of its {part}" for part, share in shares.items() if share >= NEARLY_ALL]
+        shares, excused = copied_parts(sketches[one], sketches[other]), unchanged[one] & unchanged[other]
+        alike = [f"{share:.0%} of its {part}" for part, share in shares.items() if part not in excused]
         found = (
             {"same_predictions": f"On a sample of images, {' and '.join(alike)} are those"} if alike else {}
         )

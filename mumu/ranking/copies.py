@@ -3,21 +3,21 @@
 import hashlib
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from mumu_ingestion.weight_headers import STORED_SUFFIXES
-from mumu_scoring import MumuError, Reference, Rules, Submission, SubmissionError
+from mumu_scoring import MumuError, Reference, Rules, Submission, SubmissionError, read_submission
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.metrics.matching import label_categories
 from mumu_scoring.submission.findings import Findings
-from mumu_scoring.submission.package import open_package
+from mumu_scoring.submission.package import PREDICTIONS_FILE, open_package
 from mumu_scoring.text_rules import caption_tokens
 
-NEARLY_ALL = 0.9
-
+_NEARLY_ALL = 0.9
 _IMAGES, _FIRST_IMAGES = 256, 32
 # The best few boxes of one upload are looked for among more of the other's, in case scores were shuffled.
 _BOXES_SOUGHT, _BOXES_KEPT = 5, 20
@@ -68,6 +68,10 @@ def shared_answers(one: Sketch, other: Sketch) -> dict[str, float]:
     return shares
 
 
+def copied_parts(one: Sketch, other: Sketch) -> dict[str, float]:
+    return {part: share for part, share in shared_answers(one, other).items() if share >= _NEARLY_ALL}
+
+
 def _found_boxes(sought: Sketch, kept: Sketch, images: int) -> tuple[np.ndarray, np.ndarray]:
     """The best boxes of `sought`, and whether `kept` has each."""
     rows, places = np.nonzero(~np.isnan(sought.boxes[:images, :_BOXES_SOUGHT, 0]))
@@ -108,6 +112,17 @@ def public_weights(paths: Iterable[Path], rules: Rules) -> set[str]:
             raise MumuError(f"The baseline {path} holds no weights. Name its ZIP, folder or weights file.")
         digests |= found
     return digests
+
+
+def public_answers(paths: Iterable[Path], reference: Reference) -> list[Sketch]:
+    """The predictions of those baselines that are submissions for the reference's images."""
+    sketches = []
+    for path in paths:
+        if path.suffix.lower() == ".zip" or (path / PREDICTIONS_FILE).is_file():
+            with suppress(SubmissionError):
+                submission = read_submission(path, image_ids=reference.image_ids, rules=reference.rules)
+                sketches.append(sketch_predictions(submission, reference))
+    return sketches
 
 
 def own_weights(sizes: dict[str, int], public: set[str]) -> set[str]:

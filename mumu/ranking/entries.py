@@ -16,11 +16,21 @@ NOT_AUDITED = "not_audited"
 SMALL_SAMPLE = "small_sample"
 STALE_VERDICT = "stale_verdict"
 SEVERAL_RERUNS = "several_reruns"
+LOWER_IN_RERUN = "lower_in_rerun"
 COST_ESTIMATED = "cost_estimated"
 DAMAGED_RECORD = "damaged_record"
 OUTDATED = "decision_outdated"
 TIE = "tie"
-PROCEDURAL = (NOT_RERUN, NOT_AUDITED, SMALL_SAMPLE, STALE_VERDICT, SEVERAL_RERUNS, OUTDATED, TIE)
+PROCEDURAL = (
+    NOT_RERUN,
+    NOT_AUDITED,
+    SMALL_SAMPLE,
+    STALE_VERDICT,
+    SEVERAL_RERUNS,
+    OUTDATED,
+    TIE,
+    LOWER_IN_RERUN,
+)
 """These come and go with the organizer's work, so no decision rests on them."""
 ANSWERED_ONLY_BY = {SEVERAL_RERUNS: "choose", COST_ESTIMATED: "correct"}
 
@@ -55,7 +65,10 @@ class Rerun:
 
     @property
     def coverage(self) -> tuple[int, int] | None:
-        coverage = self.verdict.coverage
+        """The images that were answered, and all those of the submission or of the audit set."""
+        coverage, audit, run = self.verdict.coverage, self.verdict.audit, self.verdict.run
+        if audit and audit.images and run:
+            return run.answered_images, audit.images
         return (coverage.rerun, coverage.submitted) if coverage else None
 
 

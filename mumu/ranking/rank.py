@@ -10,7 +10,7 @@ import msgspec
 from mumu.bundle.settings import Settings, load_settings
 from mumu.ranking import admission
 from mumu.ranking.awards import Awarding, give_honours
-from mumu.ranking.copies import public_weights
+from mumu.ranking.copies import public_answers, public_weights
 from mumu.ranking.criteria import ranking_rules
 from mumu.ranking.entries import Entry
 from mumu.ranking.jury import Decision, read_jury, refuse_secrets
@@ -19,7 +19,7 @@ from mumu.ranking.reruns import read_reruns, weigh_audits, weigh_reruns
 from mumu.ranking.results import NO_REGISTRATION, LeftOut, Question, Ranking, RerunRow, UploadRow
 from mumu.ranking.score_cache import ScoreCache
 from mumu.ranking.standings import list_contenders, list_standings
-from mumu.ranking.uploads import find_uploads
+from mumu.ranking.uploads import find_uploads, passed_over
 from mumu_scoring import MumuError, Reference, Rules, SubmissionError
 from mumu_scoring.common.errors import listed
 from mumu_scoring.common.progress import Progress, no_progress
@@ -58,7 +58,10 @@ def rank_submissions(
     reruns = read_reruns(options.verdicts) if options.verdicts else {}
     public = public_weights(options.baselines, rules)
     cache = ScoreCache(options.cache, reference)
-    entries = admission.make_entries(find_uploads(paths), registration, cache)
+    uploads = find_uploads(paths)
+    if others := passed_over(paths, uploads):
+        notes.append(f"These are no ZIP and no record of one, so they were not ranked: {listed(others)}.")
+    entries = admission.make_entries(uploads, registration, cache)
     if registration and (strangers := {one.team for one in entries if one.unscored_because}):
         notes.append(f"These accounts are not in the registration list: {listed(sorted(strangers))}.")
     decisions = read_jury(options.jury) if options.jury else []
@@ -74,7 +77,7 @@ def rank_submissions(
         weigh_reruns(entry, reference)
         admission.check_sizes(entry, rules)
     weigh_audits(scored, reference)
-    admission.check_copies(scored, cache, public)
+    admission.check_copies(scored, cache, public, public_answers(options.baselines, reference))
     admission.check_teams(scored)
     admission.check_decisions(scored)
     left_out = [
@@ -213,7 +216,7 @@ def _upload_row(entry: Entry, rank: int | None, final: float | None, holds_up: l
 
 
 def _notes(scored: Sequence[Entry], options: RankingOptions) -> Iterator[str]:
-    for entry in (one for one in scored if one.open_questions):
+    for entry in (one for one in scored if one.open_questions or one.exclusions):
         decision = entry.latest("accept", "settle", "correct", "choose")
         if decision and not {finding.id for finding in entry.findings} & set(decision.questions):
             yield (
@@ -228,6 +231,9 @@ def _notes(scored: Sequence[Entry], options: RankingOptions) -> Iterator[str]:
         one.code == "same_weights" for entry in scored for one in entry.findings
     ):
         yield "No --baseline was given, so the public baseline's weights count as a team's own."
+    audits = (rerun.verdict.audit for entry in scored for rerun in entry.reruns)
+    if len({audit.reference_sha256 for audit in audits if audit}) > 1:
+        yield "The audits were not all scored against one reference. After a correction, judge each again."
     devices = {entry.rerun.verdict.measured.device for entry in scored if entry.rerun} - {None}
     if len(devices) > 1:
         yield f"Memory figures differ by device, and these come from {', '.join(sorted(map(str, devices)))}."

@@ -14,6 +14,7 @@ from mumu.ranking.entries import (
     NOT_AUDITED,
     NOT_RERUN,
     SEVERAL_RERUNS,
+    SMALL_SAMPLE,
     STALE_VERDICT,
     Entry,
     Rerun,
@@ -124,7 +125,12 @@ def weigh_audits(entries: Sequence[Entry], reference: Reference) -> None:
     for entry in entries:
         if has_audit_set and not entry.is_audited:
             entry.find(NOT_AUDITED, "It has not been run on the audit set yet.")
-        for audit in (rerun for rerun in entry.reruns if rerun.verdict.audit):
+        audits = [rerun for rerun in entry.reruns if rerun.verdict.audit]
+        run, size = max(filter(None, (audit.coverage for audit in audits)), default=(0, 0))
+        if 0 < run < size:
+            text = f"The audit covers {run:,} of {size:,} images, so it can miss a drop. Run all of them."
+            entry.find(SMALL_SAMPLE, text)
+        for audit in audits:
             _check_basis(entry, audit, reference)
             for reason in audit.verdict.reasons:
                 # Other messages can quote the team's code, which saw the audit images. Teams get this text.

@@ -6,7 +6,7 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 
-from mumu.ranking.entries import NOT_AUDITED, NOT_RERUN, SMALL_SAMPLE, TIE, Entry, known
+from mumu.ranking.entries import LOWER_IN_RERUN, NOT_AUDITED, NOT_RERUN, SMALL_SAMPLE, TIE, Entry, known
 from mumu.ranking.order import PUBLISHED_TIE_BREAKS, Contender, best_of_each_team, compare, in_order
 from mumu.ranking.reruns import points_at_stake
 from mumu.ranking.results import Lead, Standing
@@ -41,7 +41,10 @@ def list_standings(
 ) -> list[Standing]:
     ranked = [one for one in ordered if not one.condition and one.entry.is_ranked]
     best, rules = best_of_each_team(ranked), ranked[0].rules
-    _check_samples(ranked, cache)
+    for place, own in enumerate(ranked):
+        below = next((one for one in ranked[place:] if one.entry.team != own.entry.team), None)
+        _check_sample(own, below, cache)
+        _check_rerun_scores(own, below)
     tie_breaks = [compare(higher, lower)[1] for higher, lower in pairwise(best)]
     for pair, tie_break in zip(pairwise(best), tie_breaks, strict=True):
         for own, other in (pair, pair[::-1]) if tie_break not in PUBLISHED_TIE_BREAKS else ():
@@ -81,24 +84,42 @@ def _other_presets(rules: Rules) -> dict[str, Rules]:
     }
 
 
-def _check_samples(ranked: Sequence[Contender], cache: ScoreCache) -> None:
+def _check_sample(own: Contender, below: Contender | None, cache: ScoreCache) -> None:
     """A rerun of a sample is too small if the images that it cannot vouch for could decide something."""
-    for place, own in enumerate(ranked):
-        entry, final, tolerances = own.entry, own.scores["final"], own.rules.reproduction
-        coverage = entry.rerun.verdict.coverage if entry.rerun else None
-        if not coverage or not coverage.rerun or not (unseen := coverage.unseen_differences()):
-            continue
-        at_stake = own.scores["efficiency"] * points_at_stake(
-            cache.stats(entry.digest), cache.reference, unseen
+    entry, final, tolerances = own.entry, own.scores["final"], own.rules.reproduction
+    coverage = entry.rerun.verdict.coverage if entry.rerun else None
+    if not coverage or not coverage.rerun or not (unseen := coverage.unseen_differences()):
+        return
+    at_stake = own.scores["efficiency"] * points_at_stake(cache.stats(entry.digest), cache.reference, unseen)
+    lead = final - (below.scores["final"] if below else 0)
+    if at_stake >= min(lead, tolerances.score_points, tolerances.score_share * final):
+        text = (
+            f"The rerun covers {coverage.rerun:,} of {coverage.submitted:,} images. It cannot rule out "
+            f"that {unseen:,} answers were replaced, which are worth up to {min(at_stake, final):.2f} "
+            "points and could change its rank. Rerun more images."
         )
-        below = next((one.scores["final"] for one in ranked[place:] if one.entry.team != entry.team), 0)
-        if at_stake >= min(final - below, tolerances.score_points, tolerances.score_share * final):
-            text = (
-                f"The rerun covers {coverage.rerun:,} of {coverage.submitted:,} images. It cannot rule out "
-                f"that {unseen:,} answers were replaced, which are worth up to {min(at_stake, final):.2f} "
-                "points and could change its rank. Rerun more images."
-            )
-            entry.find(SMALL_SAMPLE, text, key=coverage)
+        entry.find(SMALL_SAMPLE, text, key=coverage)
+
+
+def _check_rerun_scores(own: Contender, below: Contender | None) -> None:
+    """The rerun's tolerance can be wider than a lead, and a few edited answers would then win a place."""
+    if not own.entry.rerun or not below:
+        return
+    changes, rules = own.entry.rerun.verdict.scores, own.rules
+    weights = msgspec.structs.asdict(rules.weights)
+    # A rerun that skipped a caption metric has the others in place of C.
+    for metric, share in msgspec.structs.asdict(rules.captioning.weights).items():
+        weights[metric] = share * rules.weights.captioning
+    loss = own.scores["efficiency"] * sum(
+        weights[n] * (one.submitted - one.rerun) for n, one in changes.items()
+    )
+    lead = max(own.scores["final"] - below.scores["final"], 0)
+    if round(loss - lead, DECIMALS) > 0:
+        text = (
+            f"The rerun's answers score {loss:.4f} points less than the submitted ones, "
+            f'and its lead over "{below.entry.team}" is {lead:.4f}.'
+        )
+        own.entry.find(LOWER_IN_RERUN, text, key=[changes, below.entry.digest])
 
 
 def _rounded(low: float, high: float) -> tuple[float, float]:

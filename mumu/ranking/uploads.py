@@ -69,6 +69,14 @@ def find_uploads(paths: Sequence[Path]) -> list[Upload]:
     return sorted(uploads, key=lambda upload: upload.place)
 
 
+def passed_over(paths: Sequence[Path], uploads: Sequence[Upload]) -> list[str]:
+    """What else lies in the folders of ZIPs, such as a RAR file or a record whose ZIP is gone."""
+    taken = {one.path.resolve() for one in uploads}
+    taken |= {one.path.with_suffix(".json").resolve() for one in uploads if one.path.is_file()}
+    folders = (path for path in paths if path.is_dir() and path.resolve() not in taken)
+    return sorted(str(one) for path in folders for one in path.glob("[!.]*") if one.resolve() not in taken)
+
+
 def _read_upload(path: Path, name: str) -> Upload:
     if path.suffix.lower() != ".zip" or not (beside := path.with_suffix(".json")).is_file():
         return Upload(path, name, PlatformRecord())

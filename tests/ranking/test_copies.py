@@ -65,6 +65,15 @@ def test_nearly_the_same_predictions(upload, rank, rows, words):
     )
 
 
+def test_answers_that_two_teams_leave_to_the_baseline_are_no_copy(tmp_path, upload, rank):
+    baseline = upload("baseline", (), rows=answers(1)).rename(tmp_path / "baseline.zip")
+    for day, (name, boxes) in enumerate({"author": 2, "honest": 3, "copier": 2}.items(), start=1):
+        upload(name, (), name, rows=answers(boxes, caption_seed=1), day=day, peak_memory_gb=day)
+    assert "same_predictions" in codes(rank(), "honest")
+    flags = {row.team: row.flags for row in rank(baselines=[baseline]).ranking}
+    assert flags["honest"] == [] and "images, 100% of its boxes are those" in flags["copier"][0]
+
+
 def test_one_file_from_two_teams_takes_two_decisions(upload, rank, jury):
     original = upload("1", range(30), "author")
     upload("2", (), "copier", day=2).write_bytes(original.read_bytes())

@@ -3,7 +3,8 @@ import pytest
 from mumu.ranking.jury import read_jury
 from mumu.ranking.writing import TEMPLATE_FILE, check_template, write_ranking
 from mumu_scoring import MumuError
-from mumu_scoring.reproduction.verdict import Audit, Coverage, Figures, fail, review
+from mumu_scoring.reproduction.record import Isolation
+from mumu_scoring.reproduction.verdict import Audit, Coverage, Figures, Run, fail, review
 from tests.ranking.helpers import TEAMS, codes, decide, holders, open_ids, teams
 
 BROKEN = [review("load_failed", "The predictor could not be loaded.")]
@@ -144,6 +145,26 @@ def test_a_drop_on_the_audit_set_is_a_question_and_every_winner_needs_an_audit(f
     assert (codes(ranking, "fitted"), codes(ranking, "gold")) == (["audit_drop", "crashed"], ["not_audited"])
     assert "fell from 100" in ranking.prizes[0].open_questions[0] and "quokka" not in str(ranking)
     assert ranking.ranking[0].verdict == "pass"
+
+
+def test_an_audit_of_a_few_images_stays_open(upload, judge, rank):
+    def audit(folder, answered):
+        run = Run(60, answered, answered, 0, "3.11", None, Isolation("none", ""))
+        judge(path, folder=folder, audit=Audit(folder, images=40), run=run, coverage=None)
+        return rank()
+
+    path = judge(upload("sampled", range(60)))
+    ranking = audit("few", 2)
+    assert codes(ranking, "sampled") == ["small_sample"] and ranking.prizes[0].provisional
+    assert (2, 40) in [rerun.coverage for rerun in ranking.uploads[0].reruns]
+    ranking = audit("all", 40)
+    assert codes(ranking, "sampled") == [] and any("one reference" in note for note in ranking.notes)
+
+
+def test_an_acceptance_that_names_no_finding_is_pointed_out(field, upload, judge, rank, jury):
+    judge(upload("failed", range(60)), "fail", [fail("scores_differ", "A fell.")])
+    decide(jury, rank(), "failed", "accept", questions=[])
+    assert any("answers nothing" in note for note in rank().notes)
 
 
 def test_an_award_falls_with_its_upload_or_is_withheld(field, rank, jury):

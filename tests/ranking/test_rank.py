@@ -6,7 +6,16 @@ from mumu.ranking.order import ORDER
 from mumu.ranking.rank import RankingOptions, rank_submissions
 from mumu_scoring import SubmissionError
 from mumu_scoring.common.project_files import project_file
-from mumu_scoring.reproduction.verdict import Coverage, Figures, fail, review
+from mumu_scoring.reproduction.verdict import (
+    Basis,
+    Coverage,
+    Figures,
+    ScoreChange,
+    fail,
+    read_verdict,
+    review,
+    write_verdict,
+)
 from mumu_scoring.rules import rules_with
 from tests.ranking.helpers import HOSTILE, IMAGES, TEAMS, codes, teams
 from tests.scoring.samples import box, document, make_reference, prediction, record, write_json
@@ -194,6 +203,28 @@ def test_a_sample_suffices_only_for_a_lead_that_it_protects(tmp_path, judge, ran
         judge(path, coverage=Coverage(3000, 1000, 0), measured=Figures(120, 18.5, 4.2), against=large)
     ranking = rank(sorted((tmp_path / "pulled").iterdir()), against=large)
     assert [codes(ranking, team) for team in teams(ranking)] == [[], ["small_sample"], []]
+
+
+def test_answers_that_a_passing_rerun_did_not_give_win_no_place(upload, judge, rank, reference):
+    def tags_lose(points):
+        return {"scores": {"tagging": ScoreChange(50, 50 - points, 5)}, "coverage": Coverage(60, 60, 2)}
+
+    judge(upload("clear", range(50)), **tags_lose(4))
+    judge(upload("close", range(31)), **tags_lose(4))
+    unlabelled = judge(upload("unlabelled", range(30)), coverage=Coverage(60, 60, 5))
+    folder = unlabelled.parents[1] / "reruns/unlabelled"
+    verdict = read_verdict(folder)
+    write_verdict(verdict.stamped(verdict.submission_sha256, Basis.of(reference.rules, None)), folder)
+    ranking = rank()
+    assert [codes(ranking, team) for team in teams(ranking)] == [[], ["lower_in_rerun"], ["stale_verdict"]]
+    assert "5 of its answers differ" in ranking.ranking[2].flags[0]
+
+
+def test_what_is_no_upload_in_a_folder_of_uploads_is_named(upload, rank):
+    upload("1", range(30), "ann").with_name("late.rar").touch()
+    upload("2", range(50), "bob").unlink()
+    [note] = (note for note in rank().notes if "not ranked" in note)
+    assert "late.rar" in note and "2.json" in note and "1.json" not in note
 
 
 def test_the_deadline_the_caps_and_a_rerun_on_the_platform(tmp_path, upload, rank):

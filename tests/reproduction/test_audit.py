@@ -68,7 +68,7 @@ def test_an_honest_model_is_scored_on_fresh_images_and_not_questioned(tmp_path, 
     assert "not compared" in alone.mismatch(references["test_reference"])
 
     verdict = rerun(package, audit, **references)
-    assert (levels(verdict), verdict.coverage) == (NOT_TORCH, None)
+    assert (levels(verdict), verdict.coverage, verdict.audit.images) == (NOT_TORCH, None, 60)
     assert verdict.mismatch(references["test_reference"]) is None
     for split, side, reference in ((test, "test", "test_reference"), (audit, "audit", "reference")):
         submission = read_submission(write_package(tmp_path / side, split))

@@ -44,7 +44,7 @@ def judge_audit(
     reasons = [*Provenance(rerun, submitted, reference.rules.reproduction.box_iou).reasons()]
     reasons += _drop_reasons(scores, on_test) if len(rerun.answers) else ()
     notes = [*notes, "The submission has no predictions for these images, so this audit is no rerun of it."]
-    found = Audit(reference.digest, scores)
+    found = Audit(reference.digest, scores, len(reference.image_ids))
     return Judgement(
         verdict_on_run(rerun, submission, reference.rules, reference, reasons, notes, audit=found)
     )

@@ -135,6 +135,8 @@ class Audit(msgspec.Struct, frozen=True):
 
     reference_sha256: str
     scores: dict[str, AuditScore] = {}
+    images: int = 0
+    """The size of the whole audit set."""
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
@@ -170,6 +172,8 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
             return "It was made under other rules."
         if basis.reference_sha256 is not None:
             return "It was made with other labels."
+        if self.coverage and self.coverage.differing:
+            return f"It was made without labels, and {self.coverage.differing:,} of its answers differ."
         return "The audit was not compared with the test set." if self.audit else None
 
     def stamped(self, submission_sha256: str | None, basis: Basis) -> "Verdict":
