@@ -11,7 +11,6 @@ import numpy as np
 
 from mumu_scoring.captions import cider, ptb, store
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.metrics.detection import average_precisions
 from mumu_scoring.metrics.matching import match_detections
 from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.metrics.tagging import f1_by_label
@@ -73,10 +72,12 @@ class PooledSets:
         return values
 
     def _scores(self, members: np.ndarray) -> dict[str, np.ndarray]:
+        from mumu_scoring.metrics.resampled_detection import resampled_precisions  # Numba loads slowly.
+
         weights, categories = np.ascontiguousarray(members, np.uint8), self._reference.categories
         return add_up(
             f1_by_label(self._stats.tags, self._truth.tags, weights),
-            average_precisions(self._stats.matches, self._truth, len(categories), weights),
+            resampled_precisions(self._stats.matches, self._truth, len(categories), weights),
             np.array([category.novel for category in categories], bool),
             self._stats.caption_means(weights),
             None,
