@@ -16,6 +16,7 @@ from mumu_scoring.version import __version__
 _COMMANDS_BY_MODULE = {
     "scoring": ("validate", "prepare", "score"),
     "engines": ("setup",),
+    "doctor": ("doctor",),
     "baseline": ("train", "pack", "ablate"),
     "evaluating": ("predict", "evaluate"),
     "reproduce": ("profile", "reproduce"),

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -37,6 +38,12 @@ def _has_card() -> bool:
     return False
 
 
+def older_build() -> str:
+    """The command that installs this torch for CUDA 12.6, which needs driver 525 and a Maxwell card."""
+    pins = (f"{name}=={version(name).partition('+')[0]}+cu126" for name in ("torch", "torchvision"))
+    return f"pip install {' '.join(pins)} --index-url https://download.pytorch.org/whl/cu126"
+
+
 def unusable_gpu() -> str | None:
     """Why torch cannot use an NVIDIA GPU that is present, and how to mend that."""
     if torch.cuda.is_available():
@@ -44,15 +51,16 @@ def unusable_gpu() -> str | None:
     has_driver, visible = _driver_lists_gpu(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if not (has_driver or _has_card()):
         return None
-    install = "Install the build that https://pytorch.org/get-started/locally/ names for your driver."
     if not has_driver:
         cause = (
             "nvidia-smi does not list it. Install NVIDIA's driver, or start the container with --gpus all."
         )
     elif torch.version.cuda is None:
-        cause = f"torch {torch.__version__} was built without CUDA. {install}"
+        cause = (
+            f"torch {torch.__version__} was built without CUDA. See https://pytorch.org/get-started/locally/"
+        )
     elif visible in ("", "-1"):
         cause = f'CUDA_VISIBLE_DEVICES is "{visible}", which hides it.'
     else:
-        cause = f"the driver may be too old for its CUDA {torch.version.cuda}. {install}"
+        cause = f"the driver may be too old for its CUDA {torch.version.cuda}. Update it, or: {older_build()}"
     return f"This machine has an NVIDIA GPU that torch cannot use: {cause}"

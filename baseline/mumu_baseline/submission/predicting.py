@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from accelerate.utils import gather_object
 
+from mumu_baseline.devices import unusable_gpu
 from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.processes import join_processes, on_main
 from mumu_baseline.runtime.images import UnreadableImageError
@@ -28,6 +29,8 @@ def predict_missing(
     missing = on_main(lambda: list(missing_images(journal, images)))
     unreadable = []
     if own := missing[processes.process_index :: processes.num_processes]:
+        if processes.is_main_process and (problem := unusable_gpu()):
+            logger.warning("%s", problem)
         settings = read_settings(model_folder / SETTINGS_FILE)
         device = torch.device("cpu") if settings.predict.precision == "int8" else processes.device
         pipeline = Pipeline(load_model(model_folder, settings, device), settings)

@@ -89,6 +89,14 @@ def free_shared_memory() -> float:
     return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else float("inf")
 
 
+def shared_memory_advice(workers: int, needed: int, free: float) -> str:
+    return (
+        f"{workers} workers need {needed / 2**20:.0f} MB of shared memory, and {SHARED_MEMORY} has "
+        f"{free / 2**20:.0f} MB. They use pipes instead, which is slower. "
+        f"In Docker, add --shm-size={needed // 2**30 + 1}g."
+    )
+
+
 def load_batches(
     samples: Dataset[Sample], schedule: Iterable[list[Any]], workers: int, batch_bytes: int
 ) -> Iterator[list[Sample]]:
@@ -98,11 +106,7 @@ def load_batches(
         return iter(DataLoader(samples, batch_sampler=schedule, collate_fn=list))
     needed, free = shared_memory_needed(workers, batch_bytes), free_shared_memory()
     if workers and needed > free:
-        logger.warning(
-            "%d workers need %.0f MB of shared memory, and %s has %.0f MB. They use pipes instead, "
-            "which is slower. In Docker, add --shm-size=%dg.",
-            *(workers, needed / 2**20, SHARED_MEMORY, free / 2**20, needed // 2**30 + 1),
-        )
+        logger.warning("%s", shared_memory_advice(workers, needed, free))
     loader: Iterable[Any] = DataLoader(
         samples,
         batch_sampler=schedule,

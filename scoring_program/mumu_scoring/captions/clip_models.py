@@ -1,8 +1,19 @@
 """Loading the image-text model that the rules name. No other ever stands in for it."""
 
-from mumu_scoring.captions.image_text_model import ImageTextModel, unavailable
+from mumu_scoring.captions.image_text_model import ImageTextModel, local_copy, unavailable
 from mumu_scoring.common.errors import MumuError, OrganizerError, require
+from mumu_scoring.common.hub import has_weights
 from mumu_scoring.rules import ClipRules
+
+
+def is_downloaded(rules: ClipRules) -> bool:
+    """Whether the weights are on this machine. They are not loaded, and the network is not asked."""
+    require(rules.library, "clip")
+    if rules.library == "open_clip":
+        from mumu_scoring.captions import open_clip_model
+
+        return open_clip_model.is_downloaded(rules)
+    return has_weights(local_copy(rules.model) or rules.model)
 
 
 def load_model(rules: ClipRules) -> ImageTextModel:

@@ -15,6 +15,7 @@ from PIL.Image import Image
 
 from mumu_scoring.captions.image_text_model import ImageTextModel, TextBatch, local_copy, unavailable
 from mumu_scoring.captions.prefix_tree import encode_causal_texts
+from mumu_scoring.common.hub import has_weights
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.rules import ClipRules
 
@@ -87,6 +88,14 @@ def load(rules: ClipRules) -> OpenClipModel:
         name = f"{rules.model} ({Path(rules.pretrained or '').name})"
     name = f"{name}, open_clip {version('open_clip_torch')}"
     return OpenClipModel(network, preprocess, open_clip.get_tokenizer(rules.model), name)
+
+
+def is_downloaded(rules: ClipRules) -> bool:
+    if rules.model.startswith(("hf-hub:", "local-dir:")):
+        return has_weights(rules.model.partition(":")[2], "open_clip_config.json")
+    if tag := open_clip.get_pretrained_cfg(rules.model.replace("/", "-"), rules.pretrained or ""):
+        return bool(_downloaded(tag))
+    return bool(rules.pretrained and local_copy(rules.pretrained))
 
 
 def _load_built_in(rules: ClipRules) -> tuple[Any, Any]:
