@@ -1,7 +1,9 @@
 """Walks every command that writes where the user says. A new one fails here until it has a row."""
 
+import errno
 import json
 import logging
+import os
 import re
 import shutil
 import socket
@@ -13,6 +15,7 @@ import typer
 from PIL import Image
 
 from mumu.cli import _build_app, main
+from tests.scoring.test_plumbing import file_size_limit
 
 OUTPUT_FLAGS = ("--out", "--draw")
 PACKAGES = ("mumu", "mumu_baseline", "mumu_data", "mumu_ingestion", "mumu_scoring", "mumu_tracks")
@@ -108,10 +111,10 @@ def call(files, tmp_path, monkeypatch, capsys):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
 
-        def run(name, out):
+        def run(name, out, *more):
             arguments = arguments_of(name).format(port=closed.getsockname()[1]).split()
             with pytest.raises(SystemExit) as stop:
-                main([*name.split(), *arguments, COMMANDS[name][1], str(out)])
+                main([*name.split(), *arguments, *more, COMMANDS[name][1], str(out)])
             return stop.value.code, capsys.readouterr().err
 
         yield run
@@ -197,3 +200,37 @@ def test_no_fault_of_ours_exits_with_1(call, monkeypatch, error):
     monkeypatch.setattr("mumu_scoring.job.run_scoring", fail)
     status, messages = call("score", "out")
     assert status == 2 and "Error: " in messages
+
+
+SMALL = {"train": ("--config=florence2-tiny", "--set=train.steps=1", "--set=train.batch_size=2"), "pack": ()}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("limit", [100, 2**15])
+def test_a_limit_on_file_size_gives_one_line(call, name, limit):
+    with file_size_limit(limit):
+        status, messages = call(name, "out", *SMALL[name])
+    assert status == 2 and "Traceback" not in messages, messages
+    assert os.strerror(errno.EFBIG) in messages.splitlines()[-1]
+    assert not list(Path().rglob("*.partial"))
+    if name == "train":
+        assert call(name, "out", *SMALL[name])[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("device", ["The GPU", "This machine"])
+def test_running_out_of_memory_gives_one_line(call, monkeypatch, name, device):
+    import torch
+
+    def encode(model, pixels):
+        if device == "The GPU":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr("mumu_baseline.runtime.model.UnifiedModel.encode", encode)
+    status, messages = call(name, "out", *SMALL[name])
+    assert status == 2 and "Traceback" not in messages, messages
+    assert messages.splitlines()[-1].startswith(f"Error: {device} ran out of memory.")

@@ -13,6 +13,8 @@ NOT_TO_BLAME = "The submission is not to blame."
 REPORT_BUG = "Please report this as a bug."
 
 _MOST_NAMED = 20
+_NO_HOST_MEMORY = "This machine ran out of memory."
+_NO_GPU_MEMORY = "The GPU ran out of memory. Lower the batch size, or free the GPU."
 _STORAGE_ADVICE = {
     errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EDQUOT: "Free some space, or write to another disk.",
@@ -57,9 +59,9 @@ def machine_fault(error: BaseException | None) -> str | None:
     """The cause in one line, if `error` or one behind it says that disk space or memory ran out."""
     while error is not None:
         if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
-            return "This machine ran out of memory."
+            return _NO_HOST_MEMORY
         if type(error).__name__ == "OutOfMemoryError":  # torch's, which this package must not import
-            return "The GPU ran out of memory. Lower the batch size, or free the GPU."
+            return _NO_GPU_MEMORY
         for number, advice in _STORAGE_ADVICE.items():
             # Libraries in Rust and C++ raise errors of their own, which quote the system's words.
             if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
@@ -81,7 +83,7 @@ def explain_fault(error: BaseException) -> str:
 
 @contextmanager
 def storage_faults(path: Path, unfinished: Path | None = None) -> Iterator[None]:
-    """Turn a full disk or a limit on file size into a MumuError that names `path`."""
+    """Turn a full disk, a limit on file size or a lack of memory into a MumuError."""
     try:
         yield
     except MumuError:
@@ -90,7 +92,8 @@ def storage_faults(path: Path, unfinished: Path | None = None) -> Iterator[None]
         cause = machine_fault(error) or (unfinished and _fault_of_appending(unfinished))
         if not cause:
             raise
-        raise MumuError(f"Cannot write {path}: {cause}") from error
+        is_memory = cause in (_NO_HOST_MEMORY, _NO_GPU_MEMORY)
+        raise MumuError(cause if is_memory else f"Cannot write {path}: {cause}") from error
 
 
 def _fault_of_appending(path: Path) -> str | None:
