@@ -15,28 +15,46 @@ if TYPE_CHECKING:
     from mumu_baseline.evaluation.looking import predict
     from mumu_baseline.submission.exporting import export_package
     from mumu_baseline.submission.packing import pack
+    from mumu_baseline.tasks.tags import masked_tag_loss
+    from mumu_baseline.tasks.thresholds import tune_thresholds
+    from mumu_baseline.training.dataset import LabelledImage, SplitDataset, TaskSampler
     from mumu_baseline.training.loop import train
+    from mumu_scoring.common.degradations import DEGRADATION_TAGS, degrade
 
 __all__ = [
+    "DEGRADATION_TAGS",
+    "LabelledImage",
+    "SplitDataset",
+    "TaskSampler",
     "compare_with_trivial",
+    "degrade",
     "evaluate",
     "export_package",
     "load_answerer",
     "load_config",
+    "masked_tag_loss",
     "pack",
     "predict",
     "train",
+    "tune_thresholds",
 ]
 
 _HOMES = {
+    "DEGRADATION_TAGS": "training.samples",
+    "LabelledImage": "training.dataset",
+    "SplitDataset": "training.dataset",
+    "TaskSampler": "training.dataset",
     "compare_with_trivial": "evaluation.constant",
+    "degrade": "training.samples",
     "evaluate": "evaluation.evaluating",
     "export_package": "submission.exporting",
     "load_answerer": "answering",
     "load_config": "config",
+    "masked_tag_loss": "tasks.tags",
     "pack": "submission.packing",
     "predict": "evaluation.looking",
     "train": "training.loop",
+    "tune_thresholds": "tasks.thresholds",
 }
 
 

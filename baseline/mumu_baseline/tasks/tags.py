@@ -35,6 +35,22 @@ def tag_losses(logits: Tensor, targets: Tensor, weights: Tensor, sizes: Sequence
     return torch.stack([loss.sum(dim=1) / mask.sum(dim=1).clamp_min(1) for loss, mask in parts]).sum(dim=0)
 
 
+def masked_tag_loss(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    positive_weights: Tensor | None = None,
+    namespace_sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """The binary cross-entropy of [images, tags], without the targets of -1, for the mean image.
+
+    With `namespace_sizes`, each namespace counts alike, however many tags it has.
+    """
+    weights = torch.ones(logits.shape[1]) if positive_weights is None else positive_weights
+    sizes = namespace_sizes or [logits.shape[1]]
+    return tag_losses(logits, targets.to(logits.device), weights.to(logits.device), sizes).mean()
+
+
 class TagTask(Task):
     def __init__(self, run: Run, model: UnifiedModel, settings: Settings, tag_counts: np.ndarray) -> None:
         super().__init__(run, model, settings)

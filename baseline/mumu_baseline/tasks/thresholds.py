@@ -1,17 +1,19 @@
 """Tag thresholds that maximize Macro-F1 on held-out images."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _CANDIDATES = np.linspace(0.02, 0.98, 49)
 # With fewer positives, a tag's own best threshold is mostly luck.
 _LEAST_POSITIVES = 10
 
 
-def tune_thresholds(probabilities: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def tune_thresholds(probabilities: ArrayLike, targets: ArrayLike) -> np.ndarray:
     """One threshold for each column of [images, tags]. A target of -1 was not checked.
 
     Tags with few positives share the threshold that is best for all tags together.
     """
+    probabilities, targets = np.asarray(probabilities), np.asarray(targets)
     positive, checked = targets == 1, targets >= 0
     positives = positive.sum(axis=0)
     f1 = np.zeros((len(_CANDIDATES), targets.shape[1]))

@@ -42,89 +42,43 @@ def assumes_good_quality(index: SplitIndex, rules: Rules, train: TrainConfig) ->
     return bool(degradable_tags(rules, train)) and not index.tag_counts[1, is_quality].any()
 
 
-class Samples(torch.utils.data.Dataset[Sample]):
-    """A data set whose keys are SampleKeys."""
+class Labeller:
+    """Which fault a drawn image gets, and which labels it then has."""
 
     def __init__(
         self,
         index: SplitIndex,
         rules: Rules,
         train: TrainConfig,
-        settings: Settings,
-        tasks: Mapping[str, Task],
-        cache: FeatureCache | None = None,
+        names: frozenset[str],
         *,
-        with_grid: bool = False,
+        cached: bool = False,
     ) -> None:
-        self.index, self.rules, self.train, self.settings, self.cache = index, rules, train, settings, cache
-        self.tasks, self._with_grid = tasks, with_grid
+        self.index, self.rules, self.train, self._cached = index, rules, train, cached
         self._faults = degradable_tags(rules, train)
         self._assumes_good = assumes_good_quality(index, rules, train)
         self._quality = np.array([namespace == "quality" for namespace, _ in rules.tag_labels])
         self._tag_labels = np.array([label for _, label in rules.tag_labels])
         # Novel categories are missing here, so they are neither taught nor called absent.
-        self._names = frozenset(category.name for category in settings.trained_categories)
+        self._names = names
 
-    def __getitem__(self, key: SampleKey) -> Sample:
-        record = self.index.record(key.row)
-        rng = np.random.default_rng([3, *key.seed])
-        fault = self._fault(record, rng) if key.task == "tags" else None
-        # A mirrored copy would double the cache, and it would turn a caption's left into right.
-        sided = any({"left", "right"}.intersection(words(caption)) for caption in record.captions or ())
-        flip = rng.random() < 0.5 and self.train.flip and self.cache is None and not sided
-        crop = self._crop(rng) if key.task == "detect" and self.cache is None else _WHOLE
-        sample = Sample(self._tags(record, fault[0] if fault else None), step=key.seed[1], variant=fault)
-        sample.path = self.index.split.image_path(record)
-        sample.keeps_grid = (
-            self._with_grid and not fault and (record.objects is not None or bool(record.captions))
-        )
-        try:
-            self._load_image(sample, fault, crop, flip)
-        except UnreadableImageError as error:
-            size = self.settings.architecture.image_size
-            blank = torch.zeros(3, size, size, dtype=torch.uint8)
-            sample = Sample(np.full_like(sample.tags, -1), blank, problem=str(error))
-        if key.task != "tags" and not sample.problem:
-            self._add_labels(sample, record, crop, flip)
-        sample.targets = {name: task.targets(sample, rng) for name, task in self.tasks.items()}
-        return sample
-
-    def _fault(self, record: Record, rng: np.random.Generator) -> tuple[str, int] | None:
+    def fault(self, record: Record, rng: np.random.Generator) -> tuple[str, int] | None:
         """A degradation and its seed, for an image that is not known to have a fault already."""
         known = set((record.tags or {}).get("quality") or ()) - {GOOD_QUALITY}
         if known or not self._faults or rng.random() >= self.train.degrade_share:
             return None
-        if self.cache is not None:
+        if self._cached:
             copy = int(rng.integers(self.train.cached_degradations))
             rng = np.random.default_rng(int(digest_of(record.image_id, copy), 16))
         return self._faults[rng.integers(len(self._faults))], int(rng.integers(2**32))
 
-    def _crop(self, rng: np.random.Generator) -> Box:
-        if self.train.smallest_crop == 1 or rng.random() < 0.5:
-            return _WHOLE
-        size = np.clip(rng.uniform(self.train.smallest_crop, 1) * rng.uniform(0.87, 1.15, 2), 0, 1)
-        low = rng.uniform(0, 1 - size)
-        return low[0], low[1], low[0] + size[0], low[1] + size[1]
-
-    def _tags(self, record: Record, fault: str | None) -> np.ndarray:
+    def tags(self, record: Record, fault: tuple[str, int] | None) -> np.ndarray:
         targets = tag_targets(record, self.rules)
         if fault or self._assumes_good:
-            targets[self._quality] = self._tag_labels[self._quality] == (fault or GOOD_QUALITY)
+            targets[self._quality] = self._tag_labels[self._quality] == (fault[0] if fault else GOOD_QUALITY)
         return targets
 
-    def _load_image(self, sample: Sample, fault: tuple[str, int] | None, crop: Box, flip: bool) -> None:
-        if self.cache and (cached := self.cache.read(sample.path, fault, with_grid=sample.keeps_grid)):
-            sample.features, sample.geometry = cached
-            return
-        # A fault or a crop needs all the pixels.
-        size = None if fault or crop != _WHOLE else self.settings.architecture.image_size
-        image, sample.geometry = open_upright(sample.path, size)
-        if fault:
-            image = degrade(image, fault[0], np.random.default_rng(fault[1]))
-        pixels = torch.from_numpy(to_pixels(image, self.settings.architecture, _in_pixels(crop, image)))
-        sample.pixels = pixels.flip(-1) if flip else pixels
-
-    def _add_labels(self, sample: Sample, record: Record, crop: Box, flip: bool) -> None:
+    def add_labels(self, sample: Sample, record: Record, crop: Box = _WHOLE, flip: bool = False) -> None:
         if crop != _WHOLE:
             # A part of the image may not show what its tags and captions say.
             sample.tags[:] = -1
@@ -141,6 +95,69 @@ class Samples(torch.utils.data.Dataset[Sample]):
         sample.exhaustive = (self.index.split.checked_categories(record) & self._names).difference(
             record.partial or ()
         )
+
+
+class Samples(torch.utils.data.Dataset[Sample]):
+    """A data set whose keys are SampleKeys."""
+
+    def __init__(
+        self,
+        index: SplitIndex,
+        rules: Rules,
+        train: TrainConfig,
+        settings: Settings,
+        tasks: Mapping[str, Task],
+        cache: FeatureCache | None = None,
+        *,
+        with_grid: bool = False,
+    ) -> None:
+        self.index, self.train, self.settings, self.cache = index, train, settings, cache
+        self.tasks, self._with_grid = tasks, with_grid
+        names = frozenset(category.name for category in settings.trained_categories)
+        self._labeller = Labeller(index, rules, train, names, cached=cache is not None)
+
+    def __getitem__(self, key: SampleKey) -> Sample:
+        record = self.index.record(key.row)
+        rng = np.random.default_rng([3, *key.seed])
+        fault = self._labeller.fault(record, rng) if key.task == "tags" else None
+        # A mirrored copy would double the cache, and it would turn a caption's left into right.
+        sided = any({"left", "right"}.intersection(words(caption)) for caption in record.captions or ())
+        flip = rng.random() < 0.5 and self.train.flip and self.cache is None and not sided
+        crop = self._crop(rng) if key.task == "detect" and self.cache is None else _WHOLE
+        sample = Sample(self._labeller.tags(record, fault), step=key.seed[1], variant=fault)
+        sample.path = self.index.split.image_path(record)
+        sample.keeps_grid = (
+            self._with_grid and not fault and (record.objects is not None or bool(record.captions))
+        )
+        try:
+            self._load_image(sample, fault, crop, flip)
+        except UnreadableImageError as error:
+            size = self.settings.architecture.image_size
+            blank = torch.zeros(3, size, size, dtype=torch.uint8)
+            sample = Sample(np.full_like(sample.tags, -1), blank, problem=str(error))
+        if key.task != "tags" and not sample.problem:
+            self._labeller.add_labels(sample, record, crop, flip)
+        sample.targets = {name: task.targets(sample, rng) for name, task in self.tasks.items()}
+        return sample
+
+    def _crop(self, rng: np.random.Generator) -> Box:
+        if self.train.smallest_crop == 1 or rng.random() < 0.5:
+            return _WHOLE
+        size = np.clip(rng.uniform(self.train.smallest_crop, 1) * rng.uniform(0.87, 1.15, 2), 0, 1)
+        low = rng.uniform(0, 1 - size)
+        return low[0], low[1], low[0] + size[0], low[1] + size[1]
+
+    def _load_image(self, sample: Sample, fault: tuple[str, int] | None, crop: Box, flip: bool) -> None:
+        if self.cache and (cached := self.cache.read(sample.path, fault, with_grid=sample.keeps_grid)):
+            sample.features, sample.geometry = cached
+            return
+        # A fault or a crop needs all the pixels.
+        size = None if fault or crop != _WHOLE else self.settings.architecture.image_size
+        image, sample.geometry = open_upright(sample.path, size)
+        if fault:
+            image = degrade(image, fault[0], np.random.default_rng(fault[1]))
+        pixels = torch.from_numpy(to_pixels(image, self.settings.architecture, _in_pixels(crop, image)))
+        sample.pixels = pixels.flip(-1) if flip else pixels
 
 
 def _in_pixels(box: Box, image: Image.Image) -> Box:
