@@ -37,11 +37,11 @@ _OVERRIDES: tuple[tuple[str, Any, str, str], ...] = (
 
 def _overridden(values: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
     """A key counts as set if it differs from `before`. One that is 0 asks for nothing."""
+    unnamed = {key for key, value in values.items() if value != before.get(key) and (value or value is False)}
     for cause, value, section, names in _OVERRIDES:
-        keys = (f"{section}.{name}" for name in names.split())
-        idle = [key for key in keys if key in values and values[key] != before[key]]
-        idle = [key for key in idle if values[key] or values[key] is False]
+        idle = [key for name in names.split() if (key := f"{section}.{name}") in unnamed]
         if idle and values.get(cause) == value:
+            unnamed -= set(idle)
             said = msgspec.json.encode(value).decode().strip('"')
             yield f"{', '.join(idle)} will have no effect, because {cause} is {said}."
 
