@@ -116,6 +116,7 @@ class TrainConfig(Section, frozen=True):
     captions_per_image: Count = 1
     max_boxes: Count = 40
     location_spread: Share = 0.0
+    pseudo_box_score: Share = 0.3
 
     validation_images: Whole = 1000
     validate_every: Count = 2000

@@ -68,6 +68,8 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The training splits after the first."""
     init: str | None = None
     """The run that this one started from."""
+    teacher: str | None = None
+    """The run that labelled the training images that lacked boxes or captions."""
     inherited_thresholds: dict[str, float] = {}
     finished: bool = False
     best: Validated | None = None

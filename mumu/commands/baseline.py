@@ -124,6 +124,12 @@ def train(
             metavar="RUN", help="Start from all that this run learned, by default with its config and data."
         ),
     ] = None,
+    teacher: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="RUN", help="Let this run label the training images that lack boxes or captions."
+        ),
+    ] = None,
 ) -> None:
     """Train one model for tagging, detection and captioning."""
     from mumu_baseline.config import DEFAULT_CONFIG, changed, load_config, parse_changes
@@ -144,10 +150,12 @@ def train(
         chosen_rules = chosen_rules if rules else earlier.rules
         if earlier.info.validation and (resume or not data):
             validation = validation or Path(earlier.info.validation)
+        if earlier.info.teacher and (resume or not data):
+            teacher = teacher or Path(earlier.info.teacher)
         data = data or earlier.splits
         if resume:
             out, init = earlier.folder, Path(earlier.info.init) if earlier.info.init else None
-    elif config or model or data:
+    elif config or model or data or teacher:
         chosen = load_config(config or DEFAULT_CONFIG, model=model, changes=changes_by_key)
     else:
         _start()
@@ -169,7 +177,14 @@ def train(
                 progress(stage, done, total)
 
         run = mumu_baseline.train(
-            chosen, data, out, validation=validation, init=init, rules=chosen_rules, progress=report
+            chosen,
+            data,
+            out,
+            validation=validation,
+            init=init,
+            teacher=teacher,
+            rules=chosen_rules,
+            progress=report,
         )
     if _is_main():
         best = run.info.best

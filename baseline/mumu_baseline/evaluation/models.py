@@ -97,6 +97,7 @@ class RunModel(Model):
     def config(self) -> dict[str, Any]:
         info = self.run.info
         data = {"training": list(map(str, self.run.splits)), "validation": info.validation, "init": info.init}
+        data["teacher"] = info.teacher
         return flattened(self.run.portable_config | {"data": data}) | flattened({"predict": self.changes})
 
     def stamps(self) -> object:

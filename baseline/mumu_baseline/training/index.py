@@ -3,7 +3,7 @@
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,9 @@ NO_SOURCE = "unnamed"
 _INDEX_FORMAT = 2
 _SUMMARY_FILE = "index.json"
 _DECODER = msgspec.msgpack.Decoder(Record)
+
+Rows = Iterable[tuple[Record, int]]
+"""Each with a number that the rows of one photo share."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,34 @@ def index_split(folders: Path | Sequence[Path], rules: Rules, progress: Progress
         split, digest, places = parts[0], digests[0], []
     else:
         split, digest = join_splits(parts), digest_of(digests)
+    rows = (
+        (record, zlib.crc32(record.image_id.partition("/")[2].encode()) if places else row)
+        for row, record in enumerate(split.records(rules))
+    )
+    return _cached_index(split, digest, places, rows, rules, progress)
+
+
+def relabelled(
+    index: SplitIndex,
+    split: Split,
+    relabel: Callable[[int, Record], Record],
+    digest: str,
+    rules: Rules,
+    progress: Progress,
+) -> SplitIndex:
+    """The same rows with other labels, which `digest` stands for."""
+    rows = ((relabel(row, index.record(row)), int(index._columns[row, 3])) for row in range(len(index)))
+    return _cached_index(split, digest, [index.folder.name], rows, rules, progress)
+
+
+def _cached_index(
+    split: Split, digest: str, places: list[str], rows: Rows, rules: Rules, progress: Progress
+) -> SplitIndex:
     cached = cache_folder() / "splits" / digest_of(_INDEX_FORMAT, digest, rules.tags, places)
     if not (cached / _SUMMARY_FILE).is_file():
         try:
             with scratch_folder(cached) as scratch:
-                _write_index(split, rules, scratch, progress)
+                _write_index(split, rows, rules, scratch, progress)
                 swap_folder(scratch, cached)
         except OSError as error:
             problem = f"Cannot write the split's index to {cached.parent}: {error.strerror}."
@@ -100,19 +126,17 @@ def index_split(folders: Path | Sequence[Path], rules: Rules, progress: Progress
     return SplitIndex(split, cached, digest, summary["sources"], np.array(summary["tag_counts"]))
 
 
-def _write_index(split: Split, rules: Rules, folder: Path, progress: Progress) -> None:
+def _write_index(split: Split, rows: Rows, rules: Rules, folder: Path, progress: Progress) -> None:
     encode = msgspec.msgpack.Encoder().encode
     columns, offset = array("q"), 0
-    is_joined = isinstance(split, JoinedSplit)
     sources: dict[str, int] = {}
     # Few distinct combinations of tags occur, and counting those is far quicker than counting each tag.
     combinations: Counter[bytes] = Counter()
     with (folder / "rows.msgpack").open("wb") as file:
-        for row, record in enumerate(split.records(rules)):
+        for row, (record, photo) in enumerate(rows, start=1):
             tagged = bool(record.tags) and any(labels is not None for labels in (record.tags or {}).values())
             tasks = tagged | (record.objects is not None) << 1 | bool(record.captions) << 2
             source = sources.setdefault(record.source or NO_SOURCE, len(sources))
-            photo = zlib.crc32(record.image_id.partition("/")[2].encode()) if is_joined else row
             columns.extend((offset, tasks, source, photo))
             offset += file.write(encode(record))
             if tagged:

@@ -46,6 +46,7 @@ def train(
     *,
     validation: Path | str | None = None,
     init: Path | str | None = None,
+    teacher: Path | str | None = None,
     rules: Rules | None = None,
     progress: Progress = no_progress,
 ) -> Run:
@@ -53,6 +54,7 @@ def train(
 
     Without a `validation` split, images of `data` are held out. A config with 0 steps needs no data.
     With `init`, it starts from all that this other run has learned, by default under its rules.
+    The run `teacher` labels the training images that lack boxes or captions.
     """
     processes, out, init = join_processes(), Path(out), Path(init) if init else None
     splits = [Path(each) for each in ([data] if isinstance(data, Path | str) else data or ())]
@@ -61,16 +63,19 @@ def train(
     rules = rules or (load_run(init).rules if init else load_rules())
     if processes.is_main_process:
         _introduce(config, processes)
+        if not teacher and config.train.pseudo_box_score != TrainConfig().pseudo_box_score:
+            logger.warning("train.pseudo_box_score will have no effect without --teacher.")
     progress = progress if processes.is_main_process else no_progress
     if not splits and config.train.steps != 0:
         raise MumuError("Training needs a split. Name one with --data.")
-    opened = None
-    if splits:
-        with processes.local_main_process_first():
-            opened = open_data(config, splits, Path(validation) if validation else None, rules, progress)
-    plan = make_plan(config, opened, rules, processes.num_processes)
+    taught_by = load_run(teacher) if teacher else None
+    if taught_by and config.train.steps == 0:
+        raise MumuError("--teacher needs steps to train.")
     with ExitStack() as stack:
-        is_new = on_main(lambda: _claim(out, [*splits, validation, config.model.name], stack))
+        is_new = on_main(lambda: _claim(out, [*splits, validation, teacher, config.model.name], stack))
+        held_out = Path(validation) if validation else None
+        opened = open_data(config, splits, held_out, rules, progress, taught_by) if splits else None
+        plan = make_plan(config, opened, rules, processes.num_processes)
         try:
             run = on_main(lambda: open_run(out, plan, opened, init))
             if run.info.finished:

@@ -1,5 +1,6 @@
 """Making a run's folder, or finding that it holds this very run already."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from mumu_baseline.config import Config
 from mumu_baseline.families.checkpoints import Checkpoint, locate
 from mumu_baseline.families.florence2.scratch import build_from_scratch
 from mumu_baseline.families.spec import family_of
+from mumu_baseline.processes import join_processes
 from mumu_baseline.runs import BASE_FOLDER, BEST_FILE, CHECKPOINT_FILE, RUN_FILE, Plan, Run, RunInfo, load_run
 from mumu_baseline.runtime.settings import Category
 from mumu_baseline.runtime.text.vocabulary import Vocabulary
@@ -22,12 +24,15 @@ from mumu_baseline.tasks.base import head_task
 from mumu_baseline.training.index import SplitIndex, index_split, split_digest
 from mumu_baseline.training.inheriting import check_fits, copy_base
 from mumu_baseline.training.mixing import Pool, make_pools, validation_rows
+from mumu_baseline.training.pseudo_labels import PseudoLabeller
 from mumu_baseline.training.samples import assumes_good_quality
 from mumu_scoring.common.atomic import scratch_folder, swap_folder
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
+
+logger = logging.getLogger(__name__)
 
 _MOST_CAPTIONED_ROWS = 20_000
 
@@ -38,6 +43,7 @@ class Data:
     pools: list[Pool]
     validation: SplitIndex
     validation_rows: np.ndarray
+    teacher: Run | None = None
 
     @property
     def categories(self) -> tuple[Category, ...]:
@@ -53,18 +59,29 @@ class Data:
 
 
 def open_data(
-    config: Config, folders: Path | Sequence[Path], validation: Path | None, rules: Rules, progress: Progress
+    config: Config,
+    folders: Path | Sequence[Path],
+    validation: Path | None,
+    rules: Rules,
+    progress: Progress,
+    teacher: Run | None = None,
 ) -> Data:
-    index = index_split(folders, rules, progress)
-    held_out = index if validation is None else index_split(validation, rules, progress)
+    with join_processes().local_main_process_first():
+        index = index_split(folders, rules, progress)
+        held_out = index if validation is None else index_split(validation, rules, progress)
     if validation is not None and held_out.digest in map(split_digest, index.parts):
         raise MumuError("The validation split is the training split. Leave it out, and images are held out.")
     rows = validation_rows(held_out, config.train.validation_images, whole_split=validation is not None)
+    spared = rows if validation is None else rows[:0]
+    if teacher is not None:
+        if validation is not None and validation.resolve() in teacher.splits:
+            logger.warning(
+                "%s was trained on the validation split, which flatters its student.", teacher.folder
+            )
+        index = PseudoLabeller(teacher, index, spared, config.train, progress).labelled_index(rules)
     tag_any_image = assumes_good_quality(index, rules, config.train)
-    pools = make_pools(
-        index, rows if validation is None else rows[:0], config.train, tag_any_image=tag_any_image
-    )
-    return Data(index, pools, held_out, rows)
+    pools = make_pools(index, spared, config.train, tag_any_image=tag_any_image)
+    return Data(index, pools, held_out, rows, teacher)
 
 
 def make_plan(config: Config, data: Data | None, rules: Rules, processes: int) -> Plan:
@@ -147,7 +164,7 @@ def _create_run(folder: Path, plan: Plan, data: Data | None, init: Path | None) 
     checkpoint = _checkpoint(config, earlier)
     splits = [str(part.folder.resolve()) for part in data.index.parts] if data else []
     family = family_of(checkpoint) if checkpoint else None
-    own_validation = data is not None and data.validation is not data.index
+    own_validation = data is not None and data.validation.split.folder != data.index.split.folder
     info = RunInfo(
         plan=plan,
         base_model=checkpoint.name if checkpoint else None,
@@ -155,6 +172,7 @@ def _create_run(folder: Path, plan: Plan, data: Data | None, init: Path | None) 
         data=splits[0] if splits else None,
         more_data=tuple(splits[1:]),
         init=str(earlier.folder.resolve()) if earlier else None,
+        teacher=str(data.teacher.folder.resolve()) if data and data.teacher else None,
         inherited_thresholds=read_best(earlier)[1].thresholds if earlier else {},
         validation=str(data.validation.split.folder.resolve()) if data and own_validation else None,
         generated=data is not None and data.index.split.info.generated,
