@@ -28,7 +28,7 @@ SETS = [f"--set={change}" for change in QUICK]
 def call(capsys, monkeypatch, tmp_path, packed):
     """call("train.py", ...) runs a script of baseline/, and call("ablate", ...) a command."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mumu_baseline.submission.packing.profile_package", lambda *_: packed.profile)
+    monkeypatch.setattr("mumu_baseline.submission.measuring.profile_package", lambda *_: packed.profile)
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("mumu") and "." not in name:
             for setting in ("handlers", "propagate"):
