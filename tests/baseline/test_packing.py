@@ -48,7 +48,7 @@ def images(demo):
 @pytest.fixture
 def unmeasured(packed, monkeypatch):
     """Measuring starts a process that imports torch again. `packed` has done it for the same model."""
-    monkeypatch.setattr("mumu_baseline.submission.packing.profile_package", lambda *_: packed.profile)
+    monkeypatch.setattr("mumu_baseline.submission.measuring.profile_package", lambda *_: packed.profile)
 
 
 def read_finished(journal, images):
