@@ -92,6 +92,8 @@ def check_output(out: Path | str, kind: Kind, inputs: Inputs = ()) -> None:
     for source in filter(None, inputs):
         if any(Path(source).resolve().is_relative_to(each) for each in replaced):
             raise MumuError(f"Writing {out} would replace {source}, which is an input. Name another place.")
+    for file in filter(Path.is_file, path.parents):
+        raise MumuError(f"{file} is a file, so {path.name} cannot be written into it. Name another place.")
     if not path.exists():
         return
     if path.is_dir() == isinstance(kind, FileKind):
