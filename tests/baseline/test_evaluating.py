@@ -11,12 +11,13 @@ from PIL import Image
 import mumu_scoring
 from mumu_baseline import evaluate, predict
 from mumu_baseline.config import changed_options
+from mumu_baseline.evaluation.constant import blind_answers
 from mumu_baseline.evaluation.models import PredictionsFile
 from mumu_baseline.runtime.settings import Category, PredictOptions
 from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, SubmissionError, Tags
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.project_files import project_file
-from mumu_scoring.split import load_split
+from mumu_scoring.split import LabelledObject, Record, load_split, write_split_files
 
 SKIP = ("spice", "clipscore")
 
@@ -98,6 +99,18 @@ def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java
     assert relabelled["cider"] < scores["cider"] and not rest
     answers(model, split, boxes=False)
     assert again()[0]["detection"] == 0
+
+
+def test_a_constant_answer_does_not_hold_an_objects_own_box(tmp_path):
+    names = ("dog", "cat", "cow", "cow")
+    records = [
+        Record(str(n), "a.png", 9, 9, objects=[LabelledObject(name, (1, 1, 5, 5))])
+        for n, name in enumerate(names)
+    ]
+    write_split_files(tmp_path, [mumu_scoring.split.Category(name) for name in names[:3]], records)
+    reference = mumu_scoring.prepare_reference(tmp_path, tmp_path / "reference", skip=SKIP)
+    found = [{box.label for box in each.detections} for each in blind_answers(records, reference)]
+    assert found == [{"cat", "cow"}, {"dog", "cow"}] * 2
 
 
 def test_more_categories_add_to_those_of_the_config():

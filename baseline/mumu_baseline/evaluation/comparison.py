@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from mumu_baseline.evaluation.models import Model, RunModel
 from mumu_baseline.evaluation.scored import COSTS, Bench, Scored
 from mumu_scoring.html import render_page
 from mumu_scoring.metrics.bootstrap import gap_interval
@@ -22,6 +23,8 @@ EVALUATION_FORMAT = 1
 COMPARISON_PAGE = "comparison.html"
 _IMAGES_SHOWN = 3
 _LONGEST_VALUE = 80
+# The scorer's notes that `_missing` says in one.
+_SKIP_NOTES = ("Skipped on request", "There is no final score")
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -58,12 +61,13 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
 
 
-def compare(scored: Mapping[str, Scored], bench: Bench, cautions: list[str]) -> Evaluation:
+def compare(scored: Mapping[str, Scored], bench: Bench) -> Evaluation:
     first, alone = next(iter(scored.values())), len(scored) == 1
     shared = [
         note for note in first.details["notes"] if all(note in s.details["notes"] for s in scored.values())
     ]
     shared = [note for note in shared if not note.startswith("Its ")]
+    told = list(_missing(first, bench))
     models = [
         Evaluated(
             name=name,
@@ -74,7 +78,8 @@ def compare(scored: Mapping[str, Scored], bench: Bench, cautions: list[str]) -> 
             differences={} if each is first else dict(_differences(each, first)),
             errors=each.details.get("errors", {}),
             notes=[note for note in each.details["notes"] if note not in shared],
-            warnings=[str(Finding(**warning)) for warning in each.details["warnings"]],
+            warnings=[str(Finding(**warning)) for warning in each.details["warnings"]]
+            + list(_flattery(each.model, bench.split.folder.resolve())),
         )
         for name, each in scored.items()
     ]
@@ -85,8 +90,16 @@ def compare(scored: Mapping[str, Scored], bench: Bench, cautions: list[str]) -> 
         models=models,
         constant=bench.constant,
         config_differences=_config_differences([each.model.config for each in scored.values()]),
-        notes=[*shared, *_missing(first, bench), *cautions],
+        notes=[*(note for note in shared if not (told and note.startswith(_SKIP_NOTES))), *told],
     )
+
+
+def _flattery(model: Model, split: Path) -> Iterator[str]:
+    if isinstance(model, RunModel):
+        if split in model.run.splits:
+            yield "It was trained on this split, so its scores are too high."
+        elif str(split) == model.run.info.validation:
+            yield "It chose its thresholds and its best step on this split, which flatters it."
 
 
 def _missing(scored: Scored, bench: Bench) -> Iterator[str]:
@@ -197,6 +210,8 @@ def _contrasts(scored: Mapping[str, Scored], bench: Bench) -> Iterator[Contrast]
             ]
             for row in rows
         ]
+        if task != "Detection":
+            images = [[replace(each, boxes=[], true_boxes=[]) for each in row] for row in images]
         if images:
             yield Contrast(task, measures[0][task][0], images)
 

@@ -60,6 +60,19 @@ def best_constant(records: Sequence[Record], reference: Reference) -> list[Predi
     return [Prediction(record.image_id, tags, boxes, caption) for record in records]
 
 
+def blind_answers(records: Sequence[Record], reference: Reference) -> list[Prediction]:
+    """As `best_constant`, but every other image gets the boxes that were chosen on the rest.
+
+    Otherwise, on a small split, the constant answer would hold each rare object's own box.
+    """
+    answers = best_constant(records, reference)
+    for half in (0, 1):
+        boxes = _typical_boxes(records[1 - half :: 2], reference.rules)
+        for answer in answers[half::2]:
+            answer.detections = boxes
+    return answers
+
+
 def _typical_boxes(records: Sequence[Record], rules: Rules) -> list[Detection]:
     """The true boxes themselves, ranked by how well they fit the others of their category."""
     objects = [item for record in records for item in record.objects or () if not item.crowd]

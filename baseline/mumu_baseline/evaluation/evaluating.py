@@ -1,14 +1,14 @@
 """From models and a labelled split to their scores, side by side."""
 
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from mumu_baseline.evaluation.comparison import Evaluation, compare, render_comparison
-from mumu_baseline.evaluation.models import Model, RunModel, open_model
+from mumu_baseline.evaluation.models import Model, open_model
 from mumu_baseline.evaluation.scored import Bench, Scored
 from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.errors import MumuError
@@ -51,7 +51,7 @@ def evaluate(
             (own := folder / name if len(scored) > 1 else folder).mkdir(exist_ok=True)
             for file in RESULTS.members:
                 shutil.copyfile(each.folder / file, own / file)
-        evaluation = compare(scored, bench, list(_cautions(opened, split.folder)))
+        evaluation = compare(scored, bench)
         if len(scored) > 1:
             write_text(folder / evaluation.page, render_comparison(evaluation, scored, bench))
         write_json(folder / EVALUATION_FILE, msgspec.to_builtins(evaluation))
@@ -66,11 +66,3 @@ def _names(models: Sequence[Model]) -> list[str]:
         if len({*map(str.casefold, names), EVALUATION_FILE}) == len(names) + 1:
             return names
     return [f"{number}-{each[-1]}" for number, each in enumerate(parts, start=1)]
-
-
-def _cautions(models: Sequence[Model], split: Path) -> Iterator[str]:
-    for run in (model.run for model in models if isinstance(model, RunModel)):
-        if split.resolve() in run.splits:
-            yield f"{run.folder} was trained on this split, so its scores are too high."
-        elif str(split.resolve()) == run.info.validation:
-            yield f"{run.folder} chose its thresholds and its best step on this split, which flatters it."

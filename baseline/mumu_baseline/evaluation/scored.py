@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from mumu_baseline.evaluation.constant import best_constant
+from mumu_baseline.evaluation.constant import blind_answers
 from mumu_baseline.evaluation.models import Model, PackagedModel
 from mumu_baseline.runs import digest_of
 from mumu_baseline.submission.measuring import declared_figures, measure
@@ -84,11 +84,11 @@ class Bench:
 
     @cached_property
     def constant(self) -> dict[str, float]:
-        """What one answer for all images scores."""
-        path = _cache("constant", f"{digest_of(__version__, self.reference.digest)}.json")
+        """What an answer scores that does not look at the image."""
+        path = _cache("blind", f"{digest_of(__version__, self.reference.digest)}.json")
         with suppress(MumuError, OSError):
             return read_json(path)
-        answers = best_constant(list(self.split.records()), self.reference)
+        answers = blind_answers(list(self.split.records()), self.reference)
         scores = score_predictions(answers, self.reference, skip=SKIPPABLE).scores
         write_json(path, scores := {name: scores[name] for name in scores if name != "captioning"})
         return scores
