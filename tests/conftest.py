@@ -23,6 +23,11 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_itemcollected(item):
+    if "open_page" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def need():
     """need(condition, reason) skips a test that lacks something, or fails it when CI=true."""

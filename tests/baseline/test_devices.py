@@ -62,6 +62,7 @@ def encoded(model):
     return [EncodedImage(features) for features in model.encode(np.stack(pixels))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("requests", "numbers"), [(REQUESTS, 2), ([TextRequest("Describe.", 9, 3)], 2 * 4)])
 def test_a_step_brings_back_only_tokens_and_their_probabilities(model, requests, numbers):
     rows = []

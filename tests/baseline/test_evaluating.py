@@ -45,6 +45,7 @@ def answers(path, split, *, boxes=True, caption=None):
     return path
 
 
+@pytest.mark.slow
 def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_page):
     good = answers(tmp_path / "good.json", split)
     poor = answers(tmp_path / "poor <b>.json", split, boxes=False, caption="A picture.")
@@ -68,6 +69,7 @@ def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_p
         assert "constant answer" in page.inner_text("body").lower()
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java):
     split = shutil.copytree(split, tmp_path / "split")
     model, images = answers(tmp_path / "model.json", split), find_images(split)

@@ -102,6 +102,7 @@ def test_scoring_needs_no_writable_cache_and_writes_nothing_into_the_folder(
     assert (contents(folder), folder.stat().st_mtime_ns) == before
 
 
+@pytest.mark.slow
 def test_twice_at_once_on_a_cold_cache_and_again_on_a_damaged_one(folder, expected, nothing_compiled):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: score(folder, CANDIDATES), range(2)))

@@ -71,6 +71,7 @@ def test_a_named_folder_is_checked_and_mends_a_damaged_cache(site, tmp_path):
     assert cached(tmp_path) == CONTENT
 
 
+@pytest.mark.slow
 def test_the_command_reports_each_engine(mumu, spice_engine, tmp_path):
     assert "CIDEr: ready" in mumu("setup", "--skip", "spice,clipscore").stdout
     failed = mumu("setup", "--skip", "clipscore", "--corenlp", tmp_path, status=2)

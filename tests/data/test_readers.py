@@ -101,6 +101,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.text(), st.lists(VALUES, max_size=5) | VALUES),
     st.integers(1, 90),

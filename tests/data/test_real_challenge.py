@@ -14,6 +14,8 @@ from tests.data.helpers import picture, records, table, written
 from tests.organizer.helpers import QUICK
 from tests.scoring.samples import document, package_files, prediction, write_zip
 
+pytestmark = pytest.mark.slow
+
 TESTS = ("public_test", "private_test")
 
 

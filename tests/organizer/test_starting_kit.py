@@ -63,6 +63,7 @@ def pack(python, kit, *options, status=0):
     return run(python, *arguments, cwd=kit, status=status)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_give_an_upload_that_the_bundle_scores(python, kit, bundle, unpacked):
     shutil.copytree(unpacked / "public_data" / "validation", kit / "path" / "to")
     shutil.copytree(kit / "template", kit / "my_model")
@@ -132,6 +133,7 @@ def test_missing_weights_and_images_are_found_before_predicting(python, kit):
     assert "lacks 2 image(s)" in pack(python, kit, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_pytorch_model_is_measured(kit):
     (kit / "template/inference.py").write_text(TORCH_PREDICTOR)
     pack(sys.executable, kit)
@@ -140,6 +142,7 @@ def test_a_pytorch_model_is_measured(kit):
     assert info.gflops_224 == pytest.approx(3 * 10 * 224 * 224 / 1e9)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(kit, monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))  # noqa: PTH120
     notebook = nbformat.read(kit / "tutorial.ipynb", as_version=4)

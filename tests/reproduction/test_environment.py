@@ -88,6 +88,7 @@ def index(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", ["uv", "pip"])
 def test_a_fresh_environment_holds_the_requirements_alone(
     tmp_path, images, index, bubblewrap, installer, monkeypatch

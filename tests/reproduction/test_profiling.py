@@ -15,6 +15,7 @@ from mumu_ingestion.weight_headers import StoredWeights, count_stored_parameters
 from tests.reproduction.stand_ins import MACS_224, PARAMETERS, TORCH_MODEL, write_package
 
 
+@pytest.mark.slow
 def test_profile_package_needs_no_predictions_and_leaves_the_folder_as_it_was(tmp_path, images):
     package = write_package(tmp_path / "p", images, model=TORCH_MODEL)
     (package / "predictions.json").unlink()

@@ -22,6 +22,8 @@ from tests.reproduction.stand_ins import (
     write_package,
 )
 
+pytestmark = pytest.mark.slow
+
 NOT_TORCH = {"not_measured": "review"}
 
 

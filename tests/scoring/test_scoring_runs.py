@@ -37,6 +37,7 @@ def score_py(folder, reference, files, status=0, **options):
     return done.stdout + done.stderr, {path.name: path.read_text() for path in (folder / "output").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_command_and_score_py_give_the_hand_computed_scores(tmp_path, reference, mumu):
     path = write_zip(tmp_path / "s.zip", package_files())
     with ThreadPoolExecutor() as pool:

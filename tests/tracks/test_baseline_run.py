@@ -1,9 +1,13 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import mumu_baseline
 from mumu_data import make_demo
 from tests.baseline.helpers import quick_config
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_of_the_baseline_is_asked_before_and_after_fine_tuning(qa, monkeypatch):
