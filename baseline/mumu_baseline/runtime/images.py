@@ -1,15 +1,19 @@
 """Reading any image as upright RGB, and moving boxes between the upright and the stored pixel grid."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image
 
 from .settings import Architecture
 
-pillow_heif.register_heif_opener()
+# An ONNX export does not require it, and reads HEIC only where it is installed.
+with suppress(ModuleNotFoundError):
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 
 Box = tuple[float, float, float, float]
 

@@ -109,9 +109,10 @@ def _encode(
         for features, geometry, variant in views:
             if isinstance(features, np.ndarray):
                 features = next(fresh)
-                features = features if image.wants_boxes else features._replace(grid=None)
+                if pipeline.model.needs_grid and not image.wants_boxes:
+                    features = features._replace(grid=None)
                 features = store.write(image.path, variant, features, geometry) if store else features
-            encoded.append(EncodedImage(features.to(pipeline.model.backbone.device)))
+            encoded.append(EncodedImage(features.to(pipeline.model.backbone.device) if store else features))
         geometry = ImageGeometry(*image.size, geometry.orientation) if image.size else geometry
         jobs.append(ImageJob(geometry, encoded, image.wants_boxes, image.wants_caption))
     return jobs

@@ -3,14 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-import torch
-
 from .boxes import ScoredBox, average_views, suppress_overlaps
 from .findings import Findings
 from .generation.requests import BoxRequest, EncodedImage, Request, TextRequest, generate
 from .images import ImageGeometry, mirrored
-from .model import UnifiedModel
 from .settings import Settings
 from .text.captions import choose_caption, fallback_caption
 from .text.english import mentions, noun_phrases
@@ -20,6 +16,7 @@ from .text.vocabulary import Vocabulary
 _DESCRIPTION_TOKENS = 128
 # A tag that the caption names needs only this share of its threshold.
 _CUED_THRESHOLD_SHARE = 0.5
+_NEVER = 2.0
 
 
 class ImageJob(NamedTuple):
@@ -44,7 +41,8 @@ def empty_result(settings: Settings) -> dict[str, Any]:
 
 
 class Pipeline:
-    def __init__(self, model: UnifiedModel, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings) -> None:
+        """`model` is a `UnifiedModel`, or the `OnnxModel` of an export."""
         self.model = model
         self.settings = settings
         self.options = options = settings.predict
@@ -52,12 +50,11 @@ class Pipeline:
         self.box_source = settings.box_source if options.boxes == "auto" else options.boxes
         self._generates_boxes = self.box_source != "head" and model.backbone.tokens.bins > 0
         self._listed = list(dict.fromkeys(self.vocabulary.spoken(each.name) for each in options.categories))
-        self._head_options = msgspec.structs.replace(options, boxes="auto")
+        self._head_options = options.__replace__(boxes="auto")
         prompts = model.backbone.prompts
         self._caption = TextRequest(prompts.caption, options.caption_tokens, options.beams)
         self._description = TextRequest(prompts.describe, _DESCRIPTION_TOKENS)
 
-    @torch.no_grad()
     def predict(self, jobs: Sequence[ImageJob]) -> list[Outcome]:
         self._run_heads(jobs)
         # Grounding the caption has to wait for the caption, so there are two rounds of prompts.
@@ -158,17 +155,18 @@ class Pipeline:
         cues = self.options.tag_cues
         return cues == "all" or (cues == "untrained" and tag_name not in self.settings.thresholds)
 
+    def threshold(self, tag_name: str, *, is_named: bool) -> float:
+        """The probability that a tag needs. `is_named` says whether the model's text names it."""
+        cued = is_named and self.takes_cue(tag_name)
+        if (threshold := self.settings.thresholds.get(tag_name)) is None:
+            return 0.0 if cued else _NEVER
+        return (threshold if self.options.tuned_thresholds else 0.5) * (_CUED_THRESHOLD_SHARE if cued else 1)
+
     def tags(self, probabilities: Mapping[str, float], said: str) -> dict[str, list[str]]:
         tags: dict[str, list[str]] = {namespace: [] for namespace in self.settings.tags}
         for name in self.settings.tag_names:
             namespace, label = name.split(":", 1)
-            threshold = self.settings.thresholds.get(name)
-            cued = self.takes_cue(name) and mentions(said, label.replace("_", " "))
-            if threshold is not None:
-                threshold = threshold if self.options.tuned_thresholds else 0.5
-                applies = probabilities[name] >= threshold * (_CUED_THRESHOLD_SHARE if cued else 1)
-            else:
-                applies = cued
-            if applies:
+            is_named = self.takes_cue(name) and mentions(said, label.replace("_", " "))
+            if probabilities.get(name, 0.0) >= self.threshold(name, is_named=is_named):
                 tags[namespace].append(label)
         return tags

@@ -5,15 +5,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from .images import UnreadableImageError
 from .loop import ImageInput, predict_images
-from .model import load_model
+from .onnx import GRAPHS_FILE
 from .pipeline import Pipeline
-from .settings import COUNTED_SIZE, SETTINGS_FILE, read_settings
+from .settings import COUNTED_SIZE, SETTINGS_FILE, Settings, read_settings
 
 _COUNTED_PROMPT_TOKENS = 8
+
+
+def counted_size(settings: Settings) -> int:
+    """224, or the next larger size that the encoder can take."""
+    step = settings.architecture.size_step
+    return math.ceil(COUNTED_SIZE / step) * step
+
+
+def open_model(folder: Path, settings: Settings, device: Any = None) -> Any:
+    """Load a model/ folder into torch, or into ONNX Runtime on the CPU. Only that library is imported."""
+    if (folder / GRAPHS_FILE).is_file():
+        from .onnx.model import OnnxModel
+
+        return OnnxModel(folder, settings)
+    from .model import load_model
+
+    return load_model(folder, settings, device)
 
 
 class Predictor:
@@ -21,7 +38,7 @@ class Predictor:
         """`weight_path` is the model/ folder, or a weights file in it."""
         folder = Path(weight_path).parent if Path(weight_path).is_file() else Path(weight_path)
         self.settings = read_settings(Path(config_path or folder / SETTINGS_FILE))
-        self.model = load_model(folder, self.settings)
+        self.model = open_model(folder, self.settings)
         self.pipeline = Pipeline(self.model, self.settings)
 
     def predict(self, image_path: Path | str) -> dict[str, Any]:
@@ -36,16 +53,15 @@ class Predictor:
             results.append(outcomes[0].result)
         return results
 
-    @torch.no_grad()
-    def forward_224(self) -> torch.Tensor:
+    def forward_224(self) -> Any:
         """The pass that GFLOPs are counted on: 224x224 pixels, the heads, an eight-token prompt and one step.
 
         An encoder that cannot take 224 pixels gets the next larger size that it can.
         """
-        backbone, step = self.model.backbone, self.settings.architecture.size_step
-        size = math.ceil(COUNTED_SIZE / step) * step
-        (features,) = self.model.encode(torch.full((1, 3, size, size), 100, dtype=torch.uint8))
-        for head in self.model.heads.values():
-            head.predict(features, self.settings)
-        prompt = (backbone.tokens.encode(backbone.prompts.detect or "a") * 8)[:_COUNTED_PROMPT_TOKENS]
-        return backbone.start(list(backbone.prefill(features.tokens)), [prompt]).logits
+        backbone, size = self.model.backbone, counted_size(self.settings)
+        with self.model.predicting():
+            (features,) = self.model.encode(np.full((1, 3, size, size), 100, np.uint8))
+            for head in self.model.heads.values():
+                head.find([features], self.settings)
+            prompt = (backbone.tokens.encode(backbone.prompts.detect or "a") * 8)[:_COUNTED_PROMPT_TOKENS]
+            return backbone.start(list(backbone.prefill(features.tokens)), [prompt]).logits

@@ -14,7 +14,7 @@ from .tokens import Tokens
 _LABEL_TOKENS = 8
 _REPEAT_IOU = 0.85
 _REPEATS_BEFORE_STOP = 3
-_REPEATED_NGRAM = 5
+REPEATED_NGRAM = 5
 _NO_TOKEN = -1
 
 
@@ -64,7 +64,7 @@ class TextConstraint(Constraint):
     def allowed(self, probabilities: Array) -> Array:
         """The probabilities, with 0 for each token that may not come next."""
         xp, written, end = namespace(probabilities), self.state.written[:, : self.step], self.tokens.end
-        allowed, size = probabilities * self.is_text, _REPEATED_NGRAM - 1
+        allowed, size = probabilities * self.is_text, REPEATED_NGRAM - 1
         if (starts := self.step - size) > 0:
             windows = xp.stack([written[:, place : place + starts] for place in range(size)], 2)
             loops = xp.where((windows == written[:, None, starts:]).all(2), written[:, size:], end)

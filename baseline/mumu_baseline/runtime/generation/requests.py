@@ -15,7 +15,7 @@ from .decoding import Decoder, decode_greedily, search_beams
 
 if TYPE_CHECKING:
     from ..backbones.base import Backbone, ImageFeatures
-    from ..heads.base import Findings
+    from ..findings import Findings
 
 
 class TextRequest(NamedTuple):

@@ -43,7 +43,7 @@ def words(text: str) -> list[str]:
     return _WORD_OR_MARK.findall(text.lower())
 
 
-def _word_forms(word: str) -> set[str]:
+def word_forms(word: str) -> set[str]:
     """A noun, and the adjectives that can come of it: snowy, noisy, blurry."""
     word = singular(word)
     return {word, f"{word}y", f"{word.removesuffix('e')}y", f"{word}{word[-1]}y"}
@@ -51,7 +51,7 @@ def _word_forms(word: str) -> set[str]:
 
 def mentions(text: str, label: str) -> bool:
     said = [singular(word) for word in words(text.replace("-", " "))]
-    wanted = [_word_forms(word) for word in words(label.replace("-", " "))]
+    wanted = [word_forms(word) for word in words(label.replace("-", " "))]
     return bool(wanted) and any(
         all(said[start + place] in forms for place, forms in enumerate(wanted))
         for start in range(len(said) - len(wanted) + 1)
