@@ -76,20 +76,31 @@ def write_package(run: Run, options: PredictOptions, folder: Path) -> None:
     """Fill an empty folder."""
     assembly = load_trained(run, options)
     _write_model(assembly, folder / MODEL_FOLDER)
-    for name, source in _runtime_files().items():
+    for name, source in runtime_files().items():
         (folder / RUNTIME_NAME / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / RUNTIME_NAME / name)
     shutil.copyfile(project_file("baseline/inference.py"), folder / "inference.py")
-    needed = sorted([*_REQUIREMENTS, *assembly.family.requirements(assembly.model.backbone.network)])
+    write_requirements(
+        folder, [*_REQUIREMENTS, *assembly.family.requirements(assembly.model.backbone.network)]
+    )
+    write_training_config(folder, run, options)
+    write_readme(folder, describe_run(run), None)
+
+
+def write_training_config(folder: Path, run: Run, options: PredictOptions) -> None:
+    (folder / TRAINING_FILE).write_bytes(msgspec.yaml.encode(run.portable_config | {"predict": options}))
+
+
+def write_requirements(folder: Path, needed: Iterable[str]) -> None:
+    """Add these packages to the folder's requirements.txt, at their installed versions."""
+    path = folder / "requirements.txt"
     # A local version such as +cpu exists only on one index.
-    pins = (f"{name}=={importlib.metadata.version(name).partition('+')[0]}\n" for name in needed)
-    write_text(folder / "requirements.txt", "".join(pins))
-    config = run.portable_config | {"predict": options}
-    (folder / TRAINING_FILE).write_bytes(msgspec.yaml.encode(config))
-    write_readme(folder, run, None)
+    pins = {f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in needed}
+    pins.update(path.read_text(encoding="utf-8").splitlines() if path.exists() else ())
+    write_text(path, "".join(f"{pin}\n" for pin in sorted(pins)))
 
 
-def _runtime_files() -> dict[str, Path]:
+def runtime_files() -> dict[str, Path]:
     """The runtime's source, with the backbones and heads that were added through `__path__`."""
     files: dict[str, Path] = {}
     for prefix, package in (("", runtime), ("backbones/", backbones), ("heads/", heads)):
@@ -121,6 +132,12 @@ def _training_note(run: Run) -> str:
     return f"It was trained for {plan.steps:,} steps of {plan.images_per_step} images {how}.{data}"
 
 
+def describe_run(run: Run) -> str:
+    return f"""One model, based on {run.model_name}, tags an image, detects objects and writes a caption.
+Its heads and its language model read the features of one image encoder.
+{_training_note(run)}"""
+
+
 def _figures(settings: Settings, profile: Profile | None) -> str:
     if profile is None:
         return "Not measured yet. `mumu profile` measures this folder."
@@ -134,13 +151,11 @@ def _figures(settings: Settings, profile: Profile | None) -> str:
 | Seconds an image: median, 95th percentile | {profile.latency_median_s:.2f}, {profile.latency_p95_s:.2f} |"""
 
 
-def write_readme(folder: Path, run: Run, profile: Profile | None) -> None:
+def write_readme(folder: Path, description: str, profile: Profile | None) -> None:
     settings = read_settings(folder / MODEL_FOLDER / SETTINGS_FILE)
     text = f"""# MUMU submission
 
-One model, based on {run.model_name}, tags an image, detects objects and writes a caption.
-Its heads and its language model read the features of one image encoder.
-{_training_note(run)}
+{description}
 
 ## Run it
 

@@ -10,35 +10,36 @@ from typing import Any
 import torch
 
 import mumu_scoring
-from mumu_baseline.config import changed_options
 from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.processes import join_processes, on_main
-from mumu_baseline.runs import Run, digest_of, load_run
+from mumu_baseline.runs import digest_of
 from mumu_baseline.runtime.pipeline import empty_result
 from mumu_baseline.runtime.settings import SETTINGS_FILE, read_settings
 from mumu_baseline.submission.exporting import (
     MODEL_FOLDER,
     PACKAGE_FOLDER,
     PACKAGE_MARKER,
-    write_package,
     write_readme,
+    write_requirements,
 )
 from mumu_baseline.submission.measuring import declared_figures, measure
 from mumu_baseline.submission.predicting import predict_missing
+from mumu_baseline.submission.sources import open_source
 from mumu_ingestion import Profile, RunError
 from mumu_scoring.common.archives import files_in, write_zip, zip_names
 from mumu_scoring.common.atomic import remove, scratch_folder, swap_folder
 from mumu_scoring.common.errors import MumuError, SubmissionError
-from mumu_scoring.common.files import file_stamp
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.outputs import FileKind, Output, claim_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.predictions import write_predictions
+from mumu_scoring.rules import Rules
 from mumu_scoring.submission.predicting import check_unreadable, finished_predictions
 from mumu_scoring.version import __version__
 
 logger = logging.getLogger(__name__)
 
+_HEIF_SUFFIXES = (".heic", ".heif")
 SUBMISSION_ZIP = FileKind("submission", lambda path: PACKAGE_MARKER in zip_names(path))
 
 
@@ -61,32 +62,34 @@ def pack(
     allow_unreadable: bool = False,
     progress: Progress = no_progress,
 ) -> Packed:
-    """Predict, measure, pack and validate. `changes` are laid over the config's `predict` section.
+    """Predict, measure, pack and validate a run, or the folder that `export_onnx` made of one.
 
-    A stopped call goes on where it was. With `allow_unreadable`, such an image gets an empty prediction.
+    `changes` are laid over the config's `predict` section. A stopped call goes on where it was. With
+    `allow_unreadable`, such an image gets an empty prediction.
     """
-    run, out, found = load_run(run_folder), Path(out), find_images(Path(images))
-    options = changed_options(run.config.predict, changes or {})
-    if not run.info.finished:
-        logger.warning("%s is not finished. Packing its best step so far.", run.folder)
+    source, out, found = open_source(Path(run_folder), changes or {}), Path(out), find_images(Path(images))
+    if not source.finished:
+        logger.warning("%s is not finished. Packing its best step so far.", source.folder)
     progress = progress if join_processes().is_main_process else no_progress
     kind = SUBMISSION_ZIP if as_zip else PACKAGE_FOLDER
     output = Output(out.resolve(), kind)
-    work = output.work_folder / digest_of(file_stamp(run.best_file), options, __version__)
+    work = output.work_folder / digest_of(source.digest, __version__)
     package, journal = work / "package", work / "predictions"
 
     def start() -> None:
-        stack.enter_context(claim_output(out, kind, [run.folder, images]))
+        stack.enter_context(claim_output(out, kind, [source.folder, images]))
         if not package.is_dir():
             with scratch_folder(package) as scratch:
-                write_package(run, options, scratch)
+                source.write(scratch)
                 swap_folder(scratch, package)
 
     def finish() -> Packed:
         profile = _measure(package, [path for name, path in found.items() if name not in unreadable])
-        write_readme(package, run, profile)
+        write_readme(package, source.description, profile)
+        if any(path.suffix.lower() in _HEIF_SUFFIXES for path in found.values()):
+            write_requirements(package, ["pillow-heif"])
         _write_predictions(package, journal, found, profile)
-        return Packed(out, len(found), profile, _publish(package, output, run, list(found)))
+        return Packed(out, len(found), profile, _publish(package, output, source.rules, list(found)))
 
     with ExitStack() as stack:
         on_main(start)
@@ -111,9 +114,9 @@ def _write_predictions(package: Path, journal: Path, images: dict[str, Path], pr
     write_predictions(package / "predictions.json", declared_figures(profile), predictions)
 
 
-def _publish(package: Path, output: Output, run: Run, image_ids: list[str]) -> str:
+def _publish(package: Path, output: Output, rules: Rules, image_ids: list[str]) -> str:
     def validate(path: Path) -> str:
-        validation = mumu_scoring.validate_submission(path, image_ids=image_ids, rules=run.rules)
+        validation = mumu_scoring.validate_submission(path, image_ids=image_ids, rules=rules)
         if not validation.ok:
             raise SubmissionError(
                 f"The submission would be rejected, so it was not written.\n{validation.report()}"

@@ -12,8 +12,8 @@ from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.processes import join_processes, on_main
 from mumu_baseline.runtime.images import UnreadableImageError
 from mumu_baseline.runtime.loop import ImageInput, predict_images
-from mumu_baseline.runtime.model import load_model
 from mumu_baseline.runtime.pipeline import Pipeline
+from mumu_baseline.runtime.predictor import open_model
 from mumu_baseline.runtime.settings import SETTINGS_FILE, read_settings
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.submission.predicting import missing_images, recording_predictions
@@ -33,7 +33,7 @@ def predict_missing(
             logger.warning("%s", problem)
         settings = read_settings(model_folder / SETTINGS_FILE)
         device = torch.device("cpu") if settings.predict.precision == "int8" else processes.device
-        pipeline = Pipeline(load_model(model_folder, settings, device), settings)
+        pipeline = Pipeline(open_model(model_folder, settings, device), settings)
         found = predict_images([pipeline], [ImageInput(images[name]) for name in own])
         with recording_predictions(journal, images) as record:
             for done, (name, outcomes) in enumerate(zip(own, found, strict=True), start=1):
