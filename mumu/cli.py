@@ -19,6 +19,7 @@ _COMMANDS_BY_MODULE = {
     "doctor": ("doctor",),
     "baseline": ("train", "pack", "ablate"),
     "evaluating": ("predict", "evaluate"),
+    "export": ("export",),
     "reproduce": ("profile", "reproduce"),
     "data": ("data",),
     "bundle": ("bundle",),

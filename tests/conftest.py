@@ -69,27 +69,33 @@ def mumu():
 
 
 @pytest.fixture
-def open_page(need):
-    """open_page(path, width) shows a page in Chromium and checks that it fits and loads nothing else."""
+def browser(need):
+    """Chromium, with a drawn pattern for a camera."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     need(chromium, "Chromium is not installed")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
+        launched = playwright.chromium.launch(
             executable_path=chromium,
             chromium_sandbox=os.geteuid() != 0,
-            args=["--disable-background-networking"],
+            args=["--disable-background-networking", "--use-fake-device-for-media-stream"],
         )
+        yield launched
+        launched.close()
 
-        def show(path, width=1200):
-            page = browser.new_page(viewport={"width": width, "height": 900})
-            requests = []
-            page.on("request", lambda request: requests.append(request.url))
-            page.goto(path.resolve().as_uri())
-            assert [url for url in requests if not url.startswith("data:")] == [path.resolve().as_uri()]
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            return page
 
-        yield show
-        browser.close()
+@pytest.fixture
+def open_page(browser):
+    """open_page(path, width) shows a page in Chromium and checks that it fits and loads nothing else."""
+
+    def show(path, width=1200):
+        page = browser.new_page(viewport={"width": width, "height": 900})
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.resolve().as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [path.resolve().as_uri()]
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        return page
+
+    return show

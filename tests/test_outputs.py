@@ -36,6 +36,7 @@ ARGUMENTS = {
     "data split": "split --overwrite --key challenge.key",
     "demo": "",
     "evaluate": "run --data split --skip spice,clipscore",
+    "export": "run --images split",
     "pack": "--run run --images split",
     "predict": "run photos",
     "prepare": "split --skip spice,clipscore",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mumu_baseline.evaluation.constant import compare_with_trivial
     from mumu_baseline.evaluation.evaluating import evaluate
     from mumu_baseline.evaluation.looking import predict
+    from mumu_baseline.export.exporting import export_onnx
     from mumu_baseline.submission.exporting import export_package
     from mumu_baseline.submission.packing import pack
     from mumu_baseline.tasks.tags import masked_tag_loss
@@ -29,6 +30,7 @@ __all__ = [
     "compare_with_trivial",
     "degrade",
     "evaluate",
+    "export_onnx",
     "export_package",
     "load_answerer",
     "load_config",
@@ -47,6 +49,7 @@ _HOMES = {
     "compare_with_trivial": "evaluation.constant",
     "degrade": "training.samples",
     "evaluate": "evaluation.evaluating",
+    "export_onnx": "export.exporting",
     "export_package": "submission.exporting",
     "load_answerer": "answering",
     "load_config": "config",
@@ -61,4 +64,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(require(f"{__name__}.{_HOMES[name]}", "baseline"), name)
+    return getattr(
+        require(f"{__name__}.{_HOMES[name]}", "baseline,onnx" if name == "export_onnx" else "baseline"), name
+    )

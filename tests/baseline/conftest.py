@@ -2,7 +2,7 @@ import pytest
 
 from mumu_baseline import pack, train
 from mumu_data import make_demo
-from tests.baseline.helpers import quick_config
+from tests.baseline.helpers import quick_config, train_tiny_mobile
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +38,12 @@ def packed(quick_run, demo, tmp_path_factory):
     return pack(
         quick_run.folder, demo.split("validation").folder, tmp_path_factory.mktemp("zip") / "submission.zip"
     )
+
+
+@pytest.fixture(scope="session")
+def mobile_run(demo, cache_folder, tmp_path_factory):
+    """Trained just enough to end its captions."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MUMU_CACHE", str(cache_folder))
+        changes = "train.steps=40", "predict.caption_tokens=32"
+        return train_tiny_mobile(demo, tmp_path_factory.mktemp("mobile"), "vit", *changes)

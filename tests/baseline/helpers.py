@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from mumu_baseline import train
 from mumu_baseline.config import load_config, parse_changes
 from mumu_baseline.families.checkpoints import Checkpoint
 from mumu_baseline.families.florence2 import florence_base
@@ -108,3 +109,17 @@ def save_tiny_encoder(folder, kind):
 
 def tiny_chat(folder):
     return load_base(Checkpoint(str(folder)), quick_config(model=str(folder)).model)
+
+
+def train_tiny_mobile(demo, folder, kind, *changes):
+    """The mobile config on a random encoder, with nothing to download."""
+    box = "{width: 16, embedding_width: 64, text_encoder: spelling, general_names: false, teacher_crops: 0}"
+    small = [
+        "model.image_size=128",
+        "model.decoder={vocabulary: 400, width: 96, layers: 2}",
+        f"heads.box={box}",
+    ]
+    quick = [*QUICK, "train.cache_features=false", "predict.proposals=20"]
+    model = str(save_tiny_encoder(folder / "encoder", kind))
+    config = load_config("mobile", model=model, changes=parse_changes([*quick, *small, *changes]))
+    return train(config, demo.split("train").folder, folder / "run")
