@@ -195,7 +195,7 @@ def train(
 
 
 def pack(
-    run: Annotated[Path | None, typer.Option(help="A run's folder. The latest by default.")] = None,
+    run: Annotated[Path | None, typer.Option(help="A run, or its export. The latest run by default.")] = None,
     images: Annotated[
         Path | None, typer.Option(help="A folder of images, or a split. The demo set by default.")
     ] = None,
@@ -208,12 +208,12 @@ def pack(
     allow_unreadable: AllowUnreadable = False,
 ) -> None:
     """Predict, measure the model, pack a submission and validate it."""
-    from mumu_baseline.runs import OUTPUTS, latest_run, load_run
+    from mumu_baseline.runs import OUTPUTS, latest_run
 
     options = predict_changes(changes, categories)
-    chosen = load_run(run) if run else latest_run()
+    chosen = run or latest_run().folder
     if run is None:
-        _tell(f"No --run given: using the latest run, {chosen.folder}.")
+        _tell(f"No --run given: using the latest run, {chosen}.")
     _start()
     if images is None:
         images = _demo().split("validation").folder
@@ -223,7 +223,7 @@ def pack(
 
     with show_progress() as progress:
         packed = mumu_baseline.pack(
-            chosen.folder,
+            chosen,
             images,
             out,
             as_zip=as_zip or out.suffix.lower() == ".zip",
