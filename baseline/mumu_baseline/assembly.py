@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from mumu_baseline.tasks.base import head_task
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import NAMESPACES
+from mumu_scoring.submission.collapse import contradicts_itself
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -77,6 +79,11 @@ def _settings(run: Run, architecture: Architecture) -> Settings:
         architecture=architecture,
         limits=limits,
         tags={namespace: rules.tags[namespace] for namespace in NAMESPACES},
+        contradictions=tuple(
+            (f"quality:{one}", f"quality:{other}")
+            for one, other in combinations(rules.tags["quality"], 2)
+            if contradicts_itself((one, other))
+        ),
         trained_categories=run.info.categories,
         heads=run.info.heads,
         predict=run.config.predict,

@@ -1,5 +1,6 @@
 """A run: the folder that training writes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -149,6 +150,9 @@ def load_run(folder: Path | str) -> Run:
     check_format_version(
         content.get("format_version") if isinstance(content, dict) else None, RUN_FORMAT, folder
     )
+    with suppress(KeyError, TypeError, AttributeError):
+        # A run from before this option goes on predicting what it did.
+        content["plan"]["config"]["predict"].setdefault("consistent_tags", False)
     return Run(folder, convert(content, RunInfo, path))
 
 

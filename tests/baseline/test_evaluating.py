@@ -6,13 +6,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 import mumu_scoring
 from mumu_baseline import evaluate, predict
+from mumu_baseline.assembly import load_trained
 from mumu_baseline.config import changed_options
 from mumu_baseline.evaluation.constant import blind_answers
 from mumu_baseline.evaluation.models import PredictionsFile
+from mumu_baseline.runtime.pipeline import Pipeline
 from mumu_baseline.runtime.settings import Category, PredictOptions
 from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, SubmissionError, Tags
 from mumu_scoring.common.images import find_images
@@ -141,6 +144,28 @@ def test_a_teams_package_is_announced_and_no_image_is_dropped(mumu, shared_data,
     (package / "inference.py").write_text("class UnifiedPredictor:\n def __init__(*_, **__): 1 / 0")
     with pytest.raises(SubmissionError, match=r"(?s)could not be loaded.*ZeroDivisionError"):
         predict(package, photos / names[0])
+
+
+@pytest.mark.slow
+def test_of_contradictory_tags_the_one_furthest_above_its_threshold_stays(quick_run):
+    assembly = load_trained(quick_run)
+    thresholds = {"quality:quality_good": 0.9, "quality:blur": 0.2, "quality:noise": 0.5, "scene:beach": 0.5}
+    thresholds |= {"quality:overexposure": 0.5, "quality:underexposure": 0.5}
+
+    def given(consistent=True, **probabilities):
+        options = PredictOptions(consistent_tags=consistent)
+        settings = replace(assembly.settings, thresholds=thresholds, predict=options)
+        named = {name: probabilities.get(name.split(":")[1], 0.0) for name in settings.tag_names}
+        return {
+            label
+            for labels in Pipeline(assembly.model, settings).tags(named, "").values()
+            for label in labels
+        }
+
+    assert given(quality_good=0.91, blur=0.6, noise=0.51, beach=0.6) == {"blur", "noise", "beach"}
+    assert given(quality_good=1.0, blur=0.6, beach=0.6) == {"quality_good", "beach"}
+    assert given(overexposure=0.6, underexposure=0.7, blur=0.3) == {"underexposure", "blur"}
+    assert given(False, quality_good=1.0, blur=0.6) == {"quality_good", "blur"}
 
 
 @pytest.mark.slow

@@ -104,7 +104,8 @@ def _settings(pipeline: Pipeline) -> dict[str, Any]:
     def rule(namespace: str, label: str) -> dict[str, Any]:
         name = f"{namespace}:{label}"
         thresholds = [pipeline.threshold(name, is_named=is_named) for is_named in (False, True)]
-        return {"name": name, "label": label, "cue": cue_pattern(label), "thresholds": thresholds}
+        cue, rivals = cue_pattern(label), pipeline.rivals(name)
+        return {"name": name, "label": label, "cue": cue, "thresholds": thresholds, "rivals": rivals}
 
     graphs = {"image": image_file(settings.architecture.image_size), "writer": WRITER_FILE}
     return {

@@ -162,11 +162,28 @@ class Pipeline:
             return 0.0 if cued else _NEVER
         return (threshold if self.options.tuned_thresholds else 0.5) * (_CUED_THRESHOLD_SHARE if cued else 1)
 
+    def rivals(self, tag_name: str) -> list[str]:
+        """The tags that cannot be given beside this one."""
+        pairs = self.settings.contradictions if self.options.consistent_tags else ()
+        return [other for pair in pairs if tag_name in pair for other in pair if other != tag_name]
+
     def tags(self, probabilities: Mapping[str, float], said: str) -> dict[str, list[str]]:
-        tags: dict[str, list[str]] = {namespace: [] for namespace in self.settings.tags}
+        """Of tags that contradict each other, the one whose odds pass its threshold's furthest stays."""
+        leads = {}
         for name in self.settings.tag_names:
-            namespace, label = name.split(":", 1)
-            is_named = self.takes_cue(name) and mentions(said, label.replace("_", " "))
-            if probabilities.get(name, 0.0) >= self.threshold(name, is_named=is_named):
-                tags[namespace].append(label)
-        return tags
+            is_named = self.takes_cue(name) and mentions(said, name.split(":", 1)[1].replace("_", " "))
+            probability, threshold = probabilities.get(name, 0.0), self.threshold(name, is_named=is_named)
+            if probability >= threshold:
+                leads[name] = _odds(probability) / _odds(threshold)
+        kept: set[str] = set()
+        for name in sorted(leads, key=lambda name: -leads[name]):
+            if kept.isdisjoint(self.rivals(name)):
+                kept.add(name)
+        return {
+            namespace: [label for label in labels if f"{namespace}:{label}" in kept]
+            for namespace, labels in self.settings.tags.items()
+        }
+
+
+def _odds(probability: float) -> float:
+    return (probability + 1e-9) / (1 - probability + 1e-9)

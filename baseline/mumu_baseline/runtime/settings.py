@@ -38,6 +38,7 @@ class PredictOptions(Section, frozen=True):
     sequences_per_batch: Count = 64
 
     tuned_thresholds: bool = True
+    consistent_tags: bool = True
     tag_cues: Literal["none", "untrained", "all"] = "untrained"
     describe_for_cues: bool = False
 
@@ -99,6 +100,8 @@ class Settings(Section, frozen=True, kw_only=True):
     tags: dict[str, tuple[str, ...]]
     thresholds: dict[str, float] = {}
     """By `namespace:label`. The head has not learned the labels that are missing here."""
+    contradictions: tuple[tuple[str, str], ...] = ()
+    """Pairs of tags that cannot both be true."""
     trained_categories: tuple[Category, ...] = ()
     heads: dict[str, dict[str, Any]] = {}
     """The settings of each head other than the tag head."""

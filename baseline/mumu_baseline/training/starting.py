@@ -111,6 +111,7 @@ def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
 # These change how a run uses the machine, and not what it learns. A run that ran out of memory needs them.
 _FREE_TO_CHANGE = frozenset(
     {"name", "train.steps", "train.epochs"}  # The plan's own `steps` says how long it is.
+    | {"predict.consistent_tags"}
     | {
         f"train.{key}"
         for key in ("batch_size", "accumulation", "workers", "checkpoint_activations", "checkpoint_every")

@@ -50,6 +50,21 @@ async function write(writer, image, text) {
   return said.replaceAll("\ufffd", "").replace(/\s+/g, " ").trim() + (written.length < text.limit ? "" : "…");
 }
 
+// As Pipeline.tags: of rivals, the one whose odds pass its threshold's furthest stays.
+function chooseTags(namespaces, probabilities, caption) {
+  const odds = (probability) => (probability + 1e-9) / (1 - probability + 1e-9);
+  const passing = Object.values(namespaces).flat().flatMap(({ name, cue, thresholds, rivals }) => {
+    const [probability, threshold] = [probabilities.get(name), thresholds[+new RegExp(cue, "iu").test(caption)]];
+    return probability >= threshold ? [{ name, rivals, lead: odds(probability) / odds(threshold) }] : [];
+  });
+  const kept = new Set();
+  for (const { name, rivals } of passing.sort((a, b) => b.lead - a.lead)) {
+    if (!rivals.some((rival) => kept.has(rival))) kept.add(name);
+  }
+  const chosen = (rules) => rules.filter(({ name }) => kept.has(name)).map(({ label }) => label);
+  return Object.fromEntries(Object.entries(namespaces).map(([namespace, rules]) => [namespace, chosen(rules)]));
+}
+
 async function predict({ settings, graphs }, { data, width, height }) {
   const photo = new Tensor("uint8", new Uint8Array(data.buffer), [1, height, width, 4]);
   const seen = await graphs.image.run(await graphs.resize.run({ photo }));
@@ -63,9 +78,7 @@ async function predict({ settings, graphs }, { data, width, height }) {
       if (score > 0) detections.push({ label: names[rows[at]], score, box: [...boxes.slice(4 * at, 4 * at + 4)] });
     });
   }
-  const applies = ({ name, cue, thresholds }) => probabilities.get(name) >= thresholds[+new RegExp(cue, "iu").test(caption)];
-  const chosen = (rules) => rules.filter(applies).map(({ label }) => label);
-  const tags = Object.fromEntries(Object.entries(settings.tags).map(([namespace, rules]) => [namespace, chosen(rules)]));
+  const tags = chooseTags(settings.tags, probabilities, caption);
   return { tags, caption, detections: detections.sort((a, b) => b.score - a.score).slice(0, settings.detections) };
 }
 
