@@ -120,22 +120,27 @@ class OnnxSessions:
 
 
 def scrambling() -> Any:
-    """Give every model noise for its input, so that no output depends on the image."""
+    """Give every model noise for its input, so that no output depends on the image.
+
+    Each image gets the same noise. Fresh noise could give an honest model's few tags back by chance.
+    """
+    generator = np.random.default_rng(0)
 
     def run(name: str, original: Callable[..., Any], session: Any, *arguments: Any) -> Any:
         if name != "run":
             raise RuntimeError(f"The inputs of {name}() cannot be replaced.")
         outputs, feeds, options = arguments
-        return original(session, outputs, {key: _noise(value) for key, value in feeds.items()}, options)
+        noise = {key: _noise(value, generator) for key, value in feeds.items()}
+        return original(session, outputs, noise, options)
 
     return _wrapped(native.InferenceSession, _RUNS, run)
 
 
-def _noise(value: Any) -> Any:
+def _noise(value: Any, generator: np.random.Generator) -> Any:
     array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     if array.size < SMALLEST_IMAGE or not (array.dtype.kind == "f" or array.dtype.name.endswith("int8")):
         return value
-    generator, shape = np.random.default_rng(), array.shape
+    shape = array.shape
     noise = (
         4 * generator.standard_normal(shape) if array.dtype.kind == "f" else generator.integers(0, 256, shape)
     )

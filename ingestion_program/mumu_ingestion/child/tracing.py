@@ -30,7 +30,7 @@ class TorchTrace(Trace):
         """With `scramble`, noise replaces every layer's output."""
         super().__init__()
         self.uncounted.update(inventory.hidden_kernels)
-        self._scramble = scramble
+        self._noise = torch.Generator().manual_seed(0) if scramble else None
         self._inventory = inventory
         self._origins: dict[Any, Origin] = {}
         self._lock = threading.RLock()
@@ -81,8 +81,8 @@ class TorchTrace(Trace):
             if name.startswith("new_") or name.endswith("_like"):
                 inputs = []  # These take only a shape or a type from their argument.
             origin = self.follow([self.origin(operand) for operand in inputs], cost)
-            if self._scramble and cost and self.layer_of(cost):
-                _ruin(operands(output)[0])
+            if self._noise is not None and cost and self.layer_of(cost):
+                _ruin(operands(output)[0], self._noise)
             written = inputs[:1] if operator._schema.is_mutable else []
             for result in operands(output):
                 if isinstance(result, torch.Tensor) and (written or not self._inventory.find(result)):
@@ -105,8 +105,8 @@ class TorchTrace(Trace):
         return super().layer_of(cost) or frozenset(map(self._inventory.stray, strays))
 
 
-def _ruin(output: Any) -> None:
-    output.copy_(torch.randn(output.shape, device=output.device).mul_(4))
+def _ruin(output: Any, noise: Any) -> None:
+    output.copy_(torch.randn(output.shape, generator=noise, device="cpu").mul_(4))
 
 
 class _Watcher(TorchDispatchMode):
