@@ -148,7 +148,7 @@ def test_a_users_files_are_never_replaced(call, name):
         "mine/bundle.zip",
         "mine/index.html",
         "split/categories.json",
-        "submission.zip",
+        *["submission.zip"] * (name != "pack"),  # pack wrote that one.
         *inputs,
     ):
         status, messages = call(name, out)
