@@ -28,6 +28,7 @@ from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.predictions import Prediction
+from mumu_scoring.report.gallery import surest_at_each_place
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category, LabelledObject, Record
 from mumu_scoring.submission.predicting import finished_predictions, missing_images, recording_predictions
@@ -106,7 +107,7 @@ class PseudoLabeller:
         """Those of the splits. Splits without any take those that the teacher was sure of."""
         if self.index.split.categories:
             return self.index.split.categories
-        found = (box for each in self._predictions() for box in each.detections)
+        found = (box for each in self._predictions() for box in surest_at_each_place(each.detections))
         sure = {normalize_label(box.label) for box in found if box.score >= self.train.pseudo_box_score}
         return [Category(name) for name in sorted(sure)]
 
@@ -126,10 +127,12 @@ class PseudoLabeller:
         counts = Counter[str]()
         for said in self._predictions():
             wanted, own = self._inputs[said.image_id], changes.setdefault(int(said.image_id), {})
+            known = [box for box in said.detections if normalize_label(box.label) in names]
             objects = [
-                LabelledObject(name, box.bbox_xyxy, crowd=box.score < self.train.pseudo_box_score)
-                for box in said.detections
-                if (name := names.get(normalize_label(box.label)))
+                LabelledObject(
+                    names[normalize_label(box.label)], box.bbox_xyxy, box.score < self.train.pseudo_box_score
+                )
+                for box in surest_at_each_place(known)
             ]
             sure = sum(not each.crowd for each in objects)
             if wanted.wants_boxes and sure:

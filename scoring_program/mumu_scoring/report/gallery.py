@@ -1,8 +1,10 @@
 """The images on which a submission did best and worst in each task, for a local report."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.html import thumbnail_uri
 from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.metrics.tagging import predicted_tags
-from mumu_scoring.predictions import Detection, Prediction
+from mumu_scoring.predictions import Box, Detection, Prediction
 from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference
 from mumu_scoring.scoring import Result
 from mumu_scoring.submission.columns import Submission
@@ -21,6 +23,7 @@ _IMAGES_SHOWN = 3
 _BOXES_SHOWN = 15
 # Models differ too much in their scores for one fixed threshold.
 _SHARE_OF_BEST_SCORE = 1 / 3
+_SAME_PLACE = 0.05  # Of the diagonal.
 
 LabelledBox = tuple[str, list[float]]
 
@@ -138,9 +141,19 @@ class ExampleMaker:
         )
 
 
+def surest_at_each_place(detections: Iterable[Detection]) -> Iterator[Detection]:
+    """Best first. An open-vocabulary model gives one box many labels, of which this keeps one."""
+    places: list[Box] = []
+    for found in sorted(detections, key=lambda detection: -detection.score):
+        x1, y1, x2, y2 = box = found.bbox_xyxy
+        if all(math.dist(box, place) > _SAME_PLACE * math.hypot(x2 - x1, y2 - y1) for place in places):
+            places.append(box)
+            yield found
+
+
 def surest(detections: Sequence[Detection], min_score: float | None = None) -> list[Detection]:
     """The detections worth showing, best first: those from `min_score` up, or else the few near the best."""
-    ranked = sorted(detections, key=lambda detection: -detection.score)
-    if min_score is None and ranked:
-        ranked, min_score = ranked[:_BOXES_SHOWN], _SHARE_OF_BEST_SCORE * ranked[0].score
-    return [detection for detection in ranked if detection.score >= (min_score or 0)]
+    if min_score is not None:
+        return sorted((each for each in detections if each.score >= min_score), key=lambda each: -each.score)
+    ranked = list(islice(surest_at_each_place(detections), _BOXES_SHOWN))
+    return [each for each in ranked if each.score >= _SHARE_OF_BEST_SCORE * ranked[0].score]
