@@ -18,13 +18,18 @@ from mumu_scoring.scoring import DECIMALS
 
 _FIXED = {"efficiency", *ModelInfo.__struct_fields__}
 _BY_ESTIMATE = "counts with the rerun's estimate of its costs"
+_MEMORY = "peak_memory_gb"
+_BY_RERUN = "is rerun, and its memory measures as far below the declared figure as another upload's did"
 
 
 def list_contenders(entries: Sequence[Entry], rules: Rules) -> list[Contender]:
     """In order: every upload with the costs that count, and with those that an open question could bring."""
-    contenders = []
+    # Memory depends on the device, so those who were measured can gain on those who were not.
+    declared = {one: one.scored.declared.peak_memory_gb for one in entries if one.scored}
+    shares = [one.measured[_MEMORY] / declared[one] for one in entries if _MEMORY in one.measured]
+    lowest_share, contenders = min([1, *shares]), []
     for entry in entries:
-        figures: dict[str, dict[str, float]] = {}
+        figures = {} if entry.rerun else {_BY_RERUN: {_MEMORY: lowest_share * declared[entry]}}
         for rerun in entry.reruns:
             if rerun is entry.rerun:
                 figures[_BY_ESTIMATE] = known(rerun.verdict.estimated)

@@ -182,6 +182,15 @@ def test_the_noise_of_measuring_memory_outweighs_no_score_and_wins_no_award(tmp_
     assert not ranking.prizes[0].provisional
 
 
+def test_being_the_only_one_whose_memory_was_measured_wins_no_prize(upload, judge, rank):
+    judge(upload("measured", range(30), peak_memory_gb=4), measured=Figures(0.001, 18.5, 1))
+    lighter = upload("lighter", range(30), peak_memory_gb=3)
+    prize = rank().prizes[0]
+    assert (prize.team, prize.provisional, prize.otherwise[0].team) == ("measured", True, "lighter")
+    judge(lighter, measured=Figures(0.001, 18.5, 2))
+    assert not rank().prizes[0].provisional
+
+
 def test_a_rerun_that_is_too_small_or_stale_stays_open(upload, judge, rank):
     judge(upload("sampled", range(60)), coverage=Coverage(60, 2, 0))
     judge(upload("nearly all", range(40)), coverage=Coverage(60, 59, 0))
