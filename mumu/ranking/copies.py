@@ -59,10 +59,10 @@ def shared_answers(one: Sketch, other: Sketch) -> dict[str, float]:
     same = one.captions == other.captions
     shares = {"captions": float(same.mean())} if len(set(one.captions[same])) >= _FEWEST_DISTINCT else {}
     for sought, kept in ((one, other), (other, one)):
-        _, found = _found_boxes(sought, kept, _FIRST_IMAGES)
+        _, found = found_boxes(sought, kept, _FIRST_IMAGES)
         if found.sum() < len(found) / 4:  # Most pairs end here, which keeps a hundred teams quick.
             continue
-        boxes, found = _found_boxes(sought, kept, _IMAGES)
+        boxes, found = found_boxes(sought, kept, _IMAGES)
         if len(np.unique(boxes[found], axis=0)) >= _FEWEST_DISTINCT:
             shares["boxes"] = max(shares.get("boxes", 0), float(found.mean()))
     return shares
@@ -72,7 +72,7 @@ def copied_parts(one: Sketch, other: Sketch) -> dict[str, float]:
     return {part: share for part, share in shared_answers(one, other).items() if share >= _NEARLY_ALL}
 
 
-def _found_boxes(sought: Sketch, kept: Sketch, images: int) -> tuple[np.ndarray, np.ndarray]:
+def found_boxes(sought: Sketch, kept: Sketch, images: int) -> tuple[np.ndarray, np.ndarray]:
     """The best boxes of `sought`, and whether `kept` has each."""
     rows, places = np.nonzero(~np.isnan(sought.boxes[:images, :_BOXES_SOUGHT, 0]))
     boxes = sought.boxes[rows, places]
