@@ -34,10 +34,15 @@ def main() -> None:
     for name, default in {"images": 5000, "teams": 10, "boxes": 100, "categories": 365}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--peer", type=Path, help="a checkout of another version of MUMU")
+    parser.add_argument(
+        "--without-captions", action="store_true", help="spares a start of Java for each team"
+    )
     arguments = parser.parse_args()
     every = max(1, arguments.images // 5000)
     workload = Workload(arguments.images, arguments.boxes, arguments.categories, captioned_every=every)
     rules = rules_with({"captioning": {"weights": {"cider": 1, "spice": 0, "clipscore": 0}}})
+    if arguments.without_captions:
+        rules = rules_with({"weights": {"tagging": 0.5, "detection": 0.5, "captioning": 0}})
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         split = workload.write_split(folder / "split")
