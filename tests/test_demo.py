@@ -5,6 +5,8 @@ import os
 import pytest
 
 from mumu import demo
+from mumu.commands.demo import demo as demo_command
+from mumu_scoring import MumuError
 from mumu_scoring.rules import rules_with
 
 
@@ -29,6 +31,21 @@ def test_the_demo_says_what_it_did_instead(monkeypatch, caplog, missing, stand_i
     assert (chosen.cider, chosen.spice, chosen.clipscore) == pytest.approx(weights)
     assert all(word in sentence for word, sentence in zip(words, instead, strict=True))
     assert set(caplog.messages) == {f"How to get {name}." for name in missing}
+
+
+def test_the_demo_replaces_only_its_own_rules(tmp_path, monkeypatch):
+    def stop():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(demo, "demo_rules", lambda: ({}, []))
+    monkeypatch.setattr("mumu_data.ensure_demo", stop)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            demo_command(tmp_path)
+    (tmp_path / "rules.yaml").write_text("seed: 1")
+    with pytest.raises(MumuError, match="MUMU did not write as its demo"):
+        demo_command(tmp_path)
+    assert (tmp_path / "rules.yaml").read_text() == "seed: 1"
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ import typer
 
 from mumu.console import say
 
+_HEADING = "The rules of `mumu demo`, which writes this file anew."
+
 
 def register(app: typer.Typer) -> None:
     app.command()(demo)
@@ -20,6 +22,19 @@ def demo(
     steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps instead.")] = None,
 ) -> None:
     """Train, pack, score and bundle on generated data, showing each command."""
+    from mumu_scoring.common.outputs import SharedFolderKind, claim_output, head_has
+
+    def is_demo(folder: Path) -> bool:
+        # The first release wrote no heading, but its reference tells of the generated images.
+        reference = folder / "references/validation/reference.json"
+        return head_has(folder / "rules.yaml", _HEADING) or head_has(reference, '"generated": true')
+
+    members = "rules.yaml", "references", "submission.zip", "scores", "bundle.zip"
+    with claim_output(out, SharedFolderKind("demo", is_demo, members)):
+        _run_demo(out, steps)
+
+
+def _run_demo(out: Path, steps: int | None) -> None:
     import yaml
 
     from mumu.demo import demo_rules
@@ -32,7 +47,7 @@ def demo(
     say("Getting Java, SPICE and CLIP ready. The first time, this downloads about 1 GB.")
     changes, instead = demo_rules()
     rules, references, submission = out / "rules.yaml", out / "references", out / "submission.zip"
-    write_text(rules, "".join(f"# {line}\n" for line in instead) + yaml.safe_dump(changes))
+    write_text(rules, "".join(f"# {line}\n" for line in (_HEADING, *instead)) + yaml.safe_dump(changes))
     say("\n".join(instead))
     challenge = ensure_demo()
     validation, reference = challenge.folder / "validation", references / "validation"
