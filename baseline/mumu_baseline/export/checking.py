@@ -41,7 +41,7 @@ def compare_with_run(
         cause = done.stderr.strip().rpartition("\n")[2] or f"It ended with status {done.returncode}."
         raise MumuError(f"The exported model does not run, so it was not written. {cause}")
     pairs = zip(expected, map(json.loads, done.stdout.splitlines()), strict=True)
-    found = [compare_predictions(*(as_prediction("", each) for each in pair), box_iou) for pair in pairs]
+    found = [compare_predictions(as_prediction("", a), as_prediction("", b), box_iou) for a, b in pairs]
     counts = (sum(getattr(each, part) for each in found) for part in ("agrees", "tags", "boxes", "captions"))
     whole, tags, boxes, captions = counts
     return Agreement(

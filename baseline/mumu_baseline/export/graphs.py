@@ -83,7 +83,7 @@ class Graphs:
             before, after, answer = backbone.opening[1:], [tokens.end], backbone.opening
             room = backbone.positions - self._example.shape[1] - 2
         else:
-            before, after, answer, room = *backbone.template[1:], [], None
+            (_, before, after), answer, room = backbone.template, [], None
         language = {
             "has_reader": self._has_reader,
             "prompts": backbone.prompts._asdict(),

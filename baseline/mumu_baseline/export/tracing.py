@@ -76,7 +76,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if is_causal or enable_gqa:
-        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, **options)
     depth = int(query.shape[-1])
     scale = depth**-0.5 if scale is None else float(scale)
@@ -113,11 +113,11 @@ _ALWAYS: Swaps = {
     functional.scaled_dot_product_attention: _attention,
     functional.adaptive_avg_pool2d: _adaptive_mean,
     torch.linalg.vecdot: lambda first, second, dim=-1: (first * second).sum(dim),
-    Tensor.mT.__get__: lambda tensor: tensor.transpose(-1, -2),
+    Tensor.mT.__get__: lambda tensor: tensor.transpose(-1, -2),  # type: ignore[attr-defined]
 }
 # The tracer makes a tensor of every length, and then records the arithmetic on it.
 _FIXED_SHAPES: Swaps = {
-    Tensor.shape.__get__: _plain_size,
+    Tensor.shape.__get__: _plain_size,  # type: ignore[attr-defined]
     Tensor.size: _plain_size,
     Tensor.numel: lambda tensor: int(tensor.numel()),
 }

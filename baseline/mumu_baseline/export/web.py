@@ -58,7 +58,10 @@ def _resizing(architecture: Architecture) -> onnx.ModelProto:
 
     Browsers have filters of their own, which would change the results.
     """
-    size, mode = architecture.image_size, "linear" if architecture.resample == Image.BILINEAR else "cubic"
+    size, mode = (
+        architecture.image_size,
+        "linear" if architecture.resample == Image.Resampling.BILINEAR else "cubic",
+    )
     options = f'mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1'
     return onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["" : {OPSET}]>
