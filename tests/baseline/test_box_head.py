@@ -11,8 +11,10 @@ from torchvision.ops import box_iou, nms
 
 from mumu_baseline import export_package, train
 from mumu_baseline.config import changed
+from mumu_baseline.runs import WORK_FOLDER
 from mumu_baseline.runtime import pipeline
 from mumu_baseline.runtime.generation.requests import BoxRequest
+from mumu_baseline.runtime.heads.box import BoxHead
 from mumu_baseline.runtime.heads.box.geometry import nms_mask, pairwise_iou
 from mumu_baseline.runtime.predictor import Predictor
 from mumu_baseline.runtime.settings import Category as Name
@@ -39,6 +41,18 @@ def test_iou_and_nms_agree_with_torchvision():
     assert torch.allclose(overlaps, box_iou(boxes, boxes), atol=1e-6)
     kept = nms_mask(overlaps[None] > 0.7)[0].nonzero()[:, 0]
     assert kept.tolist() == nms(boxes, -torch.arange(60.0), 0.7).tolist() and len(kept) < 60
+
+
+@pytest.mark.parametrize(("listed", "wanted"), [(0, [0]), (1, [2])])
+def test_a_base_or_listed_name_wins_a_place_from_a_likelier_general_one(listed, wanted):
+    sizes = {"width": 8, "embedding_width": 8, "text_width": 8, "dropout": 0}
+    own = {"names": ["base", "general", "last"], "base_names": 1, "listed_names": listed, **sizes}
+    head = BoxHead(SimpleNamespace(heads={"box": own}, architecture=SimpleNamespace(grid_widths=[8]))).eval()
+    head.name_logits = lambda scan, boxes: torch.tensor([[[0.4, 0.9, 0.5]]]).logit()
+    grid = torch.ones(1, 4, 4, 8)
+    assert head(grid, 1, 1)[2][0].tolist() == wanted
+    _, scores, names = head(grid, 1, 3)
+    assert names[0].tolist() == [1, 2, 0] and torch.isclose(scores[0, 0] / scores[0, 2], torch.tensor(2.25))
 
 
 def test_only_an_exhaustive_name_outside_its_crowds_is_a_negative():
@@ -195,7 +209,7 @@ def test_the_teacher_teaches_and_with_cached_features_sees_a_photo_once(tmp_path
     taught = [step["teacher"] for step in json.loads((run.folder / "history.json").read_text())["losses"]]
     assert taught[-1] < taught[0] / 2
     assert sum(looked) == (6 if cached else 48)
-    assert not (run.folder / "work").exists()
+    assert not (run.folder / WORK_FOLDER).exists()
     if cached:
         train(
             changed(config, {"heads": {"box": {"teacher_weight": 3}}}), tmp_path / "train", tmp_path / "two"

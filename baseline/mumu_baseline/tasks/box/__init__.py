@@ -143,9 +143,8 @@ class BoxTask(Task):
         names = (*(own.names[row] for row in kept), *map(label_of, listed))
         added = functional.normalize(_embed_categories(config, listed) - head.text_centre)
         state = head.state_dict() | {"name_embeddings": torch.cat([head.name_embeddings[kept], added])}
-        settings = msgspec.structs.replace(
-            settings, heads=settings.heads | {"box": settings.heads["box"] | {"names": names}}
-        )
+        own_settings = settings.heads["box"] | {"names": names, "listed_names": len(listed)}
+        settings = msgspec.structs.replace(settings, heads=settings.heads | {"box": own_settings})
         model.set_head("box", settings).load_state_dict(state)
         return settings
 

@@ -19,6 +19,8 @@ _COSINE_SCALE = 20
 _REFINEMENTS = 2
 _OUTLINE_WIDTH = 96
 _NMS_IOU = 0.5
+# A name that nobody asked for counts this much when boxes compete for the places in the answer.
+_UNASKED_PRIORITY = 0.3
 
 
 class BoxHeadSettings(Section, frozen=True):
@@ -29,6 +31,8 @@ class BoxHeadSettings(Section, frozen=True):
     names: tuple[str, ...]
     base_names: int
     """The first names are those that had training boxes."""
+    listed_names: int = 0
+    """The last names are those that the user listed."""
 
 
 class Scan(NamedTuple):
@@ -123,11 +127,18 @@ class BoxHead(Head):
         boxes, objectness = self.proposals(scan, proposals)
         boxes, quality = self.refined(scan, boxes)
         scores = self.name_logits(scan, boxes).sigmoid() * (objectness.sqrt() * quality)[..., None]
-        scores, order = scores.flatten(1).topk(min(_CANDIDATES_PER_KEPT * limit, scores[0].numel()))
-        boxes, names = take(boxes, order // len(self.own.names)), order % len(self.own.names)
-        overlaps = pairwise_iou(boxes, boxes) * (names[:, :, None] == names[:, None, :])
-        scores, order = (scores * nms_mask(overlaps > _NMS_IOU)).topk(min(limit, scores.shape[1]))
-        return take(boxes, order), scores, names.gather(1, order)
+        count = len(self.own.names)
+        rows = torch.arange(count, device=grid.device)
+        is_asked = (rows < self.own.base_names) | (rows >= count - self.own.listed_names)
+        ranks = (scores * torch.where(is_asked, 1, _UNASKED_PRIORITY)).flatten(1)
+        order = ranks.topk(min(_CANDIDATES_PER_KEPT * limit, ranks.shape[1])).indices
+        boxes, names = take(boxes, order // count), order % count
+        kept = nms_mask((pairwise_iou(boxes, boxes) > _NMS_IOU) & (names[:, :, None] == names[:, None, :]))
+        best = (ranks.gather(1, order) * kept).topk(min(limit, order.shape[1])).indices
+        scores = (scores.flatten(1).gather(1, order) * kept).gather(1, best)
+        scores, by_score = scores.topk(best.shape[1])
+        best = best.gather(1, by_score)
+        return take(boxes, best), scores, names.gather(1, best)
 
     def names(self, settings: Settings) -> tuple[str, ...]:
         return self.own.names
