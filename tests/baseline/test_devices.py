@@ -139,6 +139,8 @@ def test_the_losses_and_their_gradients_never_wait_for_the_device(monkeypatch, d
 
 @pytest.mark.slow
 def test_training_reads_its_losses_only_when_it_logs(monkeypatch, demo, tmp_path):
+    # As on a GPU.
+    monkeypatch.setattr("mumu_baseline.training.trainer._CPU_STEPS_BETWEEN_LOGS", 20)
     logged, log = [], Trainer._log_losses
     monkeypatch.setattr(Trainer, "_log_losses", lambda *own: (logged.append(len(own[1])), log(*own)))
     config = quick_config("train.steps=23", "train.batch_size=1", "train.checkpoint_every=15")

@@ -46,7 +46,8 @@ logger = logging.getLogger(__name__)
 _MOST_UNREADABLE = 0.2
 _DRAWS_BEFORE_JUDGING = 50
 _STARTING_IMAGES = 32
-_STEPS_BETWEEN_LOGS = 20
+# Reading the losses waits for the device, which costs nothing on a CPU.
+_STEPS_BETWEEN_LOGS, _CPU_STEPS_BETWEEN_LOGS = 20, 1
 
 
 class Trainer:
@@ -128,8 +129,7 @@ class Trainer:
         board = TensorBoardLogger(self.run.folder, done + 1) if self.accelerator.is_main_process else None
         batches, unlogged = self._batches(range(done, steps)), []
         pace = Pace(done, steps, self.run.info.plan.images_per_step)
-        # Reading the losses waits for the device, which costs nothing on a CPU.
-        logs_every = 1 if self.accelerator.device.type == "cpu" else _STEPS_BETWEEN_LOGS
+        logs_every = _CPU_STEPS_BETWEEN_LOGS if self.accelerator.device.type == "cpu" else _STEPS_BETWEEN_LOGS
         try:
             for step in range(done + 1, steps + 1):
                 unlogged.append(self._step(step, batches))
