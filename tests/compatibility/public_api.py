@@ -58,7 +58,11 @@ def current():
 
 
 def recorded():
-    return {name: words for name, *words in map(str.split, RECORD.read_text().splitlines())}
+    """A name has one line for each form that it has had."""
+    promised = {}
+    for name, *words in map(str.split, RECORD.read_text().splitlines()):
+        promised.setdefault(name, []).extend(words)
+    return promised
 
 
 def broken(promised, found):
@@ -70,4 +74,5 @@ if __name__ == "__main__":
     now = current()
     if lost := broken(recorded(), now):
         raise SystemExit(f"These would break a released program: {lost}")
-    RECORD.write_text("".join(f"{' '.join([name, *words])}\n" for name, words in sorted(now.items())))
+    lines = {*RECORD.read_text().splitlines(), *(" ".join([name, *words]) for name, words in now.items())}
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))
