@@ -1,5 +1,6 @@
 """The processes that `accelerate launch` starts."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,6 +19,11 @@ PATIENCE = timedelta(hours=6)
 
 def join_processes() -> Any:
     return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+
+
+def local_process_count() -> int:
+    """How many of the processes run on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def on_main(work: Callable[[], T]) -> T:

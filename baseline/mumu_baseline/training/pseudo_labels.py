@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ import torch
 from mumu_baseline.config import MORE_CATEGORIES, TrainConfig
 from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.evaluation.running import run_pipeline
-from mumu_baseline.processes import join_processes
+from mumu_baseline.processes import join_processes, local_process_count
 from mumu_baseline.runs import Run, digest_of
 from mumu_baseline.runtime.images import UnreadableImageError
 from mumu_baseline.runtime.loop import ImageInput, predict_images
@@ -78,7 +77,7 @@ class PseudoLabeller:
 
     def _predict_missing(self) -> None:
         """The processes of one machine share the work, since they share a cache."""
-        first, step = join_processes().local_process_index, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        first, step = join_processes().local_process_index, local_process_count()
         paths = {name: self._inputs[name].path for name in list(self._inputs)[first::step]}
         if not (missing := missing_images(self._journal, paths)):
             return

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from mumu_baseline.assembly import Assembly, save_best
 from mumu_baseline.feature_cache import FeatureCache
+from mumu_baseline.processes import local_process_count
 from mumu_baseline.runs import CHECKPOINT_FILE, Run, Validated, digest_of, load_run
 from mumu_baseline.runtime import onednn
 from mumu_baseline.runtime.backbones.base import ImageFeatures
@@ -179,7 +179,7 @@ class Trainer:
         image_bytes = 3 * self.assembly.settings.architecture.image_size**2
         if workers and self.samples.cache:
             image_bytes += sum(part.nbytes for part in self._blank_features() if part is not None)
-        local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        local_processes = local_process_count()
         return load_batches(self.samples, schedule, workers, local_processes * train.batch_size * image_bytes)
 
     def _blank_features(self) -> ImageFeatures:
