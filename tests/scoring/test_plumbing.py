@@ -4,6 +4,7 @@ import os
 import resource
 import zipfile
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pillow_heif
 import pytest
@@ -120,11 +121,13 @@ def test_files_get_the_usual_permissions_unless_private(tmp_path):
 @contextmanager
 def file_size_limit(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    # Python 3.11 keeps a .pyc that the limit cut short, and every later import of that module fails.
+    with patch("sys.dont_write_bytecode", True), patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="1"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.slow

@@ -101,7 +101,9 @@ def test_a_full_disk_is_the_organizers_fault(tmp_path, reference):
     def allow_only_small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
-    log, files = score_py(tmp_path, reference, package_files(), status=2, preexec_fn=allow_only_small_files)
+    # As in file_size_limit, no .pyc may be written under the limit.
+    limited = {"preexec_fn": allow_only_small_files, "env": os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}}
+    log, files = score_py(tmp_path, reference, package_files(), status=2, **limited)
     assert "File too large" in log and "not to blame" in log
     assert not [name for name in files if "partial" in name]
 
