@@ -110,7 +110,7 @@ def test_florence_writes_the_same_boxes_and_beams_from_its_cache(quick_run, phot
     assert Predictor(small.path / "model").predict(photos[0])["detections"]
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "resnet"])
+@pytest.mark.parametrize("kind", ["idefics3", "llava", "resnet"])
 def test_other_models_export_too(kind, demo, photos, tmp_path):
     if kind == "resnet":
         run = train_tiny_mobile(demo, tmp_path, kind, "train.steps=2")
@@ -122,6 +122,8 @@ def test_other_models_export_too(kind, demo, photos, tmp_path):
     found = export_onnx(run.folder, tmp_path / "onnx", images=photos[0].parent).agreement
     # Nearly random weights leave boxes with equal scores.
     assert (found.tags, found.captions) == (3, 3) and found.similarity > 0.95
+    # LLaVA's encoder is made for 64 pixels, and GFLOPs are counted on 224 or more.
+    assert Predictor(export_package(run.folder, tmp_path / "torch") / "model").forward_224().isfinite().all()
 
 
 def test_mistakes_are_named_and_nothing_is_written(mobile_run, quick_run, tmp_path):

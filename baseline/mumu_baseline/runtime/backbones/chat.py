@@ -17,8 +17,12 @@ TILED_MODEL_TYPES = ("idefics3", "smolvlm")
 
 
 def embed_pixels(network: Any, pixel_values: Tensor) -> Tensor:
-    tiled = network.config.model_type in TILED_MODEL_TYPES
-    features = network.get_image_features(pixel_values[:, None] if tiled else pixel_values)
+    if network.config.model_type in TILED_MODEL_TYPES:
+        features = network.get_image_features(pixel_values[:, None])
+    elif pixel_values.shape[-1] == network.config.vision_config.image_size:
+        features = network.get_image_features(pixel_values)
+    else:
+        features = network.get_image_features(pixel_values, interpolate_pos_encoding=True)
     return torch.stack(list(features.pooler_output))
 
 
