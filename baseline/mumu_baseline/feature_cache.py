@@ -22,9 +22,12 @@ class FeatureCache:
     folder: Path
     dtype: torch.dtype = torch.float32
     """Of the grids that it gives."""
+    read_only: bool = False
 
     @classmethod
-    def of(cls, run: Run, architecture: Architecture, precision: str) -> "FeatureCache | None":
+    def of(
+        cls, run: Run, architecture: Architecture, precision: str, *, read_only: bool = False
+    ) -> "FeatureCache | None":
         if not run.config.train.cache_features:
             return None
         base = Path(run.checkpoint.name)
@@ -33,9 +36,8 @@ class FeatureCache:
         pixels = architecture.image_size, architecture.mean, architecture.std, architecture.resample
         layers = architecture.grid_layers, architecture.smooth_positions
         key = digest_of(str(base), run.info.base_revision, stamps, pixels, precision, layers)
-        return cls(
-            cache_folder() / "features" / key, torch.bfloat16 if precision == "bfloat16" else torch.float32
-        )
+        dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+        return cls(cache_folder() / "features" / key, dtype, read_only)
 
     def entry(self, image: Path, variant: object = None) -> Path:
         key = digest_of(file_stamp(image), variant)
@@ -64,8 +66,9 @@ class FeatureCache:
         if features.grid is not None:
             stored["grid"], stored["grid_range"] = _pack(features.grid[0].float())
             features = features._replace(grid=self._unpack(stored["grid"], stored["grid_range"]))
-        with atomic_file(self.entry(path, variant)) as scratch:
-            save_file({name: value.cpu().contiguous() for name, value in stored.items()}, scratch)
+        if not self.read_only:
+            with atomic_file(self.entry(path, variant)) as scratch:
+                save_file({name: value.cpu().contiguous() for name, value in stored.items()}, scratch)
         return features
 
     def _unpack(self, levels: Tensor, ranges: Tensor) -> Tensor:

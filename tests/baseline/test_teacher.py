@@ -1,5 +1,7 @@
 """`mumu train --teacher`."""
 
+import shutil
+
 import msgspec
 import pytest
 
@@ -7,8 +9,9 @@ from mumu_baseline import predict, train
 from mumu_baseline.training.starting import open_data
 from mumu_scoring import MumuError, load_rules
 from mumu_scoring.common.progress import no_progress
+from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.split import write_split_files
-from tests.baseline.helpers import quick_config
+from tests.baseline.helpers import quick_config, train_tiny_mobile
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +21,7 @@ NO_BOXES = dict.fromkeys(("objects", "covers", "absent", "partial"))
 def stripped(split, folder, categories, changes):
     """The first images of a split, each without some of its labels."""
     records = [
-        msgspec.structs.replace(record, image=str(split.image_path(record)), **change)
+        msgspec.structs.replace(record, **{"image": str(split.image_path(record))} | change)
         for record, change in zip(split.records(), changes, strict=False)
     ]
     folder.mkdir()
@@ -63,3 +66,24 @@ def test_tagged_photos_alone_teach_all_three_tasks(quick_run, demo, tmp_path):
     with pytest.raises(MumuError, match="No training image lacks"):
         train(config, demo.split("train").folder, tmp_path / "new", teacher=quick_run.folder)
     assert not (tmp_path / "new").exists()
+
+
+def test_another_box_score_needs_no_new_labelling_and_no_features_are_stored(demo, tmp_path):
+    teacher = train_tiny_mobile(demo, tmp_path, "vit", "train.steps=2", "train.cache_features=true")
+    split, stages = demo.split("validation"), []
+    copies = [str(shutil.copy(split.image_path(record), tmp_path)) for record in list(split.records())[:6]]
+    stripped(split, tmp_path / "data", split.categories, [NO_BOXES | {"image": path} for path in copies])
+    stored = set(cache_folder().glob("features/*/*/*"))
+
+    def objects_from(score):
+        config = quick_config(f"train.pseudo_box_score={score}", "train.validation_images=0")
+        data = open_data(
+            config, tmp_path / "data", None, load_rules(), lambda stage, *_: stages.append(stage), teacher
+        )
+        return sum(len(data.index.record(row).objects or ()) for row in range(len(copies)))
+
+    assert objects_from(1) == objects_from(0.5) == 0 < objects_from(0.0001)
+    assert stages.count("Labelling with the teacher") == 2 * len(
+        copies
+    )  # The lowest score needs fainter boxes.
+    assert stored and set(cache_folder().glob("features/*/*/*")) == stored

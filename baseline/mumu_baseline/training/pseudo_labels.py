@@ -16,6 +16,7 @@ import torch
 from mumu_baseline.config import MORE_CATEGORIES, TrainConfig
 from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.evaluation.running import run_pipeline
+from mumu_baseline.feature_cache import FeatureCache
 from mumu_baseline.processes import join_processes, local_process_count
 from mumu_baseline.runs import Run, digest_of
 from mumu_baseline.runtime.images import UnreadableImageError
@@ -37,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 # Down to this share of the least score, a box is too unsure to teach, and too likely to be called background.
 _UNSURE_SHARE = 0.5
+# Boxes are kept from this score up, so that another train.pseudo_box_score needs no new labelling.
+_KEPT_SCORE = 0.05
 
 
 @dataclass(frozen=True)
@@ -65,15 +68,21 @@ class PseudoLabeller:
             )
         return inputs
 
-    @cached_property
-    def _digest(self) -> str:
-        wanted = [(name, each.wants_boxes, each.wants_caption) for name, each in self._inputs.items()]
-        teacher = file_digest(self.teacher.best_file), self.teacher.config.predict
-        return digest_of(teacher, self.index.digest, wanted, self.train.pseudo_box_score)
+    @property
+    def _unsure_score(self) -> float:
+        return _UNSURE_SHARE * self.train.pseudo_box_score
 
     @property
+    def _kept_score(self) -> float:
+        return min(_KEPT_SCORE, self._unsure_score)
+
+    @cached_property
     def _journal(self) -> Path:
-        return cache_folder() / "pseudo-labels" / self._digest
+        wanted = [(name, each.wants_boxes, each.wants_caption) for name, each in self._inputs.items()]
+        teacher = file_digest(self.teacher.best_file), self.teacher.config.predict
+        return (
+            cache_folder() / "pseudo-labels" / digest_of(teacher, self.index.digest, wanted, self._kept_score)
+        )
 
     def _predict_missing(self) -> None:
         """The processes of one machine share the work, since they share a cache."""
@@ -85,15 +94,17 @@ class PseudoLabeller:
         new = [c for c in self.index.split.categories if not c.novel and normalize_label(c.name) not in known]
         asked = [{"name": each.name, "synonyms": each.synonyms} for each in new]
         pipeline = run_pipeline(self.teacher, {MORE_CATEGORIES: asked})
-        found = predict_images([pipeline], [self._inputs[name] for name in missing])
-        least = _UNSURE_SHARE * self.train.pseudo_box_score
+        # What the teacher cached while it learned is used. A large split must not add to that.
+        architecture, precision = pipeline.settings.architecture, pipeline.options.precision
+        cache = FeatureCache.of(self.teacher, architecture, precision, read_only=True)
+        found = predict_images([pipeline], [self._inputs[name] for name in missing], cache)
         with recording_predictions(self._journal, paths) as record:
             for done, (name, outcomes) in enumerate(zip(missing, found, strict=True), start=1):
                 if isinstance(outcomes, UnreadableImageError):
                     logger.warning("%s The teacher passes it over.", outcomes)
                     continue
                 said = as_prediction(name, outcomes[0].result)
-                said.detections = [each for each in said.detections if each.score >= least]
+                said.detections = [each for each in said.detections if each.score >= self._kept_score]
                 if said.caption == fallback_caption(pipeline.settings.limits):
                     said.caption = ""
                 record(said)
@@ -126,7 +137,8 @@ class PseudoLabeller:
         counts = Counter[str]()
         for said in self._predictions():
             wanted, own = self._inputs[said.image_id], changes.setdefault(int(said.image_id), {})
-            known = [box for box in said.detections if normalize_label(box.label) in names]
+            likely = (box for box in said.detections if box.score >= self._unsure_score)
+            known = [box for box in likely if normalize_label(box.label) in names]
             objects = [
                 LabelledObject(
                     names[normalize_label(box.label)], box.bbox_xyxy, box.score < self.train.pseudo_box_score
@@ -146,8 +158,9 @@ class PseudoLabeller:
         def relabel(row: int, record: Record) -> Record:
             return msgspec.structs.replace(record, **changes.get(row, {}))
 
+        digest = digest_of(self._journal.name, self.train.pseudo_box_score)
         with join_processes().local_main_process_first():
-            return relabelled(self.index, split, relabel, self._digest, rules, self.progress)
+            return relabelled(self.index, split, relabel, digest, rules, self.progress)
 
     def _report(self, counts: Counter[str]) -> None:
         inputs = self._inputs.values()
