@@ -47,8 +47,16 @@ def _imported(out: Path, *arguments: object) -> Split:
     return load_split(out)
 
 
-def _in_place(split: Split, record: Record) -> Record:
+def in_place(split: Split, record: Record) -> Record:
     return msgspec.structs.replace(record, image=str(split.image_path(record).resolve()))
+
+
+def write_variant(split: Split, records: list[Record], folder: Path) -> Split:
+    """A split like `split` with other records, unless an earlier call wrote it."""
+    if not folder.is_dir():
+        with write_output(folder, _SPLIT) as scratch:
+            write_split_files(scratch, split.categories, records, split.info)
+    return load_split(folder)
 
 
 def _with_copies(photos: list[Record], share: float, folder: Path) -> Iterator[Record]:
@@ -76,11 +84,11 @@ def make_split(name: str, arguments: argparse.Namespace) -> Split:
     marks = ["--novel", data / _NOVEL_FILE] * (name != "train")
     coco = _imported(folder / f"coco-{name}", "coco", "--images", data / "images", *files, *marks)
     scenes = _imported(folder / "scenes", "folders", "--images", arguments.scenes)
-    photos = [_in_place(coco, record) for record in coco.records()]
+    photos = [in_place(coco, record) for record in coco.records()]
     for photo in photos:
         photo.tags = photo.unchecked_tags = None
     share, tenths = _SHARES[name]
-    own = [_in_place(scenes, record) for row, record in enumerate(scenes.records()) if row % 10 in tenths]
+    own = [in_place(scenes, record) for row, record in enumerate(scenes.records()) if row % 10 in tenths]
     with write_output(folder / name, _SPLIT) as scratch:
         write_split_files(scratch, coco.categories, [*_with_copies(photos, share, scratch), *own], coco.info)
     return load_split(folder / name)
@@ -89,13 +97,10 @@ def make_split(name: str, arguments: argparse.Namespace) -> Split:
 def print_without_novel_captions(study: Study, novel_file: Path) -> None:
     """Train the heads again, on a split that has no caption with a novel name."""
     folder, mentions = study.folder / "data" / "train-unmentioned", Mentions(read_category_list(novel_file))
-    if not folder.is_dir():
-        records = [_in_place(study.training, record) for record in study.training.records()]
-        for record in records:
-            record.captions = [text for text in record.captions or () if not mentions.within(text)] or None
-        with write_output(folder, _SPLIT) as scratch:
-            write_split_files(scratch, study.training.categories, records, study.training.info)
-    scores = study.detection_after(load_split(folder))
+    records = [in_place(study.training, record) for record in study.training.records()]
+    for record in records:
+        record.captions = [text for text in record.captions or () if not mentions.within(text)] or None
+    scores = study.detection_after(write_variant(study.training, records, folder))
     rows = [[name, each.value, each.low, each.high] for name, each in scores.items()]
     print_table(["Without captions that mention a novel name", "Score", "From", "To"], rows)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import mumu_scoring
 from mumu.ablation.findings import Effect, Estimate, Findings
+from mumu.ablation.gains import DETECTION_SCORES, PairedScorer
 from mumu.ablation.mechanisms import NO_LANGUAGE, Mechanism
 from mumu.ablation.report import as_markdown
 from mumu_baseline.config import Config, changed
@@ -19,13 +20,13 @@ from mumu_baseline.runs import RUN_FILE, Run, digest_of
 from mumu_baseline.runtime.settings import Category, PredictOptions
 from mumu_baseline.submission.packing import pack
 from mumu_baseline.training.loop import train
-from mumu_scoring import Prediction, Reference, Result, Rules
+from mumu_scoring import Prediction, Reference, Rules
 from mumu_scoring.common.atomic import atomic_file, write_json, write_text
 from mumu_scoring.common.files import file_stamp
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.outputs import Inputs, SharedFolderKind, claim_output, json_has
 from mumu_scoring.common.progress import Progress
-from mumu_scoring.metrics.bootstrap import gap_interval, interval, resample_scores
+from mumu_scoring.metrics.bootstrap import interval, resample_scores
 from mumu_scoring.reference.stored import SKIPPABLE
 from mumu_scoring.report.files import write_result
 from mumu_scoring.report.gallery import gallery
@@ -43,8 +44,6 @@ _STUDY = SharedFolderKind(
         or json_has(folder / "run" / RUN_FILE, "plan")
     ),
 )
-_DETECTION_SCORES = ("detection", "map_base", "map_novel")
-_CAPTION_SCORES = ("captioning", "cider", "spice", "clipscore")
 
 
 def _estimate(score: float, samples: np.ndarray) -> Estimate:
@@ -53,10 +52,6 @@ def _estimate(score: float, samples: np.ndarray) -> Estimate:
 
 def _weights_key(config: Config) -> str:
     return digest_of(config.model, config.train, config.heads)
-
-
-def _gain(gap: float, differences: np.ndarray) -> Estimate:
-    return Estimate(gap, *gap_interval(gap, differences))
 
 
 @dataclass(frozen=True)
@@ -132,7 +127,7 @@ class Study:
         (predictions,) = self._predictions(run, [config.predict])
         result = mumu_scoring.score_predictions(predictions, reference, skip=SKIPPABLE)
         (samples,) = resample_scores([result], reference, groups=self._groups(reference))
-        return {name: _estimate(result.scores[name], samples[name]) for name in _DETECTION_SCORES}
+        return {name: _estimate(result.scores[name], samples[name]) for name in DETECTION_SCORES}
 
     def _reference(self) -> Reference:
         out = self.folder / "reference"
@@ -196,7 +191,7 @@ class Study:
             logger.info("Model %d of %d for the table of mechanisms.", number, len(by_weights))
             found = self._predictions(self._trained(configs[0]), [config.predict for config in configs])
             answers |= zip(map(digest_of, configs), found, strict=True)
-        scorer = _Scorer(reference, self._groups(reference), self.skip)
+        scorer = PairedScorer(reference, self._groups(reference), self.skip)
         return [
             Effect(
                 each.name,
@@ -206,43 +201,3 @@ class Study:
             )
             for each, pair in zip(chosen, pairs, strict=True)
         ]
-
-
-class _Scorer:
-    def __init__(self, reference: Reference, groups: dict[str, str] | None, skip: tuple[str, ...]) -> None:
-        self._reference, self._groups, self._skip = reference, groups, skip
-        self._captioned = {reference.image_ids[row] for row in reference.truth.captioned_rows.tolist()}
-        self._results: dict[str, Result] = {}
-
-    def _score(self, predictions: list[Prediction], skip: tuple[str, ...]) -> Result:
-        key = digest_of(predictions, skip)
-        if key not in self._results:
-            self._results[key] = mumu_scoring.score_predictions(predictions, self._reference, skip=skip)
-        return self._results[key]
-
-    def gains(
-        self, with_it: list[Prediction], without: list[Prediction], *, only_boxes: bool
-    ) -> dict[str, Estimate]:
-        """Paired differences: both sides are scored on the same draws of images."""
-
-        def differ(field: str) -> bool:
-            if only_boxes and field != "detections":
-                return False
-            first, second = ({p.image_id: getattr(p, field) for p in side} for side in (with_it, without))
-            scored = self._captioned if field == "caption" else first
-            return any(first[image_id] != second[image_id] for image_id in scored)
-
-        names = [
-            *["tagging"] * differ("tags"),
-            *_DETECTION_SCORES * differ("detections"),
-            *_CAPTION_SCORES * differ("caption"),
-        ]
-        results = [
-            self._score(side, self._skip if differ("caption") else SKIPPABLE) for side in (with_it, without)
-        ]
-        first, second = resample_scores(results, self._reference, groups=self._groups)
-        return {
-            name: _gain(results[0].scores[name] - results[1].scores[name], first[name] - second[name])
-            for name in names
-            if name in first
-        }
