@@ -32,7 +32,11 @@ Engine = Literal["fast", "reference"]
 DECIMALS = 4
 
 _LIBRARIES = {"fast": ("numpy", "hotcoco"), "reference": ("scikit-learn", "pycocotools")}
-_GROUPS = {"map_base": "base", "map_novel": "novel"}
+EMPTY_GROUP_NOTES = {
+    name: f"No {group} category has an object, so {name} shows 0 and B is the other group's mAP."
+    for name, group in (("map_base", "base"), ("map_novel", "novel"))
+}
+NO_FINAL_NOTE = "There is no final score, because a part of it is missing."
 
 
 @dataclass(frozen=True)
@@ -164,23 +168,25 @@ def _score_captions(
     )
 
 
+def skipped_note(skipped: Collection[str]) -> str:
+    return f"Skipped on request, or for a weight of 0: {', '.join(skipped)}."
+
+
 def _settle(totals: dict[str, float], skipped: Collection[str]) -> tuple[dict[str, float], list[str]]:
     """Drop the scores without a value, and say why each has none."""
     notes = []
-    for name, group in _GROUPS.items():
+    for name, note in EMPTY_GROUP_NOTES.items():
         if math.isnan(totals[name]) and not math.isnan(totals["detection"]):
             totals[name] = 0.0
-            notes.append(
-                f"No {group} category has an object, so {name} shows 0 and B is the other group's mAP."
-            )
+            notes.append(note)
     scores = {name: value for name, value in totals.items() if not math.isnan(value)}
     for task, witness in (("tagging", "tagging"), ("detection", "detection"), ("captioning", "cider")):
         if witness not in scores:
             notes.append(f"The reference has no labels for {task}, so that task is skipped.")
     if skipped and "cider" in scores:
-        notes.append(f"Skipped on request, or for a weight of 0: {', '.join(skipped)}.")
+        notes.append(skipped_note(skipped))
     if "final" in totals and "final" not in scores:
-        notes.append("There is no final score, because a part of it is missing.")
+        notes.append(NO_FINAL_NOTE)
     return scores, notes
 
 

@@ -64,6 +64,7 @@ def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_p
     assert 0 < found.constant["tagging"] < 100 and found.constant["cider"] < first.scores["cider"]
     assert not first.warnings and "same caption" in second.warnings[0] and "have a box" in second.warnings[1]
     assert any("Without SPICE and CLIPScore, C and the final score" in note for note in found.notes)
+    assert not any("Skipped" in note or "no final score" in note for note in found.notes)
     assert json.loads((tmp_path / "out" / "evaluation.json").read_text())["models"][1]["name"] == poor.name
     for width in (390, 1280):
         page = open_page(tmp_path / "out" / found.page, width)

@@ -10,21 +10,19 @@ import msgspec
 import numpy as np
 
 from mumu_baseline.evaluation.models import Model, RunModel
-from mumu_baseline.evaluation.scored import COSTS, Bench, Scored
+from mumu_baseline.evaluation.scored import COSTS, COSTS_NOTE, Bench, Scored
 from mumu_scoring.html import render_page
 from mumu_scoring.metrics.bootstrap import gap_interval
 from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.report.files import PAGE_FILE
 from mumu_scoring.report.gallery import Example, ExampleMaker, image_measures
-from mumu_scoring.scoring import DECIMALS
+from mumu_scoring.scoring import DECIMALS, EMPTY_GROUP_NOTES, NO_FINAL_NOTE, skipped_note
 from mumu_scoring.submission.findings import Finding
 
 EVALUATION_FORMAT = 1
 COMPARISON_PAGE = "comparison.html"
 _IMAGES_SHOWN = 3
 _LONGEST_VALUE = 80
-# The scorer's notes that `_missing` says in one.
-_SKIP_NOTES = ("Skipped on request", "There is no final score")
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -66,8 +64,9 @@ def compare(scored: Mapping[str, Scored], bench: Bench) -> Evaluation:
     shared = [
         note for note in first.details["notes"] if all(note in s.details["notes"] for s in scored.values())
     ]
-    shared = [note for note in shared if not note.startswith("Its ")]
+    shared = [note for note in shared if not note.startswith(COSTS_NOTE)]
     told = list(_missing(first, bench))
+    replaced = (skipped_note(bench.reference.skipped), NO_FINAL_NOTE) if told else ()
     models = [
         Evaluated(
             name=name,
@@ -90,7 +89,7 @@ def compare(scored: Mapping[str, Scored], bench: Bench) -> Evaluation:
         models=models,
         constant=bench.constant,
         config_differences=_config_differences([each.model.config for each in scored.values()]),
-        notes=[*(note for note in shared if not (told and note.startswith(_SKIP_NOTES))), *told],
+        notes=[*(note for note in shared if note not in replaced), *told],
     )
 
 
@@ -145,7 +144,7 @@ class Row:
 
 def score_rows(evaluation: Evaluation) -> list[Row]:
     models, rows = evaluation.models, []
-    has_one_group = any(note.startswith(("No novel", "No base")) for note in evaluation.notes)
+    has_one_group = not set(evaluation.notes).isdisjoint(EMPTY_GROUP_NOTES.values())
     for name, title in SCORE_NAMES.items():
         if not any(name in model.scores for model in models) or (has_one_group and name.startswith("map_")):
             continue

@@ -50,6 +50,8 @@ from mumu_scoring.version import __version__
 logger = logging.getLogger(__name__)
 
 COSTS = ("efficiency", *ModelInfo.__struct_fields__)
+COSTS_NOTE = "Its costs"
+"""How the note on one model's costs begins."""
 _STATS_FILE, _SAMPLES_FILE = "stats.npz", "samples.npz"
 
 
@@ -183,7 +185,7 @@ class Scored:
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(path.read_bytes(), type=tuple[ModelInfo, str])
         if declared := self.model.declared_costs(self.bench.reference.rules):
-            return declared, "Its costs are those that it declares."
+            return declared, f"{COSTS_NOTE} are those that it declares."
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
@@ -193,8 +195,8 @@ class Scored:
             with self.model.package() as folder:
                 profile = measure(folder, readable)
         except RunError as error:
-            return None, f"Its costs could not be measured, so there is no E and no final score. {error}"
-        costs = declared_figures(profile), f"Its costs were measured on {profile.device}."
+            return None, f"{COSTS_NOTE} could not be measured, so there is no E and no final score. {error}"
+        costs = declared_figures(profile), f"{COSTS_NOTE} were measured on {profile.device}."
         write_json(path, msgspec.to_builtins(costs))
         return costs
 
