@@ -37,7 +37,7 @@ def _halved(split: Split, folder: Path) -> Split:
     for photo in photos[::2]:
         photo.captions = None
     for photo in photos[1::2]:
-        photo.objects = None
+        photo.objects = photo.covers = photo.absent = photo.partial = None
     return write_variant(split, photos, folder)
 
 
