@@ -27,7 +27,7 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.common.project_files import cache_folder
-from mumu_scoring.predictions import Prediction
+from mumu_scoring.predictions import Detection, Prediction
 from mumu_scoring.report.gallery import surest_at_each_place
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category, LabelledObject, Record
@@ -40,6 +40,12 @@ logger = logging.getLogger(__name__)
 _UNSURE_SHARE = 0.5
 # Boxes are kept from this score up, so that another train.pseudo_box_score needs no new labelling.
 _KEPT_SCORE = 0.05
+
+
+def _base_names(categories: Sequence[Category]) -> dict[str, str]:
+    """The base category that each label stands for."""
+    lookup = label_lookup((each.name, each.synonyms) for each in categories)
+    return {label: categories[n].name for label, n in lookup.items() if not categories[n].novel}
 
 
 @dataclass(frozen=True)
@@ -104,11 +110,21 @@ class PseudoLabeller:
                     logger.warning("%s The teacher passes it over.", outcomes)
                     continue
                 said = as_prediction(name, outcomes[0].result)
-                said.detections = [each for each in said.detections if each.score >= self._kept_score]
+                said.detections = self._worth_keeping(said.detections)
                 if said.caption == fallback_caption(pipeline.settings.limits):
                     said.caption = ""
                 record(said)
                 self.progress("Labelling with the teacher", done, len(missing))
+
+    def _worth_keeping(self, found: list[Detection]) -> list[Detection]:
+        """A head gives 300 boxes, most under names that the splits lack. The journal would be huge."""
+        if self.index.split.categories:
+            found = [box for box in found if normalize_label(box.label) in self._own_names]
+        return list(surest_at_each_place(box for box in found if box.score >= self._kept_score))
+
+    @cached_property
+    def _own_names(self) -> dict[str, str]:
+        return _base_names(self.index.split.categories)
 
     def _predictions(self) -> Iterator[Prediction]:
         return finished_predictions(self._journal, {name: each.path for name, each in self._inputs.items()})
@@ -117,7 +133,7 @@ class PseudoLabeller:
         """Those of the splits. Splits without any take those that the teacher was sure of."""
         if self.index.split.categories:
             return self.index.split.categories
-        found = (box for each in self._predictions() for box in surest_at_each_place(each.detections))
+        found = (box for each in self._predictions() for box in each.detections)
         sure = {normalize_label(box.label) for box in found if box.score >= self.train.pseudo_box_score}
         return [Category(name) for name in sorted(sure)]
 
@@ -129,21 +145,17 @@ class PseudoLabeller:
         torch.cuda.empty_cache()
         join_processes().wait_for_everyone()
         split = replace(self.index.split, categories=tuple(self._categories()))
-        lookup = label_lookup((each.name, each.synonyms) for each in split.categories)
-        names = {
-            label: split.categories[n].name for label, n in lookup.items() if not split.categories[n].novel
-        }
+        names = _base_names(split.categories)
         changes: dict[int, dict[str, Any]] = {}
         counts = Counter[str]()
         for said in self._predictions():
             wanted, own = self._inputs[said.image_id], changes.setdefault(int(said.image_id), {})
-            likely = (box for box in said.detections if box.score >= self._unsure_score)
-            known = [box for box in likely if normalize_label(box.label) in names]
             objects = [
                 LabelledObject(
                     names[normalize_label(box.label)], box.bbox_xyxy, box.score < self.train.pseudo_box_score
                 )
-                for box in surest_at_each_place(known)
+                for box in said.detections
+                if box.score >= self._unsure_score and normalize_label(box.label) in names
             ]
             sure = sum(not each.crowd for each in objects)
             if wanted.wants_boxes and sure:
