@@ -15,6 +15,7 @@ from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.export.web_runtime import web_runtime_archive
 from mumu_baseline.runtime.predictor import Predictor
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.report.gallery import surest_at_each_place
 from mumu_scoring.reproduction.similarity import compare_predictions
 
 pytestmark = pytest.mark.slow
@@ -77,8 +78,10 @@ def test_the_page_answers_as_python_does_and_sends_nothing(site, browser, photos
         )
     assert page.locator("#caption").inner_text() == shown["caption"]
     assert page.locator("#tags li").count() == sum(map(len, shown["tags"].values()))
-    page.locator("#count").fill("2")
-    labels = [each["label"] for each in shown["detections"][1::-1]]
+    page.locator("#count").fill("5")
+    places = list(surest_at_each_place(as_prediction("", shown).detections))
+    assert len(places) < len(shown["detections"])
+    labels = [each.label for each in places[4::-1]]
     assert [text.rpartition(" ")[0] for text in page.locator("#boxes span").all_inner_texts()] == labels
     assert page.evaluate("document.documentElement.scrollWidth") <= WIDTH
 

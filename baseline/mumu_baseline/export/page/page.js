@@ -4,6 +4,8 @@
 const LONGEST_SIDE = 2048;
 // At first the page shows the boxes that reach this share of the best one's score.
 const SHOWN_SHARE = 0.5;
+// Boxes whose corners differ by less than this share of a diagonal mark one place.
+const SAME_PLACE = 0.05;
 
 const { choose, camera, file, status, video, result, photo, boxes, caption, tags, shown, count, json } =
   Object.fromEntries([...document.querySelectorAll("[id]")].map((element) => [element.id, element]));
@@ -34,6 +36,17 @@ function element(name, textContent) {
   return Object.assign(document.createElement(name), { textContent });
 }
 
+// An open-vocabulary model gives one box many labels. As in MUMU's other pages, only the best is drawn.
+function surestAtEachPlace(found) {
+  const kept = [];
+  for (const each of found) {
+    const [x1, y1, x2, y2] = each.bbox_xyxy;
+    const distance = (other) => Math.hypot(...other.bbox_xyxy.map((side, n) => side - each.bbox_xyxy[n]));
+    if (kept.every((other) => distance(other) > SAME_PLACE * Math.hypot(x2 - x1, y2 - y1))) kept.push(each);
+  }
+  return kept;
+}
+
 function drawBoxes() {
   const drawn = detections.slice(0, count.valueAsNumber).map(({ label, score, box: [x1, y1, x2, y2] }) => {
     const frame = element("div", "");
@@ -60,7 +73,12 @@ async function look(source, width, height) {
   const found = await ask(pen.getImageData(0, 0, frame.width, frame.height));
 
   Object.assign(photo, { width: frame.width, height: frame.height }).getContext("2d").drawImage(frame, 0, 0);
-  detections = found.detections;
+  const inPixels = found.detections.map(({ label, score, box }) => ({
+    label,
+    score: +score.toFixed(6),
+    bbox_xyxy: box.map((share, side) => +(share * (side % 2 ? height : width)).toFixed(2)),
+  }));
+  detections = surestAtEachPlace(inPixels.map((each, n) => ({ ...each, box: found.detections[n].box })));
   if (result.hidden || !video.srcObject) {
     count.value = detections.filter(({ score }) => score >= SHOWN_SHARE * detections[0].score).length;
   }
@@ -68,11 +86,6 @@ async function look(source, width, height) {
   caption.textContent = found.caption;
   const labels = Object.values(found.tags).flat();
   tags.replaceChildren(...labels.map((label) => element("li", label.replaceAll("_", " "))));
-  const inPixels = detections.map(({ label, score, box }) => ({
-    label,
-    score: +score.toFixed(6),
-    bbox_xyxy: box.map((share, side) => +(share * (side % 2 ? height : width)).toFixed(2)),
-  }));
   json.textContent = JSON.stringify({ tags: found.tags, caption: found.caption, detections: inPixels });
   result.hidden = false;
   say(`Done in ${((performance.now() - started) / 1000).toFixed(1)} s.`);
