@@ -1,5 +1,8 @@
 import json
+import shutil
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -107,13 +110,40 @@ def test_vit_b_32_from_a_file_equals_plain_open_clip_calls(paths, tmp_path):
     assert not clipscore.clip_scores(CAPTIONS[:2], -ours[:2], model, rules.clip, Watch()).any()
 
 
-def test_published_values_with_openais_weights(example, tmp_path):
+@pytest.fixture(scope="module")
+def openai_clip():
     try:
-        model = load_model(RULES.clip)
+        return load_model(RULES.clip)
     except OrganizerError as error:
         assert "captioning.clip.pretrained" in str(error)
         pytest.skip("OpenAI's ViT-B/32 cannot be downloaded here")
-    good, bad = good_and_bad(example, model, RULES, tmp_path)
+
+
+def test_openais_weights_give_what_plain_open_clip_calls_do(openai_clip, example, tmp_path):
+    plain, preprocess = open_clip.create_model_from_pretrained(RULES.clip.model, RULES.clip.pretrained)
+    prompts = ["A photo depicts " + text for text in example.good + example.bad]
+    with torch.no_grad():
+        pixels = torch.stack([preprocess(Image.open(path)) for path in example.paths * 2])
+        images = plain.eval().encode_image(pixels, True)
+        texts = plain.encode_text(open_clip.get_tokenizer(RULES.clip.model)(prompts), True)
+    good, bad = good_and_bad(example, openai_clip, RULES, tmp_path)
+    np.testing.assert_allclose([*good, *bad], 2.5 * (images * texts).sum(dim=1), atol=1e-5)
+    # What a user of the authors' code reports with Pillow 9.4, which also has libjpeg-turbo.
+    assert good.mean() == pytest.approx(0.8611, abs=1e-3)
+
+
+def test_published_values_with_the_authors_jpeg_decoder(openai_clip, example, tmp_path):
+    """The values are those of libjpeg 9, whose colours differ a little from libjpeg-turbo's."""
+    djpeg = shutil.which("djpeg")
+    banner = djpeg and subprocess.run([djpeg, "-v"], input="", capture_output=True, text=True).stderr
+    if not (banner and "DJPEG, version 9" in banner):
+        pytest.skip("the djpeg of libjpeg 9 is not installed")
+    decoded = [tmp_path / f"{path.stem}.ppm" for path in example.paths]
+    for path, copy in zip(example.paths, decoded, strict=True):
+        subprocess.run([djpeg, "-outfile", copy, path], check=True)
+    good, bad = good_and_bad(
+        SimpleNamespace(**vars(example) | {"paths": decoded}), openai_clip, RULES, tmp_path
+    )
     assert (good.mean(), bad.mean()) == pytest.approx((0.8584, 0.7153), abs=5e-4)
 
 
