@@ -14,8 +14,7 @@ import torch
 
 from mumu_baseline import export_package, load_config, train
 from mumu_baseline.config import TINY_CONFIG, parse_changes
-from mumu_baseline.runtime.images import UnreadableImageError
-from mumu_baseline.runtime.loop import ImageInput, predict_images
+from mumu_baseline.runtime.loop import predict_paths
 from mumu_baseline.runtime.model import best_device, load_model
 from mumu_baseline.runtime.pipeline import Outcome, Pipeline
 from mumu_baseline.runtime.settings import SETTINGS_FILE, read_settings
@@ -75,13 +74,8 @@ def _losses(run: Path) -> list[dict[str, float]]:
 
 
 def _predict(model: Path, images: Sequence[Path], device: torch.device) -> list[Outcome]:
-    settings, outcomes = read_settings(model / SETTINGS_FILE), []
-    pipeline = Pipeline(load_model(model, settings, device), settings)
-    for found in predict_images([pipeline], list(map(ImageInput, images))):
-        if isinstance(found, UnreadableImageError):
-            raise found
-        outcomes += found
-    return outcomes
+    settings = read_settings(model / SETTINGS_FILE)
+    return list(predict_paths(Pipeline(load_model(model, settings, device), settings), images))
 
 
 def differences(*trials: Trial) -> list[Difference]:

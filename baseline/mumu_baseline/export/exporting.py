@@ -21,7 +21,7 @@ from mumu_baseline.export.web_runtime import web_runtime_archive
 from mumu_baseline.export.weights import write_graphs
 from mumu_baseline.runs import Run, load_run
 from mumu_baseline.runtime.images import UnreadableImageError
-from mumu_baseline.runtime.loop import ImageInput, predict_images
+from mumu_baseline.runtime.loop import predict_paths
 from mumu_baseline.runtime.onnx import GRAPHS_FILE
 from mumu_baseline.runtime.onnx.backbone import TOKENIZER_FILE
 from mumu_baseline.runtime.pipeline import Pipeline
@@ -133,11 +133,12 @@ def predict_all(
     pipeline: Pipeline, images: Sequence[Path], stage: str, progress: Progress
 ) -> list[dict[str, Any]]:
     results = []
-    for outcomes in predict_images([pipeline], [ImageInput(path) for path in images]):
-        if isinstance(outcomes, UnreadableImageError):
-            raise MumuError(str(outcomes)) from outcomes
-        results.append(outcomes[0].result)
-        progress(stage, len(results), len(images))
+    try:
+        for outcome in predict_paths(pipeline, images):
+            results.append(outcome.result)
+            progress(stage, len(results), len(images))
+    except UnreadableImageError as error:
+        raise MumuError(str(error)) from error
     return results
 
 

@@ -74,6 +74,14 @@ def predict_images(
             yield from (list(next(outcomes)) if isinstance(views, list) else views for views in batch)
 
 
+def predict_paths(pipeline: Pipeline, paths: Sequence[Path | str]) -> Iterator[Outcome]:
+    """For callers that stop at an unreadable image."""
+    for outcomes in predict_images([pipeline], [ImageInput(Path(path)) for path in paths]):
+        if isinstance(outcomes, UnreadableImageError):
+            raise outcomes
+        yield outcomes[0]
+
+
 def _wants_grid(image: ImageInput, pipeline: Pipeline) -> bool:
     return image.wants_boxes and pipeline.model.needs_grid
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .images import UnreadableImageError
-from .loop import ImageInput, predict_images
+from .loop import predict_paths
 from .onnx import GRAPHS_FILE
 from .pipeline import Pipeline
 from .settings import COUNTED_SIZE, SETTINGS_FILE, Settings, read_settings
@@ -46,12 +45,7 @@ class Predictor:
         return self.predict_batch([image_path])[0]
 
     def predict_batch(self, image_paths: Sequence[Path | str]) -> list[dict[str, Any]]:
-        results = []
-        for outcomes in predict_images([self.pipeline], [ImageInput(Path(path)) for path in image_paths]):
-            if isinstance(outcomes, UnreadableImageError):
-                raise outcomes
-            results.append(outcomes[0].result)
-        return results
+        return [outcome.result for outcome in predict_paths(self.pipeline, image_paths)]
 
     def forward_224(self) -> Any:
         """The pass that GFLOPs are counted on: 224x224 pixels, the heads, an eight-token prompt and one step.
