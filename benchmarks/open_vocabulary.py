@@ -22,7 +22,7 @@ from mumu.ablation.mechanisms import choose_mechanisms
 from mumu.ablation.study import Study
 from mumu.console import show_notices, show_progress
 from mumu.demo import demo_rules
-from mumu_baseline.config import load_config, parse_changes
+from mumu_baseline.config import TrainConfig, load_config, parse_changes
 from mumu_baseline.runs import load_run
 from mumu_baseline.runtime.images import open_upright
 from mumu_data.splitting.mentions import Mentions
@@ -128,7 +128,8 @@ def main() -> None:
     arguments, start = parse_arguments(), time.perf_counter()
     show_notices()
     # The training split has its own degraded copies.
-    config = load_config(arguments.config, changes=parse_changes(["train.degrade_share=0", *arguments.set]))
+    undegraded = "train.degrade_share=0", f"train.cached_degradations={TrainConfig().cached_degradations}"
+    config = load_config(arguments.config, changes=parse_changes([*undegraded, *arguments.set]))
     mechanisms, skip = (
         choose_mechanisms(config, arguments.mechanisms),
         tuple(filter(None, arguments.skip.split(","))),
