@@ -189,8 +189,11 @@ def test_the_real_teacher_names_the_crops_of_a_photo(shared_data):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("cached", [False, True])
-def test_the_teacher_teaches_and_with_cached_features_sees_a_photo_once(tmp_path, monkeypatch, cached):
+def test_the_teacher_teaches_and_with_cached_features_sees_a_photo_once(
+    tmp_path, monkeypatch, cached, precision
+):
     looked = []
 
     def embed(_model, pixels, boxes, _size):
@@ -203,6 +206,7 @@ def test_the_teacher_teaches_and_with_cached_features_sees_a_photo_once(tmp_path
     changes = [
         "heads.box={teacher: spelling, teacher_crops: 2, teacher_start: 0, caption_weight: 0}",
         *("train.steps=12", "train.tasks.tags=0", "train.freeze_image_encoder=true"),
+        f"train.precision={precision}",
     ]
     config = quick_config(*changes, f"train.cache_features={msgspec.json.encode(cached).decode()}")
     run = train(config, write_photos(tmp_path / "train"), tmp_path / "run")

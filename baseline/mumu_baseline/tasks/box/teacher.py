@@ -75,7 +75,8 @@ class Teacher:
             boxes = self._choose(head, [image]).cpu()
             _save(file, boxes=boxes, embeddings=self._cached_embeddings(image.path, boxes))
         seen = load_file(file, str(image.grid.device))
-        return seen["boxes"], seen["embeddings"]
+        # Autocast to bfloat16 on a CPU cannot join the stored float16.
+        return seen["boxes"], seen["embeddings"].float()
 
     def _cached_embeddings(self, path: Path, boxes: Tensor) -> Tensor:
         """Runs that differ only in how they learn names choose the same crops, and so share this work."""
