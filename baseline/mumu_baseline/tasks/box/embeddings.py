@@ -52,7 +52,8 @@ def load_dual_encoder(name: str) -> tuple[Any, Any]:
         raise MumuError(f"{name} does not embed images and texts apart, as CLIP and SigLIP do.")
     device = best_device()
     dtype = torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else torch.float32
-    return network.requires_grad_(False).eval().to(device, dtype), processor
+    # With frozen weights, torch copies those of SigLIP's pooling for each patch, which can double its time.
+    return network.eval().to(device, dtype), processor
 
 
 @lru_cache(maxsize=4)
@@ -87,6 +88,7 @@ def _spelled(text: str) -> np.ndarray:
     return np.sum([generator.standard_normal(_SPELLING_WIDTH) for generator in generators], axis=0)
 
 
+@torch.no_grad()
 def _encode(model: str, texts: Sequence[str]) -> np.ndarray:
     network, processor = load_dual_encoder(model)
     # SigLIP reads the last position, so the padding has to be that of its training.
@@ -110,6 +112,7 @@ def _encode(model: str, texts: Sequence[str]) -> np.ndarray:
     )
 
 
+@torch.no_grad()
 def embed_crops(model: str, pixels: Tensor, boxes: Tensor, size: int) -> Tensor:
     """uint8 [images, 3, side, side] and boxes [images, crops, 4] -> unit vectors [images, crops, width]"""
     network, processor = load_dual_encoder(model)
