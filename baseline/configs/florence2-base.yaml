@@ -1,6 +1,7 @@
 # The default: Florence-2-base with one LoRA for all tasks, for a GPU. docs/baseline.md explains each key.
 model:
   name: florence-community/Florence-2-base
+  tag_statistics: true
 heads:
   box: {width: 256, embedding_width: 1024}
 train:

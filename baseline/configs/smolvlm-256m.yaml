@@ -3,6 +3,7 @@ model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   image_size: 384  # Half the time of its own 512 pixels.
   smooth_positions: true
+  tag_statistics: true
 heads:
   box: {teacher_crops: 2}
 train:

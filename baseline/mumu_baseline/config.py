@@ -57,6 +57,7 @@ class ModelConfig(Section, frozen=True):
     location_bins: Annotated[int, msgspec.Meta(ge=8, le=1000)] = 100
     tag_width: Annotated[int, msgspec.Meta(gt=0, multiple_of=8)] = 256
     tag_pooling: Pooling = "attention"
+    tag_statistics: bool = False
     decoder: DecoderConfig = DecoderConfig()
 
     def __post_init__(self) -> None:

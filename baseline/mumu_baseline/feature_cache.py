@@ -23,6 +23,7 @@ class FeatureCache:
     dtype: torch.dtype = torch.float32
     """Of the grids that it gives."""
     read_only: bool = False
+    has_statistics: bool = False
 
     @classmethod
     def of(
@@ -35,9 +36,10 @@ class FeatureCache:
         stamps += [file_stamp(path) for path in run.folder.glob(INHERITED_FILE)]
         pixels = architecture.image_size, architecture.mean, architecture.std, architecture.resample
         layers = architecture.grid_layers, architecture.smooth_positions
+        layers += (True,) * architecture.tag_statistics
         key = digest_of(str(base), run.info.base_revision, stamps, pixels, precision, layers)
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        return cls(cache_folder() / "features" / key, dtype, read_only)
+        return cls(cache_folder() / "features" / key, dtype, read_only, architecture.statistics_width > 0)
 
     def entry(self, image: Path, variant: object = None) -> Path:
         key = digest_of(file_stamp(image), variant)
@@ -54,15 +56,18 @@ class FeatureCache:
                     else None
                 )
                 tokens, geometry = stored.get_tensor("features").clone(), stored.get_tensor("frame").tolist()
+                statistics = stored.get_tensor("statistics").clone() if self.has_statistics else None
         except (OSError, SafetensorError):
             return None
-        return ImageFeatures(tokens[None], grid), ImageGeometry(*geometry)
+        return ImageFeatures(tokens[None], grid, statistics), ImageGeometry(*geometry)
 
     def write(
         self, path: Path, variant: object, features: ImageFeatures, geometry: ImageGeometry
     ) -> ImageFeatures:
         numbers = torch.tensor([geometry.width, geometry.height, geometry.orientation])
         stored = {"features": features.tokens[0], "frame": numbers}
+        if features.statistics is not None:
+            stored["statistics"] = features.statistics
         if features.grid is not None:
             stored["grid"], stored["grid_range"] = _pack(features.grid[0].float())
             features = features._replace(grid=self._unpack(stored["grid"], stored["grid_range"]))

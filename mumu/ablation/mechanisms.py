@@ -115,6 +115,14 @@ def mechanisms(config: Config) -> list[Mechanism]:
             "mean",
             only_tags=True,
         ),
+        Mechanism(
+            "statistics",
+            "Statistics of early layers, for tags",
+            "model.tag_statistics",
+            "true",
+            "false",
+            only_tags=True,
+        ),
         Mechanism("rare-tags", "Weights for rare tags", "train.rare_tag_power", "0.5", "0", only_tags=True),
         Mechanism(
             "degradations", "Degradations on the fly", "train.degrade_share", "0.3", "0", only_tags=True

@@ -28,7 +28,8 @@ TEXTS = ["A man rides a horse on the beach.", "A dog and a cat sit by a red car.
 
 
 def quick_config(*changes, model=None):
-    return load_config("florence2-tiny", model=model, changes=parse_changes([*QUICK, *changes]))
+    changes = "model.tag_statistics=true", *QUICK, *changes
+    return load_config("florence2-tiny", model=model, changes=parse_changes(changes))
 
 
 def unsaved_run(config, folder=Path()):

@@ -143,7 +143,8 @@ def test_the_loss_of_a_padded_batch_equals_one_computed_by_hand(base, model, ima
     ]
     tags = [1, 0, -1]
     samples, expected = [], 0.0
-    tag_chances = model.tag_head(encode(backbone, images).tokens).sigmoid()[:, 0]
+    pixels = np.stack([to_pixels(image, base.architecture) for image in images])
+    tag_chances = model.tag_head(model.encode_batch(torch.from_numpy(pixels))).sigmoid()[:, 0]
     for image, own, tag, chance in zip(images, lessons, tags, tag_chances, strict=True):
         taught = [Target(task, tokens.encode(prompt), [*answer, tokens.end]) for task, prompt, answer in own]
         targets = {"tag": np.array([tag], np.int8), "language": taught or None}

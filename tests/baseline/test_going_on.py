@@ -101,7 +101,8 @@ def test_init_carries_everything_over_also_to_other_categories_and_tags(quick_ru
     assert new[:2] == ["moon", "sun"] and set(old) < set(new)
     tables = before.pop("box_head.name_embeddings"), after.pop("box_head.name_embeddings")
     assert torch.allclose(tables[0][-1], tables[1][new.index(old[-1])], atol=1e-6)
-    for name in ("tag_head.classify.1.weight", "tag_head.classify.1.bias"):
+    for part in ("classify.1.weight", "classify.1.bias", "read_statistics.weight"):
+        name = f"tag_head.{part}"
         after[name] = torch.cat([after[name][1:11].flip(0), after[name][11:]])
     assert largest_difference(before, after) < 1e-6
     assert read_best(run)[1].thresholds == read_best(quick_run)[1].thresholds

@@ -101,7 +101,7 @@ class Graphs:
         return {"format_version": GRAPHS_FORMAT, "language": language, "heads": heads}
 
     def _see(self, pixels: Tensor) -> Tensors:
-        features = self._backbone.encode_images(pixels, with_grid=self._model.needs_grid)
+        features = self._model.encode_batch(pixels)
         self._example = features.tokens if self._has_reader else self._backbone.opening(features.tokens)
         outputs = {"image": self._example}
         for name, head in self._model.heads.items():

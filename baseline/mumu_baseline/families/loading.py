@@ -42,6 +42,7 @@ def common_facts(images: Any, model: ModelConfig, own_size: int, step: int) -> d
         "resample": int(images.resample),
         "tag_width": model.tag_width,
         "tag_pooling": model.tag_pooling,
+        "tag_statistics": model.tag_statistics,
     }
 
 

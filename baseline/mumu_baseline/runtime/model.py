@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from . import onednn
@@ -72,8 +72,18 @@ class UnifiedModel(nn.Module):
         singly = self.backbone.device.type == "cpu" and pixels.shape[-1] > 224 and not torch.is_grad_enabled()
         parts = pixels.split(1) if singly else [pixels]
         with quick_attention(self.backbone.device, self.backbone.dtype):
-            encoded = [self.backbone.encode_images(part, with_grid=self.needs_grid) for part in parts]
+            encoded = [self.encode_batch(part) for part in parts]
         return [one for features in encoded for one in features.unbind()]
+
+    def encode_batch(self, pixels: Tensor) -> ImageFeatures:
+        """One pass of the image encoder, which keeps what the heads read."""
+        summarises = self.backbone.architecture.statistics_width > 0
+        features = self.backbone.encode_images(pixels, with_grid=self.needs_grid or summarises)
+        if not summarises or features.grid is None:
+            return features
+        spread, centre = torch.std_mean(features.grid.float().flatten(1, 2), dim=1, correction=0)
+        grid = features.grid if self.needs_grid else None
+        return ImageFeatures(features.tokens, grid, torch.cat([centre, spread], dim=1))
 
     def for_inference(self, precision: Precision, device: torch.device) -> "UnifiedModel":
         # Only parameters are cast. Rotary position tables lose too much in half precision.

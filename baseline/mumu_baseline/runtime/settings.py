@@ -83,6 +83,12 @@ class Architecture(Section, frozen=True):
     grid_layers: tuple[str, ...] = ()
     """The layers of the image encoder that make up the grid of features."""
     grid_widths: tuple[int, ...] = ()
+    tag_statistics: bool = False
+
+    @property
+    def statistics_width(self) -> int:
+        """How many statistics of the grid the tag head reads."""
+        return 2 * sum(self.grid_widths) * self.tag_statistics
 
 
 class OutputLimits(Section, frozen=True):

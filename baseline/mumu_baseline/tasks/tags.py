@@ -1,6 +1,6 @@
 """Training the tag head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,12 +57,23 @@ class TagTask(Task):
         self.weights = {"tags": run.config.train.loss_weights.tags}
         self._positive_weights = positive_weights(tag_counts, run.config.train.rare_tag_power)
 
+    @torch.no_grad()
+    def start(
+        self, model: UnifiedModel, some_features: Callable[[], list[ImageFeatures]], progress: Progress
+    ) -> None:
+        """Centre the statistics: what all images share in them would make the logits swing at every step."""
+        if self.settings.architecture.tag_statistics:
+            statistics = torch.cat(
+                [each.statistics for each in some_features() if each.statistics is not None]
+            )
+            model.heads["tag"].get_buffer("usual_statistics").copy_(statistics.mean(dim=0))
+
     def inherit(self, head: Any, weights: dict[str, Tensor], earlier: Run, progress: Progress) -> None:
         """Under other rules, each tag that both have keeps its row."""
         ours, theirs = self.run.rules.tag_labels, earlier.rules.tag_labels
         shared = [tag for tag in ours if tag in theirs]
         rows = {}
-        for name in ("classify.1.weight", "classify.1.bias"):
+        for name in weights.keys() & {"classify.1.weight", "classify.1.bias", "read_statistics.weight"}:
             rows[name] = head.state_dict()[name].cpu().clone()
             rows[name][list(map(ours.index, shared))] = weights[name][list(map(theirs.index, shared))]
         head.load_state_dict(weights | rows)
@@ -73,7 +84,7 @@ class TagTask(Task):
     def losses(
         self, model: UnifiedModel, features: list[ImageFeatures], targets: list[np.ndarray]
     ) -> dict[str, Loss]:
-        logits, wanted = model.heads["tag"](join_features(features).tokens), np.stack(targets)
+        logits, wanted = model.heads["tag"](join_features(features)), np.stack(targets)
         sizes = [len(labels) for labels in self.settings.tags.values()]
         on_device = (
             each.to(logits.device, non_blocking=True)

@@ -160,8 +160,8 @@ class Trainer:
                 task.start(self.assembly.model, self._some_features, self.progress)
 
     def _some_features(self) -> list[ImageFeatures]:
-        """Of a few images with boxes or captions, the same in every process."""
-        pools = [pool for pool in self.data.pools if pool.task != "tags"]
+        """Of a few images (with boxes or captions, if any has them), the same in every process."""
+        pools = [pool for pool in self.data.pools if pool.task != "tags"] or self.data.pools
         keys = [
             SampleKey(row, pool.task, (0, 0, row))
             for pool in pools

@@ -33,21 +33,22 @@ class ImageFeatures(NamedTuple):
     """[images, tokens, width], for the language model."""
     grid: Tensor | None = None
     """[images, side, side, width]: several depths of the encoder, side by side."""
+    statistics: Tensor | None = None
+    """[images, 2 x width]: the mean and the standard deviation of each of the grid's channels."""
 
     def unbind(self) -> list["ImageFeatures"]:
         """A batch of one for each image."""
-        grids = [None] * len(self.tokens) if self.grid is None else self.grid.split(1)
-        return [ImageFeatures(*parts) for parts in zip(self.tokens.split(1), grids, strict=True)]
+        columns = ([None] * len(self.tokens) if part is None else part.split(1) for part in self)
+        return [ImageFeatures(*parts) for parts in zip(*columns, strict=True)]
 
     def to(self, device: torch.device) -> "ImageFeatures":
         at_once = device.type != "cpu"
-        grid = None if self.grid is None else self.grid.to(device, non_blocking=at_once)
-        return ImageFeatures(self.tokens.to(device, non_blocking=at_once), grid)
+        return self._make(None if part is None else part.to(device, non_blocking=at_once) for part in self)
 
 
 def join_features(parts: Sequence[ImageFeatures], *, with_grid: bool = False) -> ImageFeatures:
-    grids = [part.grid for part in parts if part.grid is not None]
-    return ImageFeatures(torch.cat([part.tokens for part in parts]), torch.cat(grids) if with_grid else None)
+    columns = zip(*(part if with_grid else part._replace(grid=None) for part in parts), strict=True)
+    return ImageFeatures._make(None if column[0] is None else torch.cat(column) for column in columns)
 
 
 def as_grid(output: Tensor) -> Tensor:
