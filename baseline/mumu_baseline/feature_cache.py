@@ -35,11 +35,10 @@ class FeatureCache:
         stamps = [file_stamp(path) for path in sorted(base.iterdir())] if base.is_dir() else []
         stamps += [file_stamp(path) for path in run.folder.glob(INHERITED_FILE)]
         pixels = architecture.image_size, architecture.mean, architecture.std, architecture.resample
-        layers = architecture.grid_layers, architecture.smooth_positions
-        layers += (True,) * architecture.tag_statistics
+        layers = architecture.grid_layers, architecture.smooth_positions, architecture.tag_statistics
         key = digest_of(str(base), run.info.base_revision, stamps, pixels, precision, layers)
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        return cls(cache_folder() / "features" / key, dtype, read_only, architecture.statistics_width > 0)
+        return cls(cache_folder() / "features" / key, dtype, read_only, architecture.tag_statistics)
 
     def entry(self, image: Path, variant: object = None) -> Path:
         key = digest_of(file_stamp(image), variant)

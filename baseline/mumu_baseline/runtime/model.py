@@ -77,7 +77,7 @@ class UnifiedModel(nn.Module):
 
     def encode_batch(self, pixels: Tensor) -> ImageFeatures:
         """One pass of the image encoder, which keeps what the heads read."""
-        summarises = self.backbone.architecture.statistics_width > 0
+        summarises = self.backbone.architecture.tag_statistics
         features = self.backbone.encode_images(pixels, with_grid=self.needs_grid or summarises)
         if not summarises or features.grid is None:
             return features

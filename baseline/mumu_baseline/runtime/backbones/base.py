@@ -43,7 +43,8 @@ class ImageFeatures(NamedTuple):
 
     def to(self, device: torch.device) -> "ImageFeatures":
         at_once = device.type != "cpu"
-        return self._make(None if part is None else part.to(device, non_blocking=at_once) for part in self)
+        rest = (None if part is None else part.to(device, non_blocking=at_once) for part in self[1:])
+        return ImageFeatures(self.tokens.to(device, non_blocking=at_once), *rest)
 
 
 def join_features(parts: Sequence[ImageFeatures], *, with_grid: bool = False) -> ImageFeatures:
