@@ -18,6 +18,7 @@ from mumu_baseline.runs import BEST_FILE, Plan, Run, RunInfo
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUICK = (
+    "model.tag_statistics=true",
     "train.steps=6",
     "train.batch_size=4",
     "train.validation_images=4",
@@ -28,8 +29,7 @@ TEXTS = ["A man rides a horse on the beach.", "A dog and a cat sit by a red car.
 
 
 def quick_config(*changes, model=None):
-    changes = "model.tag_statistics=true", *QUICK, *changes
-    return load_config("florence2-tiny", model=model, changes=parse_changes(changes))
+    return load_config("florence2-tiny", model=model, changes=parse_changes([*QUICK, *changes]))
 
 
 def unsaved_run(config, folder=Path()):
@@ -120,7 +120,7 @@ def train_tiny_mobile(demo, folder, kind, *changes):
         "model.decoder={vocabulary: 400, width: 96, layers: 2}",
         f"heads.box={box}",
     ]
-    quick = [*QUICK, "train.cache_features=false", "predict.proposals=20"]
+    quick = [*QUICK, "model.tag_statistics=false", "train.cache_features=false", "predict.proposals=20"]
     model = str(save_tiny_encoder(folder / "encoder", kind))
     config = load_config("mobile", model=model, changes=parse_changes([*quick, *small, *changes]))
     return train(config, demo.split("train").folder, folder / "run")
