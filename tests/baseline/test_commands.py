@@ -21,7 +21,8 @@ from tests.baseline.helpers import QUICK
 
 pytestmark = pytest.mark.slow
 
-SETS = [f"--set={change}" for change in QUICK]
+# A key of the model would count as a choice of model.
+SETS = [f"--set={change}" for change in QUICK if not change.startswith("model.")]
 
 
 @pytest.fixture
