@@ -23,7 +23,6 @@ class FeatureCache:
     dtype: torch.dtype = torch.float32
     """Of the grids that it gives."""
     read_only: bool = False
-    has_statistics: bool = False
 
     @classmethod
     def of(
@@ -38,7 +37,7 @@ class FeatureCache:
         layers = architecture.grid_layers, architecture.smooth_positions, architecture.tag_statistics
         key = digest_of(str(base), run.info.base_revision, stamps, pixels, precision, layers)
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        return cls(cache_folder() / "features" / key, dtype, read_only, architecture.tag_statistics)
+        return cls(cache_folder() / "features" / key, dtype, read_only)
 
     def entry(self, image: Path, variant: object = None) -> Path:
         key = digest_of(file_stamp(image), variant)
@@ -55,7 +54,8 @@ class FeatureCache:
                     else None
                 )
                 tokens, geometry = stored.get_tensor("features").clone(), stored.get_tensor("frame").tolist()
-                statistics = stored.get_tensor("statistics").clone() if self.has_statistics else None
+                names = stored.keys()
+                statistics = stored.get_tensor("statistics").clone() if "statistics" in names else None
         except (OSError, SafetensorError):
             return None
         return ImageFeatures(tokens[None], grid, statistics), ImageGeometry(*geometry)

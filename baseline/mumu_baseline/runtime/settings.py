@@ -88,7 +88,7 @@ class Architecture(Section, frozen=True):
     @property
     def statistics_width(self) -> int:
         """How many statistics of the grid the tag head reads."""
-        return 2 * sum(self.grid_widths) * self.tag_statistics
+        return 2 * sum(self.grid_widths)
 
 
 class OutputLimits(Section, frozen=True):

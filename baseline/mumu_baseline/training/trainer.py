@@ -5,6 +5,7 @@ import math
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cache
 
 import msgspec
 import torch
@@ -151,13 +152,13 @@ class Trainer:
         return self.history
 
     def _start(self) -> None:
-        inherited = set()
+        inherited, some_features = set(), cache(self._some_features)
         if init := self.run.info.init:
             logger.info("Starting from what %s has learned.", init)
             inherited = inherit(self.run, load_run(init), self.assembly, self.tasks, self.progress)
         for name, task in self.tasks.items():
             if name not in inherited:
-                task.start(self.assembly.model, self._some_features, self.progress)
+                task.start(self.assembly.model, some_features, self.progress)
 
     def _some_features(self) -> list[ImageFeatures]:
         """Of a few images (with boxes or captions, if any has them), the same in every process."""
