@@ -48,6 +48,17 @@ def test_a_toy_family_with_a_toy_head_trains_packs_and_is_reproduced(toy, demo, 
     assert (verdict["verdict"], verdict["reasons"]) == ("pass", [])
 
 
+def test_an_encoder_without_a_grid_names_the_keys_that_need_one(toy, demo, monkeypatch, tmp_path):
+    monkeypatch.setattr(f"{families.__name__}.toy.grid_facts", lambda *_: {})
+    split, changes = demo.split("train").folder, ["train.lora.rank=2"]
+    for remedy in ("model.tag_statistics=false", "heads.box=null"):
+        with pytest.raises(MumuError, match=f"gives no grid .* Set {remedy}"):
+            train(quick_config(*changes, model=toy), split, tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+        changes.append(remedy)
+    assert train(quick_config(*changes, model=toy), split, tmp_path / "run").info.finished
+
+
 def test_an_unknown_architecture_or_head_is_refused_by_name(demo, tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
     with pytest.raises(MumuError, match=r"architecture \(gpt2\) is in none of the families chat, encoder"):

@@ -50,7 +50,10 @@ class UnifiedModel(nn.Module):
 
     def set_head(self, name: str, settings: Settings) -> Head:
         """Build the head that the module `heads.NAME` defines. Its weights are called `NAME_head.*`."""
-        self.heads[name] = importlib.import_module(f"..heads.{name}", __name__).HEAD(settings)
+        head = importlib.import_module(f"..heads.{name}", __name__).HEAD
+        if head.needs_grid and not settings.architecture.grid_layers:
+            raise ValueError(f"its image encoder gives no grid for the {name} head. Set heads.{name}=null")
+        self.heads[name] = head(settings)
         self.add_module(f"{name}_head", self.heads[name])
         return self.heads[name]
 

@@ -22,6 +22,10 @@ class TagHead(Head):
         self.attend = nn.Linear(width, POOLING_HEADS) if architecture.tag_pooling == "attention" else None
         self.read_statistics = None
         if architecture.tag_statistics:
+            if not architecture.grid_layers:
+                raise ValueError(
+                    "its image encoder gives no grid for the tags. Set model.tag_statistics=false"
+                )
             # Blur and noise hardly reach the tokens, but they show in the early layers' statistics.
             self.read_statistics = nn.Linear(
                 architecture.statistics_width, len(settings.tag_names), bias=False

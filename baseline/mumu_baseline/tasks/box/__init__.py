@@ -83,8 +83,6 @@ class BoxTask(Task):
 
     def __init__(self, run: Run, model: UnifiedModel, settings: Settings) -> None:
         super().__init__(run, model, settings)
-        if not settings.architecture.grid_layers:
-            raise MumuError("This model's image encoder gives no grid for the box head. Set heads.box=null.")
         self.config: BoxConfig = run.config.head("box")
         config, train, names = self.config, run.config.train, _box_head(model).own.names
         self.weights = {"proposals": 1, "refinement": 1, "names": 1}
