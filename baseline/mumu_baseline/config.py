@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from mumu_baseline.runtime.settings import (
-    Category,
     Count,
     Pooling,
     PredictOptions,
@@ -26,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "florence2-base"
 TINY_CONFIG = "florence2-tiny"
-MORE_CATEGORIES = "more_categories"
 
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
 S = TypeVar("S", bound=Section)
@@ -220,11 +218,7 @@ def changed(section: S, changes: dict[str, Any], source: str = "The changed conf
 
 
 def changed_options(options: PredictOptions, changes: dict[str, Any]) -> PredictOptions:
-    """Beside the keys of `predict`, `changes` may have `more_categories`, to add to `categories`."""
-    own = {key: value for key, value in changes.items() if key != MORE_CATEGORIES}
-    new = changed(options, own, "The predict options")
-    more = convert(changes.get(MORE_CATEGORIES, ()), tuple[Category, ...], MORE_CATEGORIES)
-    return msgspec.structs.replace(new, categories=tuple(dict.fromkeys(new.categories + more)))
+    return changed(options, changes, "The predict options")
 
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:

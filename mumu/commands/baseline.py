@@ -69,7 +69,7 @@ def _demo() -> "Challenge":
 
 def predict_changes(changes: list[str] | None, categories: Path | None) -> dict[str, Any]:
     """--set and --categories, as changes to the `predict` section."""
-    from mumu_baseline.config import MORE_CATEGORIES, parse_changes
+    from mumu_baseline.config import parse_changes
     from mumu_scoring.category_lists import read_category_list
 
     by_key = parse_changes(changes or ())
@@ -77,7 +77,7 @@ def predict_changes(changes: list[str] | None, categories: Path | None) -> dict[
     if by_key or not isinstance(options, dict):
         raise MumuError("After training, --set can only change keys of predict, such as predict.flip=true.")
     if categories is not None:
-        options[MORE_CATEGORIES] = [
+        options["categories"] = [
             {"name": c.name, "synonyms": c.synonyms} for c in read_category_list(categories)
         ]
     return options

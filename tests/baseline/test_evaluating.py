@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 import mumu_scoring
+from mumu.commands.baseline import predict_changes
 from mumu_baseline import evaluate, predict
 from mumu_baseline.assembly import load_trained
 from mumu_baseline.config import changed_options
@@ -127,13 +128,11 @@ def test_a_box_with_many_labels_is_shown_once():
     assert [each.label for each in surest(found, 0.3)] == ["person", "girl", "coat"]
 
 
-def test_more_categories_add_to_those_of_the_config():
-    options, kite = PredictOptions(categories=(Category("moon"),)), [{"name": "kite"}]
-    assert changed_options(options, {"more_categories": kite}).categories == (
-        Category("moon"),
-        Category("kite"),
-    )
-    assert changed_options(options, {"categories": kite}).categories == (Category("kite"),)
+def test_a_list_of_categories_takes_the_place_of_the_configs(tmp_path):
+    (tmp_path / "names.txt").write_text("kite\n")
+    changes = predict_changes(None, tmp_path / "names.txt")
+    options = changed_options(PredictOptions(categories=(Category("moon"),)), changes)
+    assert options.categories == (Category("kite"),)
 
 
 def test_a_teams_package_is_announced_and_no_image_is_dropped(mumu, shared_data, tmp_path):
@@ -188,7 +187,7 @@ def test_a_run_and_its_zip_predict_what_was_packed(quick_run, packed, demo, tmp_
         found = predict(model, image, draw=tmp_path / "drawn")[image]
         assert (found.caption, found.tags) == (wanted.caption, wanted.tags)
         assert Image.open(tmp_path / "drawn" / f"{image.stem}.jpg").width == 960
-        changes = {"boxes": "head", "more_categories": [{"name": "blue blob"}]}
+        changes = {"boxes": "head", "categories": [{"name": "blue blob"}]}
         assert "blue blob" in {
             each.label for each in predict(model, image, changes=changes)[image].detections
         }

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import torch
 
-from mumu_baseline.config import MORE_CATEGORIES, TrainConfig
+from mumu_baseline.config import TrainConfig
 from mumu_baseline.evaluation.labelled import as_prediction
 from mumu_baseline.evaluation.running import run_pipeline
 from mumu_baseline.feature_cache import FeatureCache
@@ -98,8 +98,9 @@ class PseudoLabeller:
             return
         known = {normalize_label(each.name) for each in self.teacher.info.categories}
         new = [c for c in self.index.split.categories if not c.novel and normalize_label(c.name) not in known]
-        asked = [{"name": each.name, "synonyms": each.synonyms} for each in new]
-        pipeline = run_pipeline(self.teacher, {MORE_CATEGORIES: asked})
+        listed = self.teacher.config.predict.categories
+        asked = [{"name": each.name, "synonyms": each.synonyms} for each in [*listed, *new]]
+        pipeline = run_pipeline(self.teacher, {"categories": asked})
         # What the teacher cached while it learned is used. A large split must not add to that.
         architecture, precision = pipeline.settings.architecture, pipeline.options.precision
         cache = FeatureCache.of(self.teacher, architecture, precision, read_only=True)
