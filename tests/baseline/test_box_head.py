@@ -209,13 +209,13 @@ def test_the_teacher_teaches_and_with_cached_features_sees_a_photo_once(
         f"train.precision={precision}",
     ]
     config = quick_config(*changes, f"train.cache_features={msgspec.json.encode(cached).decode()}")
-    run = train(config, write_photos(tmp_path / "train"), tmp_path / "run")
-    taught = [step["teacher"] for step in json.loads((run.folder / "history.json").read_text())["losses"]]
-    assert taught[-1] < taught[0] / 2
-    assert sum(looked) == (6 if cached else 48)
-    assert not (run.folder / WORK_FOLDER).exists()
-    if cached:
-        train(
-            changed(config, {"heads": {"box": {"teacher_weight": 3}}}), tmp_path / "train", tmp_path / "two"
-        )
-        assert sum(looked) == 6
+    photos, distances = write_photos(tmp_path / "train"), []
+    for weight in (1, 1e-6):
+        weighted = changed(config, {"heads": {"box": {"teacher_weight": weight}}})
+        run = train(weighted, photos, tmp_path / f"run-{len(distances)}")
+        assert not (run.folder / WORK_FOLDER).exists()
+        late = json.loads((run.folder / "history.json").read_text())["losses"][6:]
+        distances.append(sum(step["teacher"] for step in late))
+    taught, untaught = distances
+    assert taught < untaught / 5
+    assert sum(looked) == (6 if cached else 2 * 48)
