@@ -1,5 +1,7 @@
 """The processes that `accelerate launch` starts."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
+from torch import distributed
 
 from mumu_scoring.common.errors import MumuError
 
@@ -19,6 +22,17 @@ PATIENCE = timedelta(hours=6)
 
 def join_processes() -> Any:
     return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+
+
+@atexit.register
+def _leave_processes() -> None:
+    """End gloo's threads before Python ends: one that frees a tensor later aborts the process.
+
+    NCCL is left alone, since its shutdown can wait for the others when only this process has failed.
+    """
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_backend() == "gloo":
+        gc.collect()  # A model that is not yet collected keeps the group alive.
+        distributed.destroy_process_group()
 
 
 def local_process_count() -> int:

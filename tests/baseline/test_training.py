@@ -92,10 +92,14 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(data, tmp_path):
 
 
 BOTH = """
-import sys
+import atexit, os, sys
 from mumu.commands import baseline
 from pathlib import Path
 data, images, out, *changes = sys.argv[1:]
+def list_threads():
+    names = [task.read_text() for task in Path("/proc/self/task").glob("*/comm")]
+    Path(out, "threads-" + os.environ["RANK"]).write_text("".join(names))
+atexit.register(list_threads)
 baseline.train(config="florence2-tiny", data=[Path(data)], out=Path(out, "two"), changes=changes)
 import mumu_baseline
 from mumu_baseline.submission.predicting import predict_missing
@@ -123,6 +127,8 @@ def test_two_processes_learn_what_one_learns_and_share_the_predicting(demo, data
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("The run is in") == 1
+    # A thread of gloo's that outlives Python aborts the process now and then.
+    assert ["gloo" in path.read_text() for path in tmp_path.glob("threads-*")] == [False, False]
     train(quick_config(), data, tmp_path / "one")
     two, one = (
         json.loads((tmp_path / name / "history.json").read_text())["losses"] for name in ("two", "one")
