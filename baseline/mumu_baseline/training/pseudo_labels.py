@@ -96,10 +96,10 @@ class PseudoLabeller:
         paths = {name: self._inputs[name].path for name in list(self._inputs)[first::step]}
         if not (missing := missing_images(self._journal, paths)):
             return
-        known = {normalize_label(each.name) for each in self.teacher.info.categories}
-        new = [c for c in self.index.split.categories if not c.novel and normalize_label(c.name) not in known]
         listed = self.teacher.config.predict.categories
-        asked = [{"name": each.name, "synonyms": each.synonyms} for each in [*listed, *new]]
+        known = {normalize_label(each.name) for each in (*self.teacher.info.categories, *listed)}
+        new = [c for c in self.index.split.categories if not c.novel and normalize_label(c.name) not in known]
+        asked = msgspec.to_builtins(listed) + tuple({"name": c.name, "synonyms": c.synonyms} for c in new)
         pipeline = run_pipeline(self.teacher, {"categories": asked})
         # What the teacher cached while it learned is used. A large split must not add to that.
         architecture, precision = pipeline.settings.architecture, pipeline.options.precision
