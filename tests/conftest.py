@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mumu_ingestion.sandbox import bubblewrap_problem
+
 REPOSITORY = Path(__file__).resolve().parents[1]
 
 settings.register_profile(
@@ -49,6 +51,12 @@ def shared_data(need):
 @pytest.fixture(scope="session")
 def java(need):
     need(shutil.which("java"), "Java is not installed")
+
+
+@pytest.fixture(scope="session")
+def bubblewrap(need):
+    problem = bubblewrap_problem()
+    need(problem is None, problem)
 
 
 @pytest.fixture(scope="session")

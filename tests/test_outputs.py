@@ -45,7 +45,7 @@ ARGUMENTS = {
     "qa run": "mmlu-pro --samples --model any --api-url http://127.0.0.1:{port}",
     "qa score": "mmmu-pro qa",
     "rank": "submission.zip --reference reference",
-    "reproduce": "submission.zip --images split",
+    "reproduce": "submission.zip --images split --no-sandbox",
     "score": "submission.zip --reference reference --skip spice,clipscore",
     "train": "--data split --model run/base",
     "validate": "submission.zip --fix",

@@ -38,7 +38,7 @@ def test_an_encoder_learns_all_three_tasks_and_its_package_predicts(kind, demo, 
     assert result["detections"] and result["caption"]
 
 
-def test_reproduce_finds_one_encoder_and_counts_the_table_of_names(demo, mumu, tmp_path):
+def test_reproduce_finds_one_encoder_and_counts_the_table_of_names(demo, mumu, bubblewrap, tmp_path):
     config = mobile_config(save_tiny_encoder(tmp_path / "encoder", "vit"), "heads.box.general_names=true")
     run = train(config, demo.split("train").folder, tmp_path / "run")
     images = demo.split("validation").folder

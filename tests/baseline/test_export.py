@@ -87,8 +87,9 @@ def test_int8_stays_close_and_both_forms_measure_as_the_run(mobile_run, exported
         assert found.gflops_224 == pytest.approx(expected.gflops_224, rel=0.02)
 
 
-def test_a_packed_export_is_valid_and_passes_a_reproduction_without_torch(exported, photos, tmp_path, need):
-    need(shutil.which("bwrap"), "bubblewrap is not installed")
+def test_a_packed_export_is_valid_and_passes_a_reproduction_without_torch(
+    exported, photos, tmp_path, bubblewrap
+):
     packed = pack(exported.path, photos[0].parent, tmp_path / "submission.zip")
     assert validate_submission(packed.path, image_ids=[path.stem for path in photos]).ok
     verdict = reproduce_submission(packed.path, photos[0].parent, tmp_path / "verdict", Options(probes=2))

@@ -32,7 +32,7 @@ def toy(monkeypatch, tmp_path):
     return str(tmp_path / "toy")
 
 
-def test_a_toy_family_with_a_toy_head_trains_packs_and_is_reproduced(toy, demo, mumu, tmp_path):
+def test_a_toy_family_with_a_toy_head_trains_packs_and_is_reproduced(toy, demo, mumu, bubblewrap, tmp_path):
     changes = "heads={box: null, largest: {label: kite}}", "train.lora.rank=2"
     run = train(quick_config(*changes, model=toy), demo.split("train").folder, tmp_path / "run")
     weights = best_weights(run.folder)

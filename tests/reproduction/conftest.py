@@ -7,7 +7,6 @@ import warnings
 import pytest
 from PIL import Image
 
-from mumu_ingestion.sandbox import bubblewrap_problem
 from mumu_scoring import prepare_reference
 from mumu_scoring.rules import rules_with
 from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
@@ -48,12 +47,6 @@ def reference(images, java, tmp_path_factory):
     rules = rules_with({"captioning": {"weights": {"cider": 1, "spice": 0, "clipscore": 0}}})
     out = tmp_path_factory.mktemp("reference") / "ref"
     return prepare_reference(images, out, rules=rules, hidden=True, skip=("spice", "clipscore"))
-
-
-@pytest.fixture(scope="session")
-def bubblewrap(need):
-    problem = bubblewrap_problem()
-    need(problem is None, problem)
 
 
 @pytest.fixture(scope="session")
