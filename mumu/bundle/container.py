@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -38,12 +37,6 @@ class Job:
     exit_status: int | None
     """None if the job passed its time limit."""
     log: str
-
-
-def sandbox_works() -> bool:
-    """Whether bubblewrap is installed, and the system lets it make namespaces."""
-    probe = ["bwrap", "--ro-bind", "/", "/", "--unshare-all", "--proc", "/proc", "true"]
-    return bool(shutil.which("bwrap")) and subprocess.run(probe, capture_output=True).returncode == 0
 
 
 def python_without_mumu(folder: Path) -> Path:

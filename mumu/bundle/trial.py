@@ -14,7 +14,7 @@ import yaml
 
 from mumu.bundle.archive import ZIP_ERRORS, open_zip
 from mumu.bundle.check import DEFAULT_TIME_LIMIT_S, METADATA_NAMES, check_bundle, is_uuid
-from mumu.bundle.container import Container, Job, python_without_mumu, sandbox_works
+from mumu.bundle.container import Container, Job, python_without_mumu
 from mumu.bundle.manifest import (
     Manifest,
     Phase,
@@ -24,6 +24,7 @@ from mumu.bundle.manifest import (
     program_command,
     read_manifest,
 )
+from mumu_ingestion.sandbox import bubblewrap_problem
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError, SubmissionError
 from mumu_scoring.common.outputs import FolderKind, json_has, write_output
@@ -96,7 +97,7 @@ def _try(
         chosen = _find_phase(manifest, phase)
         container = Container(
             python.absolute() if python else python_without_mumu(scratch / "python"),
-            sandbox=not no_sandbox and sandbox_works(),
+            sandbox=not no_sandbox and bubblewrap_problem() is None,
             time_limit_s=chosen.execution_time_limit or DEFAULT_TIME_LIMIT_S,
         )
         trial = Trial(chosen.name, container.sandbox)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from mumu.bundle import try_bundle
-from mumu.bundle.container import sandbox_works
+from mumu_ingestion.sandbox import bubblewrap_problem
 from mumu_scoring import load_reference, score_submission
 from mumu_scoring.common.errors import MumuError, SubmissionError
 from tests.organizer.helpers import changed_zip, read_zip, run, settings_from
@@ -40,7 +40,7 @@ def test_the_reproduction_phase_reruns_the_upload_whatever_record_it_brings(
 ):
     brought = {"mumu_rerun/rerun.json": b"{}", "mumu_rerun-0/answers.jsonl": b""}
     upload = changed_zip(uploads["private_test"], tmp_path / "upload.zip", brought)
-    options = {"no_sandbox": not sandbox_works(), "reworked_worker": is_reworked}
+    options = {"no_sandbox": bubblewrap_problem() is not None, "reworked_worker": is_reworked}
     trial = try_bundle(bundle, upload, phase="Reproduction", **options)
     assert [(job.name, job.exit_status) for job in trial.jobs] == [("Ingestion", 0), ("Scoring", 0)], (
         trial.jobs
@@ -107,8 +107,9 @@ def test_what_would_go_wrong_on_the_platform_is_reported(bundle, uploads, tmp_pa
     assert message in try_bundle(changed, uploads["validation"]).failure
 
 
-def test_an_uploads_own_command_sees_no_reference_and_cannot_set_its_score(bundle, uploads, need, tmp_path):
-    need(sandbox_works(), "bubblewrap does not work here")
+def test_an_uploads_own_command_sees_no_reference_and_cannot_set_its_score(
+    bundle, uploads, bubblewrap, tmp_path
+):
     forge = b"""open('/app/output/scores.json', 'w').write('{"final": 99}')"""
     script = b"import os; print(sorted(os.listdir('/app'))); " + forge
     files = {"metadata.yaml": b"command: python3 own.py", "own.py": script}
@@ -118,7 +119,7 @@ def test_an_uploads_own_command_sees_no_reference_and_cannot_set_its_score(bundl
 
 
 def test_an_uploads_code_needs_a_sandbox_or_consent(bundle, uploads, monkeypatch):
-    monkeypatch.setattr("mumu.bundle.trial.sandbox_works", lambda: False)
+    monkeypatch.setattr("mumu.bundle.trial.bubblewrap_problem", lambda: "bubblewrap is not installed")
     with pytest.raises(MumuError, match="--no-sandbox"):
         try_bundle(bundle, uploads["private_test"], phase="reproduction")
 
