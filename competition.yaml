@@ -1,5 +1,5 @@
 # The Codabench competition. `mumu bundle` lays the organizer's settings over this file and adds the
-# folders that it names: see docs/bundle.md. The contact, the image name and the dates are samples.
+# folders that it names: see docs/organize/bundle.md. The contact, the image name and the dates are samples.
 version: 2
 title: MUMU Challenge
 description: One small model tags an image, detects objects from an open vocabulary and writes a caption.

@@ -76,7 +76,7 @@ def test_a_card_that_is_too_old_is_found_by_running_on_it(monkeypatch):
 
 
 def test_the_manual_installs_the_pinned_version():
-    assert devices.older_build() in (REPOSITORY / "docs" / "speed.md").read_text()
+    assert devices.older_build() in (REPOSITORY / "docs/participate/gpus.md").read_text()
 
 
 def test_two_trials_agree_and_each_kind_of_drift_is_found(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""A run's config. docs/baseline.md explains each key."""
+"""A run's config. docs/participate/baseline.md explains each key."""
 
 import logging
 from collections.abc import Iterable

@@ -14,7 +14,7 @@ from tests.conftest import REPOSITORY
 
 
 def test_the_manuals_loop_learns_tags(demo, tmp_path, monkeypatch):
-    page = (REPOSITORY / "docs" / "training.md").read_text()
+    page = (REPOSITORY / "docs/participate/training.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page[page.index("## Your own training loop") :], re.DOTALL)
     monkeypatch.chdir(demo.folder)
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/tutorial.md on real photos, with a tiny model in place of its config."""
+"""Runs the commands of docs/participate/tutorial.md on real photos, with a tiny model in place of its config."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ predict: {boxes: head, proposals: 20, caption_tokens: 6}
 
 
 def blocks(language):
-    page = (REPOSITORY / "docs" / "tutorial.md").read_text()
+    page = (REPOSITORY / "docs/participate/tutorial.md").read_text()
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 

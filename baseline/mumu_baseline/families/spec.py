@@ -92,5 +92,5 @@ def family_of(checkpoint: Checkpoint) -> Family:
     kind = checkpoint.config.get("model_type", "of no stated type")
     raise MumuError(
         f"{checkpoint.name} cannot be a backbone: its architecture ({kind}) is in none of the families "
-        f"{', '.join(names)}. docs/extending.md tells how to add one."
+        f"{', '.join(names)}. docs/participate/extending.md tells how to add one."
     )

@@ -31,7 +31,7 @@ class Category(Section, frozen=True):
 
 
 class PredictOptions(Section, frozen=True):
-    """The `predict` section of a config. docs/baseline.md explains each key."""
+    """The `predict` section of a config. docs/participate/baseline.md explains each key."""
 
     precision: Precision = "float32"
     batch_size: Count = 8

@@ -25,7 +25,7 @@ Outcome = Literal["pass", "fail", "review"]
 
 class Reason(msgspec.Struct, frozen=True):
     code: str
-    """A name that scripts can rely on. docs/reproduction.md lists them."""
+    """A name that scripts can rely on. docs/organize/reproduction.md lists them."""
     level: Literal["fail", "review"]
     message: str
 

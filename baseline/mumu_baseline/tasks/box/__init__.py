@@ -32,7 +32,7 @@ _PROPOSALS, _REFINED_PROPOSALS, _JITTERED = 48, 12, 16
 
 
 class BoxConfig(Section, frozen=True):
-    """docs/detection.md explains each key."""
+    """docs/reference/detection.md explains each key."""
 
     width: Count = 128
     embedding_width: Count = 512
