@@ -1,4 +1,4 @@
-"""docs/participate/extending.md, followed with a toy family and a toy head that the product has never seen."""
+"""The page on extending, followed with a toy family and a toy head that the product has never seen."""
 
 import importlib
 import json

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/participate/tutorial.md on real photos, with a tiny model in place of its config."""
+"""Runs the commands of the tutorial on real photos, with a tiny model in place of its config."""
 
 import json
 import logging
