@@ -83,7 +83,7 @@ def prepare(
     out: Annotated[Path, typer.Option(metavar="REF", help="Where the reference goes.")],
     rules: RulesFile = None,
     hidden: Annotated[
-        bool, typer.Option("--hidden", help="The labels are secret: report only totals.")
+        bool, typer.Option("--hidden", help="Report only totals, as for a test split.")
     ] = False,
     skip: Skip = None,
 ) -> None:
@@ -92,9 +92,14 @@ def prepare(
 
     with show_progress() as progress:
         reference = prepare_reference(
-            split, out, rules=load_rules(rules), hidden=hidden, skip=skipped_metrics(skip), progress=progress
+            split,
+            out,
+            rules=load_rules(rules) if rules else None,
+            hidden=hidden,
+            skip=skipped_metrics(skip),
+            progress=progress,
         )
-    say(f"The {'hidden ' * hidden}reference for {len(reference.image_ids):,} images is in {out}.")
+    say(f"The {'hidden ' * reference.hidden}reference for {len(reference.image_ids):,} images is in {out}.")
     if reference.gaps:
         note(f"It cannot give a final score: {'; '.join(reference.gaps)}.")
 

@@ -1,6 +1,7 @@
 """A split: a folder with images, categories.json and annotations.jsonl. Training and scoring both read it."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ import msgspec
 
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import (
     check_format_version,
     convert,
@@ -26,6 +28,7 @@ SPLIT_FORMAT = 1
 ANNOTATIONS_FILE = "annotations.jsonl"
 CATEGORIES_FILE = "categories.json"
 INFO_FILE = "split.json"
+SECRET_NAMES = ("public_test", "private_test", "audit")
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 
@@ -95,6 +98,12 @@ class SplitInfo(msgspec.Struct, frozen=True):
     description: str = ""
     licences: dict[str, str] = {}
     """The terms of each source."""
+    secret: bool | None = None
+    """Whether the labels are secret. Read `Split.secret`, which also decides where this does not say."""
+
+
+class _ImageOfRecord(msgspec.Struct, gc=False):
+    image: str
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,24 @@ class Split:
     folder: Path
     categories: tuple[Category, ...]
     info: SplitInfo
+
+    @property
+    def secret(self) -> bool:
+        """Whether only totals may be shown. Where split.json does not say, the name of a test decides."""
+        if self.info.secret is not None:
+            return self.info.secret
+        return self.folder.name in SECRET_NAMES or self.folder.resolve().name in SECRET_NAMES
+
+    def fingerprint(self, progress: Progress = no_progress) -> str:
+        """Of the label files and of every image that they name. A copy of the split has the same."""
+        from mumu_scoring.common.fingerprints import combine, file_fingerprints
+
+        names = [ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE]
+        records = read_json_lines(self.folder / ANNOTATIONS_FILE, _ImageOfRecord, strict=False)
+        names += (record.image.replace("\\", "/") for _, record in records)
+        folder = str(self.folder.absolute())
+        paths = [os.path.join(folder, name) for name in names]  # noqa: PTH118 (a Path costs as much as a stat)
+        return combine(file_fingerprints(paths, progress))
 
     @cached_property
     def category_positions(self) -> dict[str, int]:
@@ -155,6 +182,12 @@ class Split:
         return None
 
 
+def tags_without_negatives(records: Iterable[Record], rules: Rules) -> list[tuple[str, str]]:
+    """Each (namespace, label) that applies wherever it was checked. Giving it to all is never wrong."""
+    answers = {answer for record in records for answer in record.checked_tags(rules).items()}
+    return [tag for tag in rules.tag_labels if (tag, True) in answers and (tag, False) not in answers]
+
+
 def load_split(folder: Path | str) -> Split:
     folder = Path(folder)
     if not (folder / ANNOTATIONS_FILE).is_file():
@@ -188,4 +221,5 @@ def write_split_files(
         for record in records:
             file.write(encoder.encode(record) + b"\n")
     write_json(folder / CATEGORIES_FILE, msgspec.to_builtins(list(categories)))
-    write_json(folder / INFO_FILE, msgspec.to_builtins(info or SplitInfo()))
+    stated = msgspec.to_builtins(info or SplitInfo())
+    write_json(folder / INFO_FILE, {key: value for key, value in stated.items() if value is not None})

@@ -5,19 +5,20 @@ import importlib
 import os
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
 NOT_TO_BLAME = "The submission is not to blame."
 REPORT_BUG = "Please report this as a bug."
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 _NO_HOST_MEMORY = "This machine ran out of memory."
 _NO_GPU_MEMORY = "The GPU ran out of memory. Lower the batch size, or free the GPU."
+_FREE_SPACE = "Free some space, or write to another disk."
 _STORAGE_ADVICE = {
-    errno.ENOSPC: "Free some space, or write to another disk.",
-    errno.EDQUOT: "Free some space, or write to another disk.",
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
     errno.EFBIG: "The file system or `ulimit -f` allows no file of this size.",
 }
 
@@ -51,8 +52,8 @@ def require(module: str, extra: str) -> ModuleType:
 def listed(names: Iterable[object]) -> str:
     """Names for a message: the first twenty, and a count of the rest."""
     every = [str(name) for name in names]
-    rest = len(every) - _MOST_NAMED
-    return ", ".join(every[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+    rest = len(every) - _MAX_NAMED
+    return ", ".join(every[:_MAX_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def machine_fault(error: BaseException | None) -> str | None:
@@ -93,7 +94,20 @@ def storage_faults(path: Path, unfinished: Path | None = None) -> Iterator[None]
         if not cause:
             raise
         is_memory = cause in (_NO_HOST_MEMORY, _NO_GPU_MEMORY)
+        cause = cause.replace(_FREE_SPACE, storage_advice(path, _FREE_SPACE))
         raise MumuError(cause if is_memory else f"Cannot write {path}: {cause}") from error
+
+
+def storage_advice(path: Path, outside_cache: str = "Name another place.") -> str:
+    """What to do when `path` cannot be written."""
+    from mumu_scoring.common.project_files import cache_folder
+
+    with suppress(ImportError):  # The starting kit runs without platformdirs.
+        if path.resolve().is_relative_to(cache_folder().resolve()):
+            return (
+                f"That is MUMU's cache. Make room in {cache_folder()}, or set MUMU_CACHE to another folder."
+            )
+    return outside_cache
 
 
 def _fault_of_appending(path: Path) -> str | None:

@@ -23,6 +23,7 @@ from mumu_scoring.reference.stored import (
     Reference,
     checked_skip,
     load_reference,
+    read_settings,
     write_manifest,
 )
 from mumu_scoring.reference.truth import truth_of
@@ -51,13 +52,19 @@ def prepare_reference(
 ) -> Reference:
     """Compute all that scoring needs and that no submission changes.
 
-    A stopped run resumes. Of an earlier reference at `out`, all that still holds is kept.
-    A metric whose weight is 0 is skipped.
+    A stopped run resumes. Of an earlier reference at `out`, all that still holds is kept, and so are its
+    rules unless `rules` is given. The reference is hidden if the split is secret or the earlier one was
+    hidden. A metric whose weight is 0 is skipped.
     """
-    rules, out = rules or load_rules(), Path(out).resolve()
-    skipped = checked_skip([*skip, *rules.unweighted_metrics])
+    out = Path(out).resolve()
     check_output(out, REFERENCE, [split_folder])
     split = load_split(split_folder)
+    settings = read_settings(out)
+    if rules is None and settings and settings.rules != load_rules():
+        logger.info("Keeping the rules of the reference in %s. Pass --rules to change them.", out)
+    rules = rules or (settings.rules if settings else load_rules())
+    hidden = hidden or split.secret or bool(settings and settings.hidden)
+    skipped = checked_skip([*skip, *rules.unweighted_metrics])
     records = sorted(split.records(rules), key=lambda record: record.image_id)
     if not records:
         raise MumuError(f"{split.folder / ANNOTATIONS_FILE} holds no images.")

@@ -88,6 +88,21 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_json(folder / MANIFEST_FILE, {"digest": value_digest(content), **content})
 
 
+def read_settings(folder: Path) -> Manifest | None:
+    """The manifest of the reference in `folder`, if there is one, even where its other files are damaged."""
+    if not (folder / MANIFEST_FILE).is_file():
+        return None
+    try:
+        content = read_json(folder / MANIFEST_FILE)
+        content.pop("digest", None)
+        return convert(content, Manifest, folder / MANIFEST_FILE)
+    except MumuError as error:
+        raise MumuError(
+            f"The rules and the secrecy of the reference {folder} cannot be kept: {error}\n"
+            "Remove that folder to start afresh."
+        ) from None
+
+
 def load_reference(folder: Path | str) -> Reference:
     """Open what `prepare_reference` wrote. Raises OrganizerError if it is damaged or too new."""
     folder = Path(folder)
