@@ -14,6 +14,7 @@ from mumu.bundle.leaks import Secrets, copies, refuse_leaks
 from mumu.bundle.manifest import MANIFEST
 from mumu.bundle.pages import number, page_files
 from mumu.bundle.programs import ingestion_program, receipt_program, scoring_program
+from mumu.bundle.record import write_competition_record
 from mumu.bundle.references import SCORED_SPLITS, prepare_references, reference_data
 from mumu.bundle.settings import Settings, competition_template, load_settings
 from mumu.bundle.writer import BUNDLE, manifest_bytes, write_bundle
@@ -56,10 +57,10 @@ def build_bundle(
     """Write the ZIP to upload. The phases' references are kept in `references`, and reused if up to date."""
     with claim_output(out, BUNDLE, [challenge, references]) as output:
         kept = Path(references or DEFAULT_REFERENCES)
-        contents = _contents(
-            _open(challenge), rules or load_rules(), settings or load_settings(), kept, progress
-        )
-        write_bundle(output, *contents, progress)
+        rules, settings = rules or load_rules(), settings or load_settings()
+        write_bundle(output, *_contents(_open(challenge), rules, settings, kept, progress), progress)
+        if challenge is not None:
+            write_competition_record(Path(challenge), settings, rules, kept)
     return Path(out)
 
 
