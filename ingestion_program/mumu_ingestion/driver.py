@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mumu_ingestion.errors import PredictorError
-from mumu_ingestion.sandbox import Workspace
 from mumu_ingestion.session import Launch, Output, Session, TimeAndMemoryLimits
 
 Outcome = dict[str, Any]
@@ -26,7 +25,8 @@ class Driver:
     def __init__(
         self,
         launch: Callable[[], Launch],
-        workspace: Workspace,
+        package: Path,
+        inbox: Path,
         limits: TimeAndMemoryLimits,
         predictor: str | None,
     ) -> None:
@@ -34,22 +34,24 @@ class Driver:
         self.left_behind: set[str] = set()
         self.class_name: str | None = None
         self.latest: Session | None = None
-        self._launch, self._workspace, self._limits, self._predictor = launch, workspace, limits, predictor
+        self._launch, self._package, self._inbox = launch, package, inbox
+        self._limits, self._predictor = limits, predictor
+        inbox.mkdir(exist_ok=True)
 
     def session(self) -> Session:
         if self.latest is None or not self.latest.is_open:
             self.latest = Session(self._launch(), self._limits, self.output)
             try:
-                self.class_name = self.latest.load(self._workspace.package, self._predictor)[:200]
+                self.class_name = self.latest.load(self._package, self._predictor)[:200]
             except PredictorError as error:
                 self.latest.close()
                 raise Halted(error) from error
         return self.latest
 
     @contextmanager
-    def offered(self, image: Path, name: str | None = None) -> Iterator[Path]:
+    def offered(self, image: Path) -> Iterator[Path]:
         """Put a copy of an image where the predictor can see it."""
-        copy = self._workspace.inbox / (name or image.name)
+        copy = self._inbox / image.name
         shutil.copyfile(image, copy)
         try:
             yield copy

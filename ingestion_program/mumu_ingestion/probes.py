@@ -9,7 +9,7 @@ from typing import Any
 from mumu_ingestion.copies import lossless_copies, renamed_copy
 from mumu_ingestion.driver import Driver, Halted, Outcome, was_stopped
 from mumu_ingestion.errors import PredictorError
-from mumu_ingestion.profiling import TRACED_IMAGES, TRACING_SLOWDOWN, Progress, inspect_model
+from mumu_ingestion.profiling import TRACING_SLOWDOWN, Progress, inspect_model
 from mumu_ingestion.session import Session
 
 _SCRAMBLED_IMAGES = 6
@@ -54,13 +54,10 @@ class Probes:
             progress("Running copies", done, len(images))
 
     def _inspect(self, driver: Driver, images: Mapping[str, Path], progress: Progress) -> None:
-        traced = list(images)[:TRACED_IMAGES]
         progress("Counting operators", 0, 1)
-        with contextlib.ExitStack() as stack:
-            paths = [stack.enter_context(driver.offered(images[image_id])) for image_id in traced]
-            self.model = inspect_model(driver.session(), paths)
+        self.model = inspect_model(driver, list(images.values()))
         progress("Counting operators", 1, 1)
-        for image_id, answer in zip(traced, self.model.pop("answers", ()), strict=False):
+        for image_id, answer in zip(images, self.model.pop("answers", ()), strict=False):
             self.add(image_id, "traced", {"answer": answer})
         scrambled = list(images)[:_SCRAMBLED_IMAGES] if self.model.get("predict_macs") else []
         for done, image_id in enumerate(scrambled, start=1):

@@ -1,17 +1,17 @@
-"""Measuring a package of one's own, for the three figures of `model_info`."""
+"""Measuring a package, for the three figures of `model_info`."""
 
 import logging
-import os
 import statistics
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from mumu_ingestion.driver import Driver
 from mumu_ingestion.errors import PredictorError, RunError
-from mumu_ingestion.session import BOOT_SCRIPT, Launch, Output, Session, TimeAndMemoryLimits
+from mumu_ingestion.predicting import open_driver
+from mumu_ingestion.session import Session
 from mumu_ingestion.watchdog import GB
 from mumu_ingestion.weight_headers import count_stored_parameters
 
@@ -65,13 +65,15 @@ class Usage:
         return answer
 
 
-def inspect_model(session: Session, images: Sequence[Path]) -> dict[str, Any]:
-    """Parameters, operators and unity, as the child finds them while it predicts `images`."""
-    timeout = session.limits.image_seconds * TRACING_SLOWDOWN
-    found = session.ask("measure", timeout, images=list(map(str, images)))
-    if not isinstance(found, dict):
+def inspect_model(driver: Driver, images: Sequence[Path]) -> dict[str, Any]:
+    """Parameters, operators and unity, as the child finds them while it predicts the first of `images`."""
+    session = driver.session()
+    with ExitStack() as stack:
+        paths = [str(stack.enter_context(driver.offered(image))) for image in images[:TRACED_IMAGES]]
+        model = session.ask("measure", session.limits.image_seconds * TRACING_SLOWDOWN, images=paths)
+    if not isinstance(model, dict):
         raise PredictorError("died", "The package wrote into the runner's channel.")
-    return found
+    return model
 
 
 def summarize(usage: Usage, seconds: Sequence[float], model: dict[str, Any] | None) -> dict[str, Any]:
@@ -92,45 +94,29 @@ def summarize(usage: Usage, seconds: Sequence[float], model: dict[str, Any] | No
 
 
 def measure_package(
-    package_folder: Path,
+    package: Path,
     images: Sequence[Path],
     *,
+    sandbox: bool,
     python: Path | str | None = None,
     predictor: str | None = None,
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
-    """Run a trusted package, without isolation or limits, and return the stored form of its measurements."""
-    package = Path(package_folder).resolve()
-    if not (package / "inference.py").is_file():
-        raise RunError(f"{package_folder} has no inference.py.")
+    """Run a package without limits, and return the stored form of its measurements."""
     if not images:
         raise RunError("Measuring needs at least one image.")
-    paths = [Path(image).absolute() for image in images]
     usage, seconds = Usage(), []
-    # The package is about to be zipped, so Python must leave no bytecode in it.
-    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-    with tempfile.TemporaryDirectory(prefix="mumu-profile-") as scratch:
-        # The rerun has neither the hub nor its cache, and a package that needs them should fail now.
-        environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": scratch}
-        session = Session(
-            Launch([str(python or sys.executable), str(BOOT_SCRIPT)], environment),
-            TimeAndMemoryLimits(),
-            Output(),
-        )
-        step = "could not be loaded"
+    with open_driver(package, sandbox=sandbox, python=python, predictor=predictor) as driver:
+        for image in images:
+            outcome = driver.answer(image, usage.timed_predict)
+            if "error" in outcome:
+                raise RunError(f"The predictor failed on {image}: {PredictorError(**outcome['error'])}")
+            seconds.append(outcome["seconds"])
+            progress("Measuring", len(seconds), len(images))
         try:
-            session.load(package, predictor)
-            for path in paths:
-                step = f"failed on {path}"
-                usage.timed_predict(session, path)
-                seconds.append(session.seconds)
-                progress("Measuring", len(seconds), len(paths))
-            step = "failed while its operators were counted"
-            model = inspect_model(session, paths[:TRACED_IMAGES])
+            model = inspect_model(driver, images)
         except PredictorError as error:
-            raise RunError(f"The predictor in {package_folder} {step}: {error}") from error
-        finally:
-            session.close()
+            raise RunError(f"The predictor failed while its operators were counted: {error}") from error
     # The first call warms caches up, and says little about the others.
     measured = summarize(usage, seconds[1:] or seconds, model)
     return {**measured, "stored": asdict(count_stored_parameters(package))}
@@ -139,8 +125,8 @@ def measure_package(
 def profile_package(
     package_folder: Path, images: Sequence[Path], *, python: Path | str | None = None
 ) -> Profile:
-    """Measure a submission folder's inference.py in a child process. It needs no predictions.json."""
-    measured = measure_package(package_folder, images, python=python)
+    """Measure a folder of your own, without a sandbox. It needs no predictions.json."""
+    measured = measure_package(Path(package_folder), list(map(Path, images)), sandbox=False, python=python)
     model = measured["model"]
     if model is None or not model["parameters"]:
         cause = "".join(f" It loads {name}." for name in measured["other_runtimes"])

@@ -13,6 +13,7 @@ from pathlib import Path
 from mumu_ingestion import defaults
 from mumu_ingestion.errors import RunError
 from mumu_ingestion.files import IMAGE_SUFFIXES, is_concealed
+from mumu_ingestion.predicting import copy_package
 from mumu_ingestion.rerun import Plan, rerun
 from mumu_ingestion.sandbox import Workspace, bubblewrap_problem, describe_interpreter, describe_isolation
 from mumu_ingestion.session import TimeAndMemoryLimits
@@ -48,15 +49,6 @@ def _find_images(input_data: Path) -> dict[str, Path]:
     return images
 
 
-def _copy_upload(upload: Path, destination: Path) -> None:
-    if not (upload / "inference.py").is_file():
-        raise RunError("The upload has no inference.py at its root.")
-    # A link could lead to anything that the container can read.
-    shutil.copytree(
-        upload, destination, ignore=lambda at, names: [n for n in names if Path(at, n).is_symlink()]
-    )
-
-
 def _log_progress(stage: str, done: int, total: int) -> None:
     if done == total or (done and done % _IMAGES_BETWEEN_LINES == 0):
         log.info(f"{stage}: {done:,} of {total:,}")
@@ -72,7 +64,7 @@ def _ingest(options: argparse.Namespace) -> None:
     out.mkdir(parents=True)
     problem = bubblewrap_problem()
     if problem:
-        log.info(f"Only the worker's container isolates the upload, because {problem}.")
+        log.info(f"Only the worker's container isolates the upload: {problem}.")
     log.info(f"Isolation: {describe_isolation(problem is None)['description']}")
     plan = Plan(
         images=_find_images(options.input_data),
@@ -84,9 +76,11 @@ def _ingest(options: argparse.Namespace) -> None:
         probes=options.probes,
         concealed=(options.input_data, options.upload, options.output),
     )
+    if not (options.upload / "inference.py").is_file():
+        raise RunError("The upload has no inference.py at its root.")
     with tempfile.TemporaryDirectory(prefix="mumu-rerun-", ignore_cleanup_errors=True) as scratch:
         workspace = Workspace(Path(scratch).resolve())
-        _copy_upload(options.upload, workspace.package)
+        copy_package(options.upload, workspace.package)
         rerun(workspace, plan, out, {}, _log_progress)
 
 

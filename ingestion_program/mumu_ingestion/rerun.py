@@ -109,7 +109,7 @@ class _Run:
         launch = partial(
             prepare_launch, plan.interpreter, workspace, sandboxed=plan.sandboxed, concealed=plan.concealed
         )
-        self.driver = Driver(launch, workspace, plan.limits, plan.predictor)
+        self.driver = Driver(launch, workspace.package, workspace.inbox, plan.limits, plan.predictor)
         self.probes = Probes()
         self.halt: dict[str, str] | None = None
         self._earlier_output = journal.output_bytes

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from mumu_ingestion.errors import RunError
@@ -24,7 +26,15 @@ _SYSTEM_FILES = ("alternatives", "fonts", "ld.so.cache", "ld.so.conf", "ld.so.co
 _PROJECT_FOLDERS = (Path("/usr/src"), Path("/usr/local/src"))
 # An environment's folder can be a project's folder too, so only these parts of it are shown.
 _PREFIX_PARTS = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "share")
+_DEVICES = Path("/dev")
 _GPU_DEVICES = ("nvidia*", "dxg")
+_START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+_APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_APPARMOR_REMEDY = (
+    "AppArmor denies it user namespaces, as on Ubuntu 24.04. To allow them for bubblewrap alone, run "
+    "`echo 'abi <abi/4.0>, profile bwrap /usr/bin/bwrap flags=(unconfined) { userns, }' "
+    "| sudo tee /etc/apparmor.d/bwrap && sudo apparmor_parser -r /etc/apparmor.d/bwrap`"
+)
 _NAMESPACES = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _DESCRIBE = (
@@ -65,14 +75,35 @@ def describe_interpreter(python: Path | str) -> Interpreter:
 
 
 def bubblewrap_problem() -> str | None:
-    """Why bubblewrap cannot be used here, or None if it can."""
+    """Why bubblewrap cannot be used here and how to fix that, or None if it can."""
     if sys.platform != "linux":
         return "bubblewrap runs on Linux only"
     if shutil.which("bwrap") is None:
-        return "bubblewrap is not installed"
+        return "bubblewrap is not installed. Install it, as with `sudo apt install bubblewrap`"
     trial = ["bwrap", *_NAMESPACES, *_system_mounts(), "--proc", "/proc", "--dev", "/dev", "true"]
     done = subprocess.run(trial, capture_output=True, text=True, errors="replace")
-    return f"this system refuses bubblewrap ({done.stderr.strip()[:200]})" if done.returncode else None
+    if not done.returncode:
+        return None
+    is_apparmor = _APPARMOR_SWITCH.exists() and _APPARMOR_SWITCH.read_text().strip() == "1"
+    remedy = _APPARMOR_REMEDY if is_apparmor else "It needs user namespaces, which most containers deny"
+    return f"this system refuses bubblewrap ({done.stderr.strip()[:200]}). {remedy}"
+
+
+def require_sandbox() -> None:
+    if problem := bubblewrap_problem():
+        raise RunError(
+            f"This would run the package's own code, and there is no sandbox for it: {problem}.\n"
+            "Only if you trust that code, or can throw this machine away, pass --no-sandbox."
+        )
+
+
+@cache
+def _gpu_devices() -> list[Path]:
+    """After a boot, the first CUDA program creates /dev/nvidia-uvm, with rights that the sandbox denies."""
+    if not (_DEVICES / "nvidia-uvm").exists():
+        with suppress(subprocess.TimeoutExpired):
+            subprocess.run([sys.executable, "-IS", "-c", _START_CUDA], capture_output=True, timeout=120)
+    return [path for name in _GPU_DEVICES for path in _DEVICES.glob(name)]
 
 
 def describe_isolation(sandboxed: bool) -> dict[str, str]:
@@ -116,7 +147,7 @@ def prepare_launch(
     """The launch of one process. `concealed` paths stay hidden even inside a folder that Python needs."""
     # New for each process: a link that one left where the next has a mount would lead out of the sandbox.
     private = Path(tempfile.mkdtemp(prefix="process-", dir=workspace.root))
-    for folder in (workspace.inbox, workspace.bytecode, *(private / name for name in ("home", "tmp", "shm"))):
+    for folder in (workspace.bytecode, *(private / name for name in ("home", "tmp", "shm"))):
         folder.mkdir(exist_ok=True)
     command = [str(interpreter.executable), str(BOOT_SCRIPT)]
     if sandboxed:
@@ -169,7 +200,7 @@ def _bubblewrap(
     }
     # On disk, because memory behind a tmpfs would escape the memory cap.
     mounts |= {path: ["--bind", str(private / path.name)] for path in (Path("/tmp"), Path("/dev/shm"))}
-    mounts |= {path: ["--dev-bind", str(path)] for name in _GPU_DEVICES for path in Path("/dev").glob(name)}
+    mounts |= {path: ["--dev-bind", str(path)] for path in _gpu_devices()}
     words = [
         shutil.which("bwrap") or "bwrap",
         *_NAMESPACES,

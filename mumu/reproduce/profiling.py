@@ -53,7 +53,7 @@ def profile_target(
         interpreter = locate_python(python) if python else None
         try:
             found = measure_package(
-                package, images, python=interpreter, predictor=predictor, progress=progress
+                package, images, sandbox=False, python=interpreter, predictor=predictor, progress=progress
             )
             measurements = msgspec.convert(found, Measurements)
         except (RunError, msgspec.ValidationError) as error:

@@ -18,9 +18,9 @@ from mumu_ingestion.rerun import Plan, rerun, run_identity
 from mumu_ingestion.sandbox import (
     Interpreter,
     Workspace,
-    bubblewrap_problem,
     describe_interpreter,
     describe_isolation,
+    require_sandbox,
 )
 from mumu_ingestion.session import TimeAndMemoryLimits
 from mumu_scoring.common.atomic import remove, write_text
@@ -112,11 +112,8 @@ class _Reproduction:
             raise MumuError("--restart would discard the answers that --rejudge needs. Leave one out.")
         self.rules = options.reference.rules if options.reference else options.rules or load_rules()
         checked_skip(options.skip)
-        if options.sandbox and not options.rejudge and (problem := bubblewrap_problem()):
-            raise MumuError(
-                f"This runs a stranger's code, and nothing here can contain it: {problem}. Use Linux with "
-                "bubblewrap, or pass --no-sandbox inside a container or a machine that you can throw away."
-            )
+        if options.sandbox and not options.rejudge:
+            require_sandbox()
         self.images = find_images(image_folder)
         python = None if options.rejudge else options.python
         self.named_python = describe_interpreter(locate_python(python)) if python else None

@@ -16,7 +16,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 _VALUE_FIELDS = (9, 4, 5, 7, 10, 11)
 
 
-class _Message:
+class Message:
     """One protobuf message, as lists of integers and bytes by field number."""
 
     def __init__(self, data: bytes) -> None:
@@ -35,8 +35,8 @@ class _Message:
             self._spans.append((key >> 3, data[start:end]))
             start = end
 
-    def parts(self, number: int) -> list[_Message]:
-        return [_Message(value) for value in self.fields[number]]
+    def parts(self, number: int) -> list[Message]:
+        return [Message(value) for value in self.fields[number]]
 
     def texts(self, number: int) -> list[str]:
         return [value.decode(errors="replace") for value in self.fields[number]]
@@ -89,13 +89,13 @@ class Graph:
         self.sources: dict[str, list[str]] = {}
         """For each input of a subgraph, the inputs of the node that runs it."""
         self._folder = path.parent
-        self._initializers: list[tuple[str, _Message, list[int]]] = []
+        self._initializers: list[tuple[str, Message, list[int]]] = []
         self._subgraphs = 0
-        model = _Message(path.read_bytes())
+        model = Message(path.read_bytes())
         self.numbered = model.replaced({7: [self._read(model.parts(7)[0], {}, None)]})
         """The model, with each node named by `NODE_PREFIX` and its place in `nodes`."""
 
-    def _read(self, graph: _Message, outer: dict[str, str], parent: Node | None) -> bytes:
+    def _read(self, graph: Message, outer: dict[str, str], parent: Node | None) -> bytes:
         self._subgraphs += parent is not None
         prefix = f"{self._subgraphs}/" if parent else ""
         tensors = [(tensor, tensor.fields[1]) for tensor in graph.parts(5)]
@@ -109,7 +109,7 @@ class Graph:
             parent.results.extend(scope[value.text(1)] for value in graph.parts(12))
         return graph.replaced({1: [self._read_node(one, scope) for one in messages], 2: [b"graph"]})
 
-    def _read_node(self, message: _Message, scope: dict[str, str]) -> bytes:
+    def _read_node(self, message: Message, scope: dict[str, str]) -> bytes:
         inputs, outputs = ([scope[name] for name in message.texts(number)] for number in (1, 2))
         node = Node(message.text(7), message.text(4), inputs, outputs, {}, [])
         name, attributes = f"{NODE_PREFIX}{len(self.nodes)}".encode(), []
