@@ -3,7 +3,8 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
-from mumu_ingestion.errors import RunError
-from mumu_ingestion.profiling import Profile, profile_package
+from mumu_ingestion.errors import RunError as RunError
+from mumu_ingestion.profiling import Profile as Profile
+from mumu_ingestion.profiling import profile_package
 
-__all__ = ["Profile", "RunError", "profile_package"]
+__all__ = ["profile_package"]

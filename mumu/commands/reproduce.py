@@ -113,11 +113,11 @@ def reproduce(
     """Rerun a team's inference.py, measure it, and give a verdict: pass, fail or review."""
     import msgspec
 
-    from mumu.reproduce.running import PAGE_FILE, ReproductionOptions, reproduce_submission
+    from mumu.reproduce.running import PAGE_FILE, Options, reproduce_submission
     from mumu_scoring.reference.stored import load_reference
     from mumu_scoring.rules import load_rules
 
-    options = ReproductionOptions(
+    options = Options(
         reference=load_reference(reference) if reference else None,
         test_reference=load_reference(test_reference) if test_reference else None,
         rules=load_rules(rules) if rules else None,

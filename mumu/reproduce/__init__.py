@@ -3,9 +3,6 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
-from mumu.reproduce.running import ReproductionOptions, reproduce_submission
+from mumu.reproduce.running import Options, reproduce_submission
 
-Options = ReproductionOptions
-"""Its name in the first release."""
-
-__all__ = ["Options", "ReproductionOptions", "reproduce_submission"]
+__all__ = ["Options", "reproduce_submission"]

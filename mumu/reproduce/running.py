@@ -61,7 +61,7 @@ _VERDICT = SharedFolderKind("verdict", _is_a_verdicts_folder)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReproductionOptions:
+class Options:
     """The options of `mumu reproduce`. Times are in seconds."""
 
     reference: Reference | None = None
@@ -86,19 +86,19 @@ def reproduce_submission(
     submission: Path,
     images: Path,
     out: Path,
-    options: ReproductionOptions | None = None,
+    options: Options | None = None,
     progress: Progress = no_progress,
 ) -> Verdict:
     """Rerun, measure and judge a submission. A run in `out` goes on, or is judged again if it is whole."""
     try:
-        return _Reproduction(submission, images, out, options or ReproductionOptions(), progress).run()
+        return _Reproduction(submission, images, out, options or Options(), progress).run()
     except RunError as error:
         raise MumuError(str(error)) from error
 
 
 class _Reproduction:
     def __init__(
-        self, path: Path, image_folder: Path, out: Path, options: ReproductionOptions, progress: Progress
+        self, path: Path, image_folder: Path, out: Path, options: Options, progress: Progress
     ) -> None:
         self.path, self.image_folder, self.out = path, image_folder, out.resolve()
         self.options, self.progress = options, progress

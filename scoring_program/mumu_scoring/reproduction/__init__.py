@@ -3,6 +3,6 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
-from mumu_scoring.reproduction.verdict import Figures, Reason, Verdict, read_verdict
+from mumu_scoring.reproduction.verdict import read_verdict
 
-__all__ = ["Figures", "Reason", "Verdict", "read_verdict"]
+__all__ = ["read_verdict"]
