@@ -11,6 +11,7 @@ from mumu_data.challenge import (
     PRIVATE_TEST,
     PUBLIC_TEST,
     SPLIT_NAMES,
+    TEST_SPLITS,
     TRAIN,
     VALIDATION,
     Challenge,
@@ -30,6 +31,7 @@ TRAIN_IMAGES = 2000
 EVAL_IMAGES = 60
 
 _DESCRIPTION = "Generated demo set of drawn shapes. Its scores say nothing about photos."
+_LICENCES = {"demo": "Apache-2.0"}
 # Every colour and shape of a novel category occurs in a base one, so that a model can generalize to it.
 _BASE = ("red circle", "red square", "blue square", "blue triangle", "yellow triangle", "purple circle")
 _NOVEL = {
@@ -57,12 +59,13 @@ def make_demo(
         raise MumuError("The demo needs at least one image in each split, and a seed of 0 or more.")
     _existing_demo(out)
     counts = {name: train_images if name == TRAIN else eval_images for name in SPLIT_NAMES}
-    info = SplitInfo(generated=True, description=_DESCRIPTION, licences={"demo": "Apache-2.0"})
     with write_output(out, _DEMO_SET) as scratch:
         for position, (name, count) in enumerate(counts.items()):
             (scratch / name / "images").mkdir(parents=True)
             categories = [*map(Category, _BASE), *(Category(label, novel=True) for label in _NOVEL[name])]
             records = _draw_split(scratch / name, count, np.random.default_rng([seed, position]), progress)
+            secret = name in TEST_SPLITS or None
+            info = SplitInfo(generated=True, description=_DESCRIPTION, licences=_LICENCES, secret=secret)
             write_split_files(scratch / name, categories, sorted(records, key=lambda r: r.image_id), info)
         write_challenge_info(scratch, generated=True, description=_DESCRIPTION, images=counts)
     return load_challenge(out)

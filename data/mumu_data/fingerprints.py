@@ -75,7 +75,7 @@ def take_fingerprint(path: str) -> Fingerprint | str:
             reduced = image.size, image.draft("L", (2 * _SIDE, 2 * _SIDE))
             grey = image if image.mode == "L" else eight_bit_rgb(image).convert("L")
             small = grey.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, reduced[1] and reduced[1][1])
-            orientation = _orientation(image)
+            orientation = exif_orientation(image)
     except Image.UnidentifiedImageError:
         return "not an image file" if content else "the file is empty"
     except Exception as error:  # Pillow's decoders raise many types for damaged files.
@@ -86,7 +86,8 @@ def take_fingerprint(path: str) -> Fingerprint | str:
     return Fingerprint(stamp, digest, coarse, upright, fine, *reduced[0], orientation)
 
 
-def _orientation(image: Image.Image) -> int:
+def exif_orientation(image: Image.Image) -> int:
+    """Of a loaded image. Pillow turns a TIFF itself while it loads, and then drops the tag."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, OSError, struct.error):  # Damaged EXIF leaves the pixels usable.

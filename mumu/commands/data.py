@@ -31,7 +31,8 @@ def split(
     public_test: _Size = None,
     private_test: _Size = None,
     audit: Annotated[
-        int | None, typer.Option(min=0, help="Photos to keep back, drawn like the private test. Default: 0")
+        int | None,
+        typer.Option(min=0, help="Photos that nobody gets. Default: half the private test's, up to 3,000."),
     ] = None,
     novel: Annotated[float | None, typer.Option(help="The share of novel categories. Default: 0.2")] = None,
     degraded: Annotated[
@@ -69,9 +70,10 @@ def split(
         ),
         "novel": _given(share=novel),
     }
+    plan = load_recipe(recipe, flags)
     with show_progress() as progress:
         summary = cut_challenge(
-            load_recipe(recipe, flags),
+            plan,
             out,
             key or Path(f"{out.resolve()}.key"),
             load_rules(rules),
@@ -96,7 +98,8 @@ def split(
     say(f"Merged {summary.merged_images:,} duplicates, and kept {summary.lookalikes:,} lookalikes together.")
     secret = out / ORGANIZER_FOLDER
     if summary.caption_mentions:
-        say(f"Captions in train and validation mention a hidden category {summary.caption_mentions:,} times.")
+        fate = "Dropped" if plan.novel.captions == "drop" else "Kept, as the recipe asks,"
+        say(f"{fate} {summary.caption_mentions:,} public captions that name a hidden category.")
     say_problems(summary.problems, secret / "problems.csv")
     say(f"Wrote {out}. Participants may have train, validation, {CARD_FILE} and the tests' images.")
     withheld = f", all of {out / AUDIT}" * (AUDIT in summary.counts)

@@ -39,12 +39,13 @@ def with_metadata(mode, file_format, **options):
         ("RGB", "WEBP", {}, ".png"),
     ],
 )
-def test_metadata_goes_and_pixels_stay(tmp_path, mode, file_format, options, suffix):
+def test_metadata_goes_and_pixels_and_orientation_stay(tmp_path, mode, file_format, options, suffix):
     content = with_metadata(mode, file_format, **options)
     assert write_anonymous(content, str(tmp_path / "a")) == suffix
     bare = Image.open(tmp_path / f"a{suffix}")
     assert b"secret" not in (tmp_path / f"a{suffix}").read_bytes()
-    assert not bare.getexif() and not {"dpi", "icc_profile", "mp"} & bare.info.keys()
+    assert dict(bare.getexif()) == ({} if file_format == "BMP" else {274: 6})
+    assert not {"icc_profile", "mp"} & bare.info.keys() and bare.info.get("dpi") != (300, 300)
     assert bare.convert("RGBA").tobytes() == Image.open(io.BytesIO(content)).convert("RGBA").tobytes()
 
 

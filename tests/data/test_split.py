@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from msgspec.structs import replace
+from PIL import Image, ImageOps
 
 from mumu_data import load_challenge
 from mumu_data.splitting import writer
@@ -34,6 +35,12 @@ def public_text(challenge):
     return "\n".join(path.read_text() for path in paths).lower()
 
 
+def public_labels(challenge):
+    return " ".join(
+        (challenge / name / "annotations.jsonl").read_text() for name in ("train", "validation")
+    ).lower()
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
@@ -60,21 +67,58 @@ def cut(data, tmp_path):
 def test_sizes_are_exact_and_balanced_over_tasks_and_sources(cut, sources):
     challenge = cut(*sources, *SIZES)
     assert load_challenge(challenge).info.images == {
-        "train": 164,
+        "train": 155,
         "validation": 12,
         "public_test": 12,
         "private_test": 18,
+        "audit": 9,
     }
-    private = Counter(record.source for record in records(challenge / "private_test").values())
-    assert private == {"zoo": 6, "rated": 6, "texts": 4, "few": 2}
+    drawn = Counter(row["source"] for row in origins(challenge) if row["split"] in ("private_test", "audit"))
+    assert drawn == {"zoo": 9, "rated": 8, "texts": 10}
+    stated = {
+        name: load_split(challenge / name).info.secret for name in load_challenge(challenge).split_names
+    }
+    assert [name for name in stated if stated[name]] == ["public_test", "private_test", "audit"]
     assert any(record.source == "few" for record in records(challenge / "train").values())
 
 
 def test_default_sizes_scale_down_and_given_ones_do_not(cut, sources):
-    assert list(load_challenge(cut(*sources)).info.images.values()) == [104, 29, 29, 44]
+    assert list(load_challenge(cut(*sources)).info.images.values()) == [127, 22, 22, 23, 12]
     scaled = cut(*sources, "--scale", 0.001, "--train", 50, out="scaled")
-    assert list(load_challenge(scaled).info.images.values()) == [50, 20, 20, 30]
+    assert list(load_challenge(scaled).info.images.values()) == [50, 20, 20, 30, 15]
     assert "only 206 can be held out" in cut(*sources, "--validation", 207, out="large", status=2)
+
+
+def test_default_sizes_leave_most_of_each_tasks_photos_for_training(
+    cut, data, coco_source, shared_data, tmp_path
+):
+    data("import", "folders", "--images", shared_data / "scene_folders", "--out", tmp_path / "scenes")
+    challenge = cut(coco_source, tmp_path / "scenes")
+    train = records(challenge / "train").values()
+    assert sum(record.objects is not None for record in train) >= 0.6 * 258
+    assert sum(record.tags is not None for record in train) >= 0.6 * 480
+    for split in ("validation", "public_test", "private_test", "audit"):
+        assert {record.source for record in records(challenge / split).values()} == {"coco", "folders"}
+    hidden = novel(challenge, "public_test") | novel(challenge, "private_test")
+    assert len(hidden) >= 10 and table(challenge / "organizer/caption-mentions.csv")
+    assert [name for name in hidden if re.search(rf"\b{name}s?\b", public_labels(challenge))] == []
+
+
+def test_a_turned_photo_stands_upright_in_every_split(cut, tmp_path):
+    source = make_source(tmp_path / "phone", {n: {"captions": ["A view."]} for n in range(30)})
+    exif = Image.Exif()
+    exif[274] = 6
+    for number in range(30):
+        picture(number).save(source / f"images/{number}.jpg", exif=exif)
+    images = list(cut(source, "--degraded", 0.1).glob("*/images/*"))
+    assert len(images) == 30 + 5 * 9
+    assert {ImageOps.exif_transpose(Image.open(path)).size for path in images} == {(48, 64)}
+
+
+def test_a_secret_split_is_a_source_for_tests_alone(cut, sources):
+    secret = cut(sources[1], out="last year") / "private_test"
+    assert "is a secret split" in cut(secret, sources[0], status=2)
+    cut(sources[0], "--private-test-from", secret)
 
 
 def test_the_key_decides_the_tests_and_the_seed_validation(cut, sources):
@@ -276,7 +320,7 @@ def origin_of(challenge, split, source):
 def test_the_audit_set_is_a_secret_part_of_the_private_tests_draw(cut, sources):
     challenge = cut(*sources, *SIZES, "--audit", 9, "--novel", 0.6)
     assert list(load_challenge(challenge).info.images.values()) == [155, 12, 12, 18, 9]
-    larger = cut(*sources, *SIZES[:4], "--private-test", 27, out="larger")
+    larger = cut(*sources, *SIZES[:4], "--private-test", 27, "--audit", 0, out="larger")
 
     def drawn(folder, *splits):
         return {row["source_id"] for row in origins(folder) if row["split"] in splits}
@@ -291,6 +335,15 @@ def test_the_audit_set_comes_from_own_photos_where_the_private_test_does(cut, so
     challenge = cut(*sources, *SIZES[:4], "--private-test-from", own, "--private-test", 6, "--audit", 4)
     kept = Counter(row["split"] for row in origins(challenge) if row["source"] == "studio")
     assert kept == {"private_test": 6, "audit": 4} and len(records(challenge / "private_test")) == 6
+
+
+def test_the_default_audit_set_brings_no_public_photo_into_a_test_of_own_photos(cut, sources):
+    challenge = cut(sources[0], "--private-test-from", sources[2], "--private-test", 6)
+    secret = [row for row in origins(challenge) if row["split"] in ("private_test", "audit")]
+    assert Counter((row["split"], row["source"]) for row in secret) == {
+        ("private_test", "few"): 4,
+        ("audit", "few"): 2,
+    }
 
 
 def test_a_given_validation_set_is_topped_up_only_on_request(cut, sources):
@@ -347,8 +400,8 @@ def test_corrections_keep_hidden_names_out_of_train_and_every_image_in(cut, data
     assert records(challenge / "public_test")[tested["image_id"]].objects is None
     assert not re.search(rf"\b{hidden}\b", public_text(challenge))
     edit_source(zoo, trained["source_id"], captions=[f"Two {hidden}s."])
-    assert "mentions a hidden category" in data("correct", challenge)
-    assert {row["field"] for row in table(challenge / "organizer/corrections.csv")} >= {"objects", "captions"}
+    data("correct", challenge)
+    assert not re.search(rf"\b{hidden}", public_labels(challenge))
     (zoo / f"images/{trained['source_id']}.jpg").unlink()
     assert "Its images are frozen" in data("correct", challenge, status=2)
 

@@ -2,26 +2,23 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from mumu_data.challenge import AUDIT, PRIVATE_TEST, PUBLIC_TEST, SPLIT_NAMES, TRAIN, VALIDATION
+from mumu_data.challenge import AUDIT, PRIVATE_TEST, SPLIT_NAMES, TRAIN
 from mumu_data.importers.source import Report
 from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.duplicates import DuplicateClusters, Photo
 from mumu_data.splitting.pool import Pool
 from mumu_data.splitting.recipe import Recipe
+from mumu_data.splitting.sizes import DEFAULT_SIZES, plan_sizes
 from mumu_scoring.common.errors import MumuError, listed
 
-# Validation comes first, so that it does not depend on the key.
-DEFAULT_SIZES = {VALIDATION: 20_000, PUBLIC_TEST: 20_000, PRIVATE_TEST: 30_000}
-_HELD_OUT_SHARE = 0.5
-"""The most that evaluation takes of a small source or a rare tag, while there are others to draw on."""
 _LARGEST_CLUSTER = 8
 """A larger cluster is chained lookalikes, and would weigh too much in a score. It goes to training."""
-_FREE = -1
+_FREE, _AUDIT = -1, len(SPLIT_NAMES)
 
 _log = logging.getLogger(__name__)
 
@@ -32,44 +29,44 @@ def assign_photos(
     place = _reserved_places(pool, clusters, report)
     drawable = (place == _FREE) & (clusters.sizes > 0) & (clusters.sizes <= _LARGEST_CLUSTER)
     held = {name: int(clusters.sizes[place == SPLIT_NAMES.index(name)].sum()) for name in DEFAULT_SIZES}
-    available = int(clusters.sizes[drawable].sum())
-    wanted = _photos_to_draw(recipe, available, held)
-    total = sum(wanted.values())
-    for name, count in wanted.items():
+    plan = plan_sizes(recipe, int(clusters.sizes[drawable].sum()), held)
+    groups = _task_groups(pool, clusters, drawable)
+    group_sizes = np.array([clusters.sizes[members].sum() for members in groups.T])
+    allowed = np.floor(group_sizes * plan.held_out_share)
+    for name, count in plan.to_draw.items():
         if count:
-            share = max(_HELD_OUT_SHARE, total / available) * count / total
-            dealer = _Dealer(place, clusters.sizes, SPLIT_NAMES.index(name), count)
-            dealer.deal(
-                _strata_tree(pool, clusters, drawable, _ranks(pool, clusters, drawable, draws, name), share)
-            )
-            if dealer.missing:
+            share = plan.held_out_share * count / sum(plan.to_draw.values())
+            budgets = np.minimum(allowed, np.ceil(group_sizes * share))
+            dealer = _Dealer(place, clusters.sizes, SPLIT_NAMES.index(name), count, groups, budgets)
+            ranks = _ranks(pool, clusters, drawable, draws, name)
+            dealer.deal(_strata_tree(pool, clusters, drawable, ranks, share), exact=name in plan.exact)
+            allowed -= dealer.used
+            if dealer.missing and name in plan.exact:
                 _log.warning("%s is %d photos short, because lookalikes stay together.", name, dealer.missing)
     _fill_train(pool, clusters, place, recipe, draws)
     _check_training_labels(pool, place[clusters.of_image] == SPLIT_NAMES.index(TRAIN))
-    if recipe.sizes.audit:
-        _keep_back_audit(pool, clusters, place, recipe.sizes.audit, draws)
+    private = (place == SPLIT_NAMES.index(PRIVATE_TEST)) & (clusters.sizes > 0)
+    if audit := plan.audit_size(int(clusters.sizes[private].sum())):
+        _keep_back_audit(pool, clusters, place, private, audit, draws)
     return {
         name: [
             photo
             for cluster in np.flatnonzero(place == position).tolist()
             for photo in clusters.photos(cluster)
         ]
-        for position, name in enumerate((*SPLIT_NAMES, AUDIT) if recipe.sizes.audit else SPLIT_NAMES)
+        for position, name in enumerate((*SPLIT_NAMES, AUDIT) if _AUDIT in place else SPLIT_NAMES)
     }
 
 
 def _keep_back_audit(
-    pool: Pool, clusters: DuplicateClusters, place: np.ndarray, size: int, draws: Draws
+    pool: Pool, clusters: DuplicateClusters, place: np.ndarray, private: np.ndarray, size: int, draws: Draws
 ) -> None:
     """Move a random part of the private test's draw, so that only chance tells the two sets apart."""
-    private = (place == SPLIT_NAMES.index(PRIVATE_TEST)) & (clusters.sizes > 0)
-    if clusters.sizes[private].sum() <= size:
-        raise MumuError("The audit set would leave no photo for the private test. Lower --audit.")
     chosen = np.flatnonzero(private)
     queue = chosen[np.argsort(_ranks(pool, clusters, private, draws, AUDIT)[chosen])]
     for cluster in queue.tolist():
         if clusters.sizes[cluster] <= size:
-            place[cluster], size = len(SPLIT_NAMES), size - clusters.sizes[cluster]
+            place[cluster], size = _AUDIT, size - clusters.sizes[cluster]
     if size:
         _log.warning("%s is %d photos short, because lookalikes stay together.", AUDIT, size)
 
@@ -80,6 +77,15 @@ def _images_by_task(pool: Pool) -> dict[str, np.ndarray]:
     for (task, namespace, _, _), images in sorted(pool.strata.items()):
         strata[f"{namespace} tags" if namespace else task].append(np.frombuffer(images, np.intc))
     return {task: np.concatenate(images) for task, images in strata.items()}
+
+
+def _task_groups(pool: Pool, clusters: DuplicateClusters, drawable: np.ndarray) -> np.ndarray:
+    """(clusters, groups): whether a cluster has the labels that one source gives for one task."""
+    columns = {group: column for column, group in enumerate({stratum[:3] for stratum in pool.strata})}
+    groups = np.zeros((len(pool), len(columns)), bool)
+    for stratum, images in pool.strata.items():
+        groups[clusters.of_image[np.frombuffer(images, np.intc)], columns[stratum[:3]]] = True
+    return groups & drawable[:, None]
 
 
 def _check_training_labels(pool: Pool, is_in_train: np.ndarray) -> None:
@@ -109,36 +115,6 @@ def _reserved_places(pool: Pool, clusters: DuplicateClusters, report: Report) ->
         moved_to = SPLIT_NAMES[image_places[image]]
         report("copy of a reserved image, moved to its split", pool.record(image).image, moved_to)
     return place
-
-
-def _photos_to_draw(recipe: Recipe, available: int, held: dict[str, int]) -> dict[str, int]:
-    """The size of each split. Given sizes must be met, and default ones shrink to leave half for training."""
-    given: dict[str, int] = {}
-    defaults: dict[str, int] = {}
-    for name, default in DEFAULT_SIZES.items():
-        size = getattr(recipe.sizes, name)
-        if name == VALIDATION and held[name] and size is None and recipe.scale is None:
-            size = held[name]  # A given validation set is topped up only on request.
-        chosen = defaults if size is None and recipe.scale is None else given
-        size = round(default * (recipe.scale or 1)) if size is None else size
-        chosen[name] = max(0, size - held[name])
-    # The audit set is drawn with the private test. Reserved photos beyond that test's size count for it.
-    spare = held[PRIVATE_TEST] - (recipe.sizes.private_test or held[PRIVATE_TEST])
-    audit = given[AUDIT] = max(0, recipe.sizes.audit - max(0, spare))
-    if sum(given.values()) > available:
-        raise MumuError(
-            f"The sizes ask for {sum(given.values()):,} photos, but only {available:,} can be held out. "
-            "Lower --validation, --public-test, --private-test, --audit or --scale, or add sources."
-        )
-    room = max(0, available * _HELD_OUT_SHARE - sum(given.values()))
-    if sum(defaults.values()) > room:
-        factor = room / sum(defaults.values())
-        defaults = {name: int(size * factor) for name, size in defaults.items()}
-        sizes = ", ".join(f"{name} {size + held[name]:,}" for name, size in defaults.items())
-        _log.info(
-            "With %s photos to draw on, the default sizes are scaled down: %s.", f"{available:,}", sizes
-        )
-    return {name: (given | defaults)[name] + audit * (name == PRIVATE_TEST) for name in DEFAULT_SIZES}
 
 
 def _ranks(
@@ -177,7 +153,6 @@ class _Stratum:
     children: dict[str, "_Stratum"] = field(default_factory=dict)
     queue: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))
     quota: int = 0
-    position: int = 0
     dealt: int = 0
 
 
@@ -197,16 +172,29 @@ def _strata_tree(
 
 @dataclass
 class _Dealer:
+    """Fills one split. A photo counts against the budget of each of its tasks, whichever drew it."""
+
     place: np.ndarray
     sizes: np.ndarray
     split: int
     missing: int
+    groups: np.ndarray
+    budgets: np.ndarray
 
-    def deal(self, root: _Stratum) -> None:
-        for within_quota in (True, False):
-            self._spent: set[int] = set()
-            while self.missing and self._take(root, within_quota):
-                pass
+    def deal(self, root: _Stratum, *, exact: bool) -> None:
+        """Give up the tags' quotas if photos are short, and the budgets only for an `exact` size."""
+        self.used = np.zeros_like(self.budgets)
+        self._deal(root, within_quota=True)
+        self._deal(root, within_quota=False)
+        if exact:
+            self.budgets = np.full_like(self.budgets, np.inf)
+            self._deal(root, within_quota=False)
+
+    def _deal(self, root: _Stratum, within_quota: bool) -> None:
+        self._spent: set[int] = set()
+        self._positions: Counter[int] = Counter()
+        while self.missing and self._take(root, within_quota):
+            pass
 
     def _take(self, node: _Stratum, within_quota: bool) -> int:
         """Assign one cluster from the stratum that has had the fewest, and return its number of photos."""
@@ -220,11 +208,13 @@ class _Dealer:
         return taken
 
     def _take_next(self, node: _Stratum, within_quota: bool) -> int:
-        while node.position < len(node.queue) and not (within_quota and node.dealt >= node.quota):
-            cluster = node.queue[node.position]
-            node.position += 1
+        while self._positions[id(node)] < len(node.queue) and not (within_quota and node.dealt >= node.quota):
+            cluster = node.queue[self._positions[id(node)]]
+            self._positions[id(node)] += 1
             if self.place[cluster] == _FREE and (size := int(self.sizes[cluster])) <= self.missing:
-                self.place[cluster] = self.split
-                self.missing -= size
-                return size
+                used = self.used + size * self.groups[cluster]
+                if (used <= self.budgets).all():
+                    self.place[cluster], self.used = self.split, used
+                    self.missing -= size
+                    return size
         return 0

@@ -39,11 +39,7 @@ def organizer_report(splits: dict[str, SplitWriter], problems: Counter[str]) -> 
         (name, split, splits[split].counts.boxes[name], mentions[name] if split in TEST_SPLITS else "")
         for name, split in sorted(train.plan.novel.items(), key=lambda pair: pair[::-1])
     ]
-    fate = (
-        "were dropped"
-        if train.recipe.novel.captions == "drop"
-        else "remain (`novel: {captions: drop}` drops them)"
-    )
+    fate = "were dropped" if train.recipe.novel.captions == "drop" else "remain, as the recipe asks"
     return _joined(
         "# Organizer's report",
         "**Secret.** This folder names the hidden categories and the origin of every test image.",

@@ -14,6 +14,7 @@ from mumu_data.challenge import (
     ORGANIZER_FOLDER,
     SECRET_SPLITS,
     SPLIT_NAMES,
+    TEST_SPLITS,
     TRAIN,
     write_challenge_info,
 )
@@ -34,6 +35,7 @@ from mumu_scoring.common.git import exclude_from_git
 from mumu_scoring.common.outputs import Inputs, ignore_in_git, write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import Rules
+from mumu_scoring.split import INFO_FILE
 
 
 @dataclass
@@ -59,6 +61,12 @@ def cut_challenge(
     progress: Progress = no_progress,
 ) -> CutSummary:
     sources = open_sources(recipe.source_recipes)
+    for source in sources:
+        if source.split.secret and source.use not in TEST_SPLITS:
+            raise MumuError(
+                f"{source.split.folder} is a secret split, and its labels would reach train and validation. "
+                f'Name it with --private-test-from. To publish it, write "secret": false in its {INFO_FILE}.'
+            )
     summary = CutSummary()
     inputs = [*inputs, *(source.split.folder for source in sources)]
     with write_output(out, files.CUT_CHALLENGE, inputs) as folder, ExitStack() as stack:
@@ -113,7 +121,7 @@ def cut_challenge(
             split.write()
             summary.counts[name] = split.counts
             summary.novel[name] = sum(category.novel for category in plan.by_split[name])
-            summary.caption_mentions += split.mentions.total()
+            summary.caption_mentions += split.mentioning_captions
         summary.merged_images = sum(
             len(photo) - 1 for cluster in clusters.several.values() for photo in cluster
         )

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mumu_data.challenge import ORGANIZER_FOLDER, TEST_SPLITS, TRAIN, load_challenge
 from mumu_data.splitting.organizer_files import RECIPE_FILE
 from mumu_data.splitting.recipe import Recipe, load_recipe
@@ -17,6 +19,16 @@ _log = logging.getLogger(__name__)
 class _Cut(NamedTuple):
     image_ids: set[str]
     novel: set[str]
+
+
+def _same_recipe(old: Recipe, new: Recipe) -> bool:
+    if old.format_version == 1:  # Its defaults for the audit set and the captions were others.
+        old = replace(
+            old,
+            sizes=replace(old.sizes, audit=old.sizes.audit or new.sizes.audit),
+            novel=replace(old.novel, captions=new.novel.captions),
+        )
+    return old.settled() == new.settled()
 
 
 def check_new_cut(out: Path, recipe: Recipe, splits: Mapping[str, SplitWriter]) -> bool:
@@ -43,9 +55,11 @@ def check_new_cut(out: Path, recipe: Recipe, splits: Mapping[str, SplitWriter]) 
         if novel != old[name].novel:
             was, now = (listed(sorted(names)) or "none" for names in (old[name].novel, novel))
             differences.append(f"{name}: the novel categories change from {was} to {now}.")
-    if differences and has_same_key and old_recipe.settled() == recipe.settled():
+    if differences and has_same_key and _same_recipe(old_recipe, recipe):
         raise MumuError(
-            "\n  ".join((f"The sources have changed, and would give another cut than {out}:", *differences))
+            "\n  ".join(
+                (f"The sources or MUMU have changed, and would give another cut than {out}:", *differences)
+            )
             + f"\nNothing was changed. `mumu data correct {out}` takes the new labels and keeps the cut. "
             "For a new challenge, name another --out."
         )

@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin
 
+from mumu_data.fingerprints import exif_orientation
 from mumu_scoring.common.degradations import degrade, eight_bit_rgb
 from mumu_scoring.common.images import open_image
 
@@ -34,12 +35,13 @@ def link_image(source: str, target: str) -> None:
 
 
 def write_anonymous(content: bytes, stem: str) -> str:
-    """Write an image's pixels and nothing else, and return the suffix that the file got."""
+    """Write an image's pixels and orientation and nothing else, and return the suffix that the file got."""
     with open_image(io.BytesIO(content)) as image:
-        bare = _bare_jpeg(content) if image.format in _JPEG_FORMATS else None
+        exif = _orientation_only(image)
+        bare = _bare_jpeg(content, exif) if image.format in _JPEG_FORMATS else None
         is_jpeg = bare is not None and _same_pixels(bare, image)
         path = Path(stem + (".jpg" if is_jpeg else ".png"))
-        path.write_bytes(bare if bare and is_jpeg else _bare_png(image))
+        path.write_bytes(bare if bare and is_jpeg else _bare_png(image, exif))
     os.utime(path, _SAME_TIME)
     return path.suffix
 
@@ -49,12 +51,14 @@ def degraded_file(source: str, tag: str, seed: bytes) -> bytes:
     content = Path(source).read_bytes()
     with open_image(io.BytesIO(content)) as image:
         copy = degrade(image, tag, np.random.default_rng(list(seed)))
+        exif = _orientation_only(image)
         if not isinstance(image, JpegImagePlugin.JpegImageFile) or image.mode not in ("L", "RGB"):
-            return _bare_png(copy)
+            return _bare_png(copy, exif)
         encoded = io.BytesIO()
         copy.convert(image.mode).save(
             encoded,
             "JPEG",
+            exif=exif,
             qtables=image.quantization,
             subsampling=JpegImagePlugin.get_sampling(image),
             progressive="progressive" in image.info,
@@ -63,9 +67,19 @@ def degraded_file(source: str, tag: str, seed: bytes) -> bytes:
     return encoded.getvalue()
 
 
-def _bare_jpeg(content: bytes) -> bytes | None:
+def _orientation_only(image: Image.Image) -> bytes:
+    """EXIF with no other tag, so that a photo stands upright in every split. Empty if none is needed."""
+    image.load()
+    if (orientation := exif_orientation(image)) == 1:
+        return b""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif.tobytes()
+
+
+def _bare_jpeg(content: bytes, exif: bytes) -> bytes | None:
     """Copy the segments that decoding needs. The compressed data is not touched."""
-    kept: list[bytes] = []
+    kept = [b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif] if exif else []
     header, at = _PLAIN_JFIF, 2
     while found := _MARKER.search(content, at):
         start, marker = found.start(), found[0][1]
@@ -92,9 +106,9 @@ def _same_pixels(content: bytes, original: Image.Image) -> bool:
         return False
 
 
-def _bare_png(image: Image.Image) -> bytes:
+def _bare_png(image: Image.Image, exif: bytes) -> bytes:
     bare = image.copy() if image.mode in _PNG_MODES else eight_bit_rgb(image)
     bare.info = {key: value for key, value in bare.info.items() if key == "transparency"}
     encoded = io.BytesIO()
-    bare.save(encoded, "PNG")
+    bare.save(encoded, "PNG", exif=exif)
     return encoded.getvalue()

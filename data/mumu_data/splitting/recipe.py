@@ -9,7 +9,8 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import check_format_version, convert, read_yaml
 from mumu_scoring.rules import Count, Share, overlay
 
-RECIPE_FORMAT = 1
+RECIPE_FORMAT = 2
+"""Version 1 always states `sizes.audit` and `novel.captions`, so it reads as it is."""
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 Use = Literal["any", "train", "validation", "public_test", "private_test"]
@@ -32,7 +33,7 @@ class Sizes(_Section, frozen=True):
     public_test: Size | None = None
     private_test: Size | None = None
     train: Count | None = None
-    audit: Size = 0
+    audit: Size | None = None
 
 
 class NovelRecipe(_Section, frozen=True):
@@ -42,7 +43,7 @@ class NovelRecipe(_Section, frozen=True):
     validation: tuple[str, ...] | None = None
     public_test: tuple[str, ...] | None = None
     private_test: tuple[str, ...] | None = None
-    captions: Literal["report", "drop"] = "report"
+    captions: Literal["report", "drop"] = "drop"
 
 
 class Recipe(_Section, frozen=True):
@@ -65,7 +66,8 @@ class Recipe(_Section, frozen=True):
     def settled(self) -> "Recipe":
         """The recipe with its sources as sorted absolute paths, for comparing two recipes."""
         paths = sorted((str(Path(source.path).resolve()), source.use) for source in self.source_recipes)
-        return msgspec.structs.replace(self, sources=tuple(SourceRecipe(*pair) for pair in paths))
+        sources = tuple(SourceRecipe(*pair) for pair in paths)
+        return msgspec.structs.replace(self, sources=sources, format_version=RECIPE_FORMAT)
 
 
 def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:

@@ -53,6 +53,7 @@ class SplitWriter:
     counts: LabelCounts = field(default_factory=LabelCounts)
     mentions: Counter[str] = field(default_factory=Counter)
     """The captions that mention each hidden category."""
+    mentioning_captions: int = 0
     copies: int = 0
     sources: set[int] = field(default_factory=set)
 
@@ -76,6 +77,7 @@ class SplitWriter:
             generated=any(info.generated for info in infos),
             description=self.recipe.description,
             licences=licences,
+            secret=self.name in SECRET_SPLITS or None,
         )
         write_split_files(self.folder, self.plan.by_split[self.name], self._with_files(), info)
 
@@ -111,8 +113,6 @@ class SplitWriter:
             if self.name == TRAIN and not is_annotated(record):
                 self.report("only novel labels, left out of train", record.image, "")
                 continue
-            if self.name in SECRET_SPLITS and self.pool.fingerprints["orientation"][photo[0]] > 1:
-                self.report("test image loses its EXIF rotation", record.image, "it is shown as stored")
             for origin in origins:
                 self.list_origin(self.name, image_id, *origin, fault)
             yield record, fault
@@ -125,6 +125,7 @@ class SplitWriter:
     def _may_stay(self, record: Record, caption: str) -> bool:
         if mentioned := self.plan.hidden.within(caption):
             self.mentions.update(mentioned)
+            self.mentioning_captions += 1
             self.list_mention(self.name, record.image_id, ", ".join(sorted(mentioned)), caption)
         return not mentioned or self.recipe.novel.captions == "report"
 
