@@ -2,14 +2,14 @@
 
     python -m benchmarks.data [--images 1200000] [--boxes 10000000] [--folder DIR]
 
-The images are links to a few tiny files, and their hashes are generated, so image reading is left out.
+The images are tiny files, and their perceptual hashes are generated, so decoding is left out.
 All else is real: parsing, finding and linking files, the search for copies, and writing the four splits.
 """
 
 import argparse
 import csv
 import hashlib
-import os
+import io
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.measure import Measurement, measure_process, print_table
-from mumu_data.fingerprints import Fingerprint, file_stamp
+from mumu_data.fingerprints import CONTENT_BYTES, Fingerprint
 from mumu_data.importers.coco import read_coco
 from mumu_data.importers.image_folder import ImageFolder
 from mumu_data.importers.writer import write_import
@@ -29,17 +29,16 @@ FULL_IMAGES = 1_200_000
 CATEGORIES = 365
 COPY_EVERY = 100
 """Each image whose number this divides has a near copy in the next one."""
-LINKS_TO_A_FILE = 10_000
+FILES_IN_A_FOLDER = 10_000
 
 
 def generate(folder: Path, images: int, boxes: int) -> None:
+    tiny = io.BytesIO()
+    Image.new("RGB", (16, 12)).save(tiny, "JPEG")
     for number in range(images):
         path = folder / "images" / _file_name(number)
-        if number % LINKS_TO_A_FILE:
-            os.link(path.with_name(f"{number - number % LINKS_TO_A_FILE}.jpg"), path)
-        else:
-            path.parent.mkdir(parents=True)
-            Image.new("RGB", (16, 12)).save(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(tiny.getvalue() + str(number).encode())
     rng = np.random.default_rng(0)
     with (folder / "instances.json").open("w") as file:
         listed = (
@@ -61,7 +60,7 @@ def generate(folder: Path, images: int, boxes: int) -> None:
 
 
 def _file_name(number: int) -> str:
-    return f"{number // LINKS_TO_A_FILE}/{number}.jpg"
+    return f"{number // FILES_IN_A_FOLDER}/{number}.jpg"
 
 
 def _generated_fingerprint(path: str) -> Fingerprint:
@@ -70,7 +69,8 @@ def _generated_fingerprint(path: str) -> Fingerprint:
     own, look = (hashlib.blake2b(str(n).encode()).digest() for n in (number, number - is_copy))
     flipped = sum({1 << (byte % 64) for byte in own[-RADIUS:]}) if is_copy else 0
     coarse = (int.from_bytes(look[16:24]) ^ flipped).to_bytes(8)
-    return Fingerprint(file_stamp(path), own[:16], coarse, coarse, look[24:56], 640, 480, 1)
+    content = hashlib.sha256(Path(path).read_bytes()).digest()[:CONTENT_BYTES]
+    return Fingerprint(content, coarse, coarse, look[24:56], 640, 480, 1)
 
 
 def import_generated(folder: Path) -> None:
@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--images", type=int, default=FULL_IMAGES)
     parser.add_argument("--boxes", type=int, default=10_000_000)
-    parser.add_argument("--folder", type=Path, help="Where to keep the scratch files, about 4 GB.")
+    parser.add_argument("--folder", type=Path, help="Where to keep the scratch files, about 9 GB.")
     parser.add_argument("--import-only", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.import_only:

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.measure import print_table
-from mumu_data.fingerprints import FINGERPRINT, Fingerprint, take_fingerprint
-from mumu_data.splitting.duplicates import FINE_RADIUS
+from mumu_data.fingerprints import FINE_RADIUS, FINGERPRINT, Fingerprint, take_fingerprint
 from mumu_data.splitting.near_hashes import RADIUS
 from mumu_scoring.common.images import find_images
 

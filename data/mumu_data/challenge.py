@@ -11,7 +11,8 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import check_format_version, convert, did_you_mean, read_json
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE, Split, load_split
 
-CHALLENGE_FORMAT = 1
+CHALLENGE_FORMAT = 2
+"""Version 2 added the column `content` to organizer/origins.csv."""
 CHALLENGE_FILE = "challenge.json"
 ORGANIZER_FOLDER = "organizer"
 """The secret reports of a cut challenge."""

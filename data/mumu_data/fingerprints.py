@@ -2,8 +2,8 @@
 
 import hashlib
 import io
-import os
 import struct
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from mumu_scoring.common.degradations import eight_bit_rgb
 from mumu_scoring.common.images import open_image
 
 # The name holds the format version. A release that hashes otherwise reads the images again.
-FINGERPRINTS_FILE = "fingerprints-1.bin"
+FINGERPRINTS_FILE = "fingerprints-2.bin"
+CONTENT_BYTES = 16
 FINGERPRINT = np.dtype(
     [
-        ("stamp", "<u8"),
         ("content", "<u8", 2),
         ("coarse", "<u8"),
         ("upright", "<u8"),
@@ -27,7 +27,9 @@ FINGERPRINT = np.dtype(
         ("orientation", "<u8"),
     ]
 )
-_PACKED = struct.Struct("<8s16s8s8s32sIIQ")
+_PACKED = struct.Struct("<16s8s8s32sIIQ")
+_KEY_BYTES = 8
+FINE_RADIUS = 24
 
 _SIDE = 64
 _COSINES = np.cos(np.pi * np.outer(np.arange(16), np.arange(_SIDE) + 0.5) / _SIDE)
@@ -43,9 +45,8 @@ _TO_UPRIGHT = {
 
 
 class Fingerprint(NamedTuple):
-    stamp: bytes
-    """Changes when the file does, so that a stored fingerprint is never used for other content."""
     content: bytes
+    """The start of the file's SHA-256."""
     coarse: bytes
     """A 64-bit DCT hash, which finds copies."""
     upright: bytes
@@ -60,17 +61,14 @@ class Fingerprint(NamedTuple):
         """One row of the FINGERPRINT type."""
         return _PACKED.pack(*self)
 
-
-def file_stamp(path: str) -> bytes:
-    status = os.stat(path)  # noqa: PTH116 - pathlib is a large share of the time for a million files
-    identity = (os.path.basename(path), status.st_size, status.st_mtime_ns, status.st_ino)  # noqa: PTH119
-    return hashlib.blake2b(ascii(identity).encode(), digest_size=8).digest()
+    def looks_like(self, other: "Fingerprint") -> bool:
+        return (int.from_bytes(self.fine) ^ int.from_bytes(other.fine)).bit_count() <= FINE_RADIUS
 
 
 def take_fingerprint(path: str) -> Fingerprint | str:
     """Decode an image to its end. Returns the reason if that fails."""
     try:
-        stamp, content = file_stamp(path), Path(path).read_bytes()
+        content = Path(path).read_bytes()
         with open_image(io.BytesIO(content)) as image:
             reduced = image.size, image.draft("L", (2 * _SIDE, 2 * _SIDE))
             grey = image if image.mode == "L" else eight_bit_rgb(image).convert("L")
@@ -82,8 +80,8 @@ def take_fingerprint(path: str) -> Fingerprint | str:
         return getattr(error, "strerror", None) or str(error) or type(error).__name__
     coarse, fine = _dct_hashes(small)
     upright = _dct_hashes(small.transpose(_TO_UPRIGHT[orientation]))[0] if orientation > 1 else coarse
-    digest = hashlib.sha256(content).digest()[:16]
-    return Fingerprint(stamp, digest, coarse, upright, fine, *reduced[0], orientation)
+    digest = hashlib.sha256(content).digest()[:CONTENT_BYTES]
+    return Fingerprint(digest, coarse, upright, fine, *reduced[0], orientation)
 
 
 def exif_orientation(image: Image.Image) -> int:
@@ -105,19 +103,28 @@ def _above_median(values: np.ndarray) -> bytes:
     return np.packbits(values > np.sort(values)[len(values) // 2 - 1]).tobytes()
 
 
+def _path_key(image: str) -> bytes:
+    return hashlib.blake2b(ascii(image).encode(), digest_size=_KEY_BYTES).digest()
+
+
+def stored_row(image: str, fingerprint: Fingerprint) -> bytes:
+    """A row of FINGERPRINTS_FILE. `image` is the path in the record."""
+    return _path_key(image) + fingerprint.packed()
+
+
 class StoredFingerprints:
-    """The fingerprints that an import left in its split."""
+    """The fingerprints that the photos of a split had when it was imported."""
 
     def __init__(self, folder: Path) -> None:
         path = folder / FINGERPRINTS_FILE
         self._rows = path.read_bytes() if path.is_file() else b""
-        starts = range(0, len(self._rows) - _PACKED.size + 1, _PACKED.size)
-        self._starts = {self._rows[start : start + 8]: start for start in starts}
+        starts = range(_KEY_BYTES, len(self._rows) - _PACKED.size + 1, _KEY_BYTES + _PACKED.size)
+        self._starts = {self._rows[start - _KEY_BYTES : start]: start for start in starts}
 
-    def get(self, path: str) -> Fingerprint | None:
-        """The fingerprint of a file that has not changed since."""
-        try:
-            start = self._starts.get(file_stamp(path))
-        except (OSError, ValueError):
-            return None
+    def get(self, image: str) -> Fingerprint | None:
+        start = self._starts.get(_path_key(image))
         return None if start is None else Fingerprint(*_PACKED.unpack_from(self._rows, start))
+
+    @cached_property
+    def contents(self) -> set[bytes]:
+        return {self._rows[start : start + CONTENT_BYTES] for start in self._starts.values()}

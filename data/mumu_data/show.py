@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mumu_data.counts import LabelCounts
+from mumu_data.splitting.organizer_files import file_names
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.git import exclude_from_git
 from mumu_scoring.common.outputs import FileKind, head_has, write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import did_you_mean
@@ -28,14 +30,22 @@ def write_page(
     samples: int,
     seed: int = 0,
     label: str | None = None,
+    reveal: bool = False,
     progress: Progress = no_progress,
 ) -> None:
     """With a `label`, the samples are images that have this tag or category."""
+    is_hidden = split.secret and not reveal
+    if is_hidden and label:
+        raise MumuError(f"{split.folder} is a secret split. Add --reveal to put its labels on a page.")
     with write_output(out, _PAGE) as scratch:
-        scratch.write_text(_page(split, rules, samples, seed, label, progress), encoding="utf-8")
+        page = _page(split, rules, 0 if is_hidden else samples, seed, label, progress)
+        scratch.write_text(page, encoding="utf-8")
+    if split.secret and reveal:
+        exclude_from_git(out)
 
 
 def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None, progress: Progress) -> str:
+    """Without samples, the page has totals alone."""
     known = [
         *(normalize_label(c.name) for c in split.categories),
         *(normalize_label(tag) for _, tag in rules.tag_labels),
@@ -55,13 +65,16 @@ def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None
                 yield record
 
     chosen = heapq.nsmallest(
-        samples, counted(), key=lambda r: hashlib.sha256(f"{seed}/{r.image_id}".encode()).digest()
-    )
+        samples or 1, counted(), key=lambda r: hashlib.sha256(f"{seed}/{r.image_id}".encode()).digest()
+    )[:samples]
+    names = file_names(split)
     categories = sorted(split.categories, key=lambda category: (-counts.boxes[category.name], category.name))
     return render_page(
         Path(__file__).with_name("show.html"),
         name=split.folder.resolve().name,
         info=split.info,
+        secret=split.secret,
+        totals_only=not samples,
         counts=counts,
         label=label,
         tags={name: rules.tags[name] for name in NAMESPACES if counts.by_task[name]},
@@ -69,7 +82,14 @@ def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None
         common=categories[:_CATEGORIES_OPEN],
         rarer=categories[_CATEGORIES_OPEN:_CATEGORIES_LISTED],
         novel={category.name for category in categories if category.novel},
-        samples=[(record, thumbnail_uri(split.image_path(record))) for record in chosen],
+        samples=[
+            (
+                record,
+                names.get(record.image_id, record.image.removeprefix("images/")),
+                thumbnail_uri(split.image_path(record)),
+            )
+            for record in chosen
+        ],
     )
 
 

@@ -109,6 +109,9 @@ def split(
 def correct(
     challenge: Annotated[Path, typer.Argument(help="What `mumu data split` wrote.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the changes, and write nothing.")] = False,
+    allow_removal: Annotated[
+        bool, typer.Option("--allow-removal", help="Let most of a task's labels, or a whole category, go.")
+    ] = False,
     rules: RulesFile = None,
 ) -> None:
     """Take over labels that you corrected in the sources. Images, splits and categories stay as they are."""
@@ -119,7 +122,11 @@ def correct(
 
     with show_progress() as progress:
         changes = correct_labels(
-            load_challenge(challenge), load_rules(rules), dry_run=dry_run, progress=progress
+            load_challenge(challenge),
+            load_rules(rules),
+            dry_run=dry_run,
+            allow_removal=allow_removal,
+            progress=progress,
         )
     if not changes:
         say("The sources give the labels that the challenge has. Nothing was changed.")
@@ -161,6 +168,9 @@ def show(
     samples: Annotated[int, typer.Option(min=1, max=1000, help="Images to show.")] = 24,
     label: Annotated[str | None, typer.Option(help="Show only images with this tag or category.")] = None,
     seed: Annotated[int, typer.Option(help="Picks other images.")] = 0,
+    reveal: Annotated[
+        bool, typer.Option("--reveal", help="Show the labels of a secret split, not only totals.")
+    ] = False,
     rules: RulesFile = None,
 ) -> None:
     """Make a page of label counts, and of sample images with their boxes, tags and captions."""
@@ -177,6 +187,7 @@ def show(
             samples=samples,
             seed=seed,
             label=label,
+            reveal=reveal,
             progress=progress,
         )
     say(f"Wrote {out}. Open it in a browser.")

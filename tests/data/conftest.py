@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from mumu.cli import main
+from tests.data.helpers import ANIMALS, make_source, objects, written
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +48,26 @@ def coco_source(data, shared_data, tmp_path_factory):
     labels = "--instances", sample / "instances.json", "--captions", sample / "captions.json"
     data("import", "coco", "--images", sample / "images", *labels, "--out", out)
     return out
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    boxed = {f"zoo{n}": {"objects": objects(*ANIMALS)} for n in range(100)}
+    rated = {f"rated{n}": {"tags": {"quality": ["quality_good" if n % 2 else "blur"]}} for n in range(40)}
+    return [
+        make_source(folder / "zoo", boxed, ANIMALS),
+        make_source(folder / "texts", {f"text{n}": {"captions": ["A view."]} for n in range(60)}),
+        make_source(folder / "few", {f"few{n}": {"captions": ["A scene."]} for n in range(6)}),
+        make_source(folder / "rated", rated),
+    ]
+
+
+@pytest.fixture
+def cut(data, tmp_path):
+    def run(*options, out="challenge", key="k" * 32, status=0):
+        places = "--out", tmp_path / out, "--key", written(tmp_path / "key", key)
+        printed = data("split", *options, *places, status=status)
+        return printed if status else tmp_path / out
+
+    return run

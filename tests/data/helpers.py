@@ -6,9 +6,11 @@ import numpy as np
 from PIL import Image
 
 from mumu_scoring.rules import load_rules
-from mumu_scoring.split import Category, Record, load_split, write_split_files
+from mumu_scoring.split import Category, LabelledObject, Record, load_split, write_split_files
 
 RULES = load_rules()
+ANIMALS = ["ant", "bee", "cat", "cow", "dog", "eel", "elk", "fox", "hen", "owl"]
+SIZES = "--validation", 12, "--public-test", 12, "--private-test", 18
 
 
 def picture(seed, size=(64, 48)):
@@ -69,3 +71,26 @@ def written(path, value):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def objects(*labels):
+    return [LabelledObject(label, (4, 4, 20, 20)) for label in labels]
+
+
+def origins(challenge):
+    return table(challenge / "organizer/origins.csv")
+
+
+def novel(challenge, split):
+    return {category.name for category in load_split(challenge / split).categories if category.novel}
+
+
+def public_text(challenge):
+    paths = [*challenge.glob("*.*"), *challenge.glob("train/*.*"), *challenge.glob("validation/*.*")]
+    return "\n".join(path.read_text() for path in paths).lower()
+
+
+def public_labels(challenge):
+    return " ".join(
+        (challenge / name / "annotations.jsonl").read_text() for name in ("train", "validation")
+    ).lower()

@@ -4,64 +4,28 @@ import shutil
 import subprocess
 from collections import Counter
 
-import pytest
-from msgspec.structs import replace
 from PIL import Image, ImageOps
 
 from mumu_data import load_challenge
 from mumu_data.splitting import writer
 from mumu_data.tags import set_tags
-from mumu_scoring.split import Category, LabelledObject, Record, load_split, write_split_files
-from tests.data.helpers import RULES, contents, make_source, picture, records, table, verdicts, written
-
-ANIMALS = ["ant", "bee", "cat", "cow", "dog", "eel", "elk", "fox", "hen", "owl"]
-SIZES = "--validation", 12, "--public-test", 12, "--private-test", 18
-
-
-def objects(*labels):
-    return [LabelledObject(label, (4, 4, 20, 20)) for label in labels]
-
-
-def origins(challenge):
-    return table(challenge / "organizer/origins.csv")
-
-
-def novel(challenge, split):
-    return {category.name for category in load_split(challenge / split).categories if category.novel}
-
-
-def public_text(challenge):
-    paths = [*challenge.glob("*.*"), *challenge.glob("train/*.*"), *challenge.glob("validation/*.*")]
-    return "\n".join(path.read_text() for path in paths).lower()
-
-
-def public_labels(challenge):
-    return " ".join(
-        (challenge / name / "annotations.jsonl").read_text() for name in ("train", "validation")
-    ).lower()
-
-
-@pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sources")
-    boxed = {f"zoo{n}": {"objects": objects(*ANIMALS)} for n in range(100)}
-    rated = {f"rated{n}": {"tags": {"quality": ["quality_good" if n % 2 else "blur"]}} for n in range(40)}
-    return [
-        make_source(folder / "zoo", boxed, ANIMALS),
-        make_source(folder / "texts", {f"text{n}": {"captions": ["A view."]} for n in range(60)}),
-        make_source(folder / "few", {f"few{n}": {"captions": ["A scene."]} for n in range(6)}),
-        make_source(folder / "rated", rated),
-    ]
-
-
-@pytest.fixture
-def cut(data, tmp_path):
-    def run(*options, out="challenge", key="k" * 32, status=0):
-        places = "--out", tmp_path / out, "--key", written(tmp_path / "key", key)
-        printed = data("split", *options, *places, status=status)
-        return printed if status else tmp_path / out
-
-    return run
+from mumu_scoring.split import Category, Record, load_split
+from tests.data.helpers import (
+    RULES,
+    SIZES,
+    contents,
+    make_source,
+    novel,
+    objects,
+    origins,
+    picture,
+    public_labels,
+    public_text,
+    records,
+    table,
+    verdicts,
+    written,
+)
 
 
 def test_sizes_are_exact_and_balanced_over_tasks_and_sources(cut, sources):
@@ -250,17 +214,21 @@ def test_degraded_copies_stay_with_sound_originals_and_cover_every_tag(cut, sour
             assert found[originals[copy["source_id"]]["image_id"]].tags == {"quality": ["quality_good"]}
 
 
-def test_an_image_that_changed_since_the_import_is_read_again(cut, run_import, tmp_path):
-    make_source(tmp_path, {name: {} for name in "abcd"})
-    source = run_import(
-        "flickr30k", "--captions", written(tmp_path / "c.txt", "\n".join(f"{n}.jpg#0\t{n}" for n in "abcd"))
-    )
+def test_a_photo_that_changed_since_the_import_keeps_its_labels_only_if_it_looks_the_same(
+    cut, run_import, tmp_path
+):
+    make_source(tmp_path, {name: {} for name in "abcde"})
+    captions = written(tmp_path / "c.txt", "\n".join(f"{n}.jpg#0\t{n}" for n in "abcde"))
+    source = run_import("flickr30k", "--captions", captions)
     shutil.copy(tmp_path / "images/a.jpg", tmp_path / "images/b.jpg")
     (tmp_path / "images/c.jpg").unlink()
-    picture("d", (9, 9)).save(tmp_path / "images/d.jpg")
+    picture("d", (128, 96)).save(tmp_path / "images/d.jpg")
+    picture("e").save(tmp_path / "images/e.jpg", quality=70)
     challenge = cut(source)
-    assert [record.captions for record in records(challenge / "train").values()] == [["a", "b"]]
-    assert len(table(challenge / "organizer/problems.csv")) == 2
+    assert sorted(record.captions for record in records(challenge / "train").values()) == [["a"], ["e"]]
+    assert [
+        row["problem"].removesuffix(", left out") for row in table(challenge / "organizer/problems.csv")
+    ] == ["another photo than was imported", "missing or broken image", "wrong size"]
 
 
 def test_the_card_names_labels_that_cannot_be_scored(cut, tmp_path):
@@ -307,16 +275,6 @@ def test_keys_are_made_private_and_weak_or_misplaced_ones_refused(data, cut, sou
     assert "did you mean `sizes`" in cut("--recipe", written(tmp_path / "r.yaml", "size: {}"), status=2)
 
 
-def edit_source(folder, image_id, **labels):
-    changed = [replace(r, **labels) if r.image_id == image_id else r for r in records(folder).values()]
-    write_split_files(folder, load_split(folder).categories, changed)
-
-
-def origin_of(challenge, split, source):
-    found = (row for row in origins(challenge) if (row["split"], row["source"]) == (split, source))
-    return next(row for row in found if not row["degradation"])
-
-
 def test_the_audit_set_is_a_secret_part_of_the_private_tests_draw(cut, sources):
     challenge = cut(*sources, *SIZES, "--audit", 9, "--novel", 0.6)
     assert list(load_challenge(challenge).info.images.values()) == [155, 12, 12, 18, 9]
@@ -355,55 +313,6 @@ def test_a_given_validation_set_is_topped_up_only_on_request(cut, sources):
 def test_a_split_that_leaves_a_task_without_training_labels_is_refused(cut, sources, tmp_path):
     assert "no training labels for captioning" in cut(sources[0], sources[2], "--validation", 102, status=2)
     assert not (tmp_path / "challenge").exists()
-
-
-def test_a_corrected_label_changes_that_label_and_nothing_else(cut, data, sources, tmp_path):
-    rows = {f"={n}": {"objects": objects(*ANIMALS[n % 3 :: 3])} for n in range(60)}
-    farm = make_source(tmp_path / "farm", rows, ANIMALS)
-    options = farm, *sources[1:], *SIZES, "--novel", 0.3, "--degraded", 0.2, "--audit", 6
-    challenge = cut(*options)
-    before = contents(challenge)
-    assert "Nothing was changed" in data("correct", challenge)
-
-    [hidden] = novel(challenge, "private_test")
-    base = min(c.name for c in load_split(challenge / "train").categories)
-    tested = records(challenge / "private_test")
-    boxed = {key for key, record in tested.items() if hidden in (o.label for o in record.objects or ())}
-    for source_id in (row["source_id"][1:] for row in origins(challenge) if row["image_id"] in boxed):
-        labels = [base if o.label == hidden else o.label for o in rows[source_id]["objects"]]
-        edit_source(farm, source_id, objects=objects(*labels))
-    refusal = cut(*options, "--overwrite", status=2)
-    assert f"novel categories change from {hidden} to" in refusal and "mumu data correct" in refusal
-    assert hidden in data("correct", challenge, "--dry-run") and contents(challenge) == before
-
-    data("correct", challenge)
-    after = contents(challenge)
-    changed = {name for name in after if after[name] != before[name]}
-    assert changed == {"private_test/annotations.jsonl", "organizer/corrections.csv"}
-    assert {key for key, new in records(challenge / "private_test").items() if new != tested[key]} == boxed
-    box = " [4.0, 4.0, 20.0, 20.0]"
-    logged = {
-        (r["image_id"], r["removed"], r["added"]) for r in table(challenge / "organizer/corrections.csv")
-    }
-    assert logged == {(key, hidden + box, base + box) for key in boxed}
-
-
-def test_corrections_keep_hidden_names_out_of_train_and_every_image_in(cut, data, sources, tmp_path):
-    zoo = shutil.copytree(sources[0], tmp_path / "zoo")
-    challenge = cut(zoo, *SIZES, "--novel", 0.3)
-    [hidden] = novel(challenge, "private_test")
-    trained, tested = origin_of(challenge, "train", "zoo"), origin_of(challenge, "public_test", "zoo")
-    edit_source(zoo, trained["source_id"], objects=objects(hidden))
-    edit_source(zoo, tested["source_id"], objects=None)
-    data("correct", challenge)
-    assert records(challenge / "train")[trained["image_id"]].objects == []
-    assert records(challenge / "public_test")[tested["image_id"]].objects is None
-    assert not re.search(rf"\b{hidden}\b", public_text(challenge))
-    edit_source(zoo, trained["source_id"], captions=[f"Two {hidden}s."])
-    data("correct", challenge)
-    assert not re.search(rf"\b{hidden}", public_labels(challenge))
-    (zoo / f"images/{trained['source_id']}.jpg").unlink()
-    assert "Its images are frozen" in data("correct", challenge, status=2)
 
 
 def test_a_users_file_in_a_challenge_is_never_lost(cut, sources):

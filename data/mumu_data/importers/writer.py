@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from mumu_data.fingerprints import FINGERPRINTS_FILE, Fingerprint, take_fingerprint
+from mumu_data.fingerprints import FINGERPRINTS_FILE, Fingerprint, stored_row, take_fingerprint
 from mumu_data.importers.boxes import CLIPPED_BOX, fit_boxes
 from mumu_data.importers.image_folder import ImageFolder, path_parts
 from mumu_data.importers.source import MISSING_IMAGE, Entry, Report, Source
@@ -68,6 +68,7 @@ def _files_of_an_import(folder: Path) -> list[str]:
         IMPORT_FILE,
         PROBLEMS_FILE,
         FINGERPRINTS_FILE,
+        "fingerprints-1.bin",
         ANNOTATIONS_FILE,
         CATEGORIES_FILE,
         INFO_FILE,
@@ -156,7 +157,7 @@ class _Import:
             )
             if entry.tags:
                 set_tags(record, entry.tags, self.rules)
-            fingerprints.write(image.packed())
+            fingerprints.write(stored_row(record.image, image))
             self.counts["images"] += 1
             self.counts["tagged images"] += bool(record.tags)
             self.counts["boxes"] += len(record.objects or ())

@@ -12,10 +12,12 @@ from typing import NamedTuple
 import msgspec
 
 from mumu_data.challenge import ORGANIZER_FOLDER, SECRET_SPLITS, Challenge
+from mumu_data.splitting.image_files import link_image
 from mumu_data.splitting.labels import split_record
 from mumu_data.splitting.mentions import Mentions
-from mumu_data.splitting.organizer_files import CORRECTIONS, ORIGINS, RECIPE_FILE
-from mumu_data.splitting.pool import UNLABELLED, Pool, open_sources
+from mumu_data.splitting.organizer_files import CORRECTIONS, RECIPE_FILE, plain_cell
+from mumu_data.splitting.origins import Origins, same_picture
+from mumu_data.splitting.pool import Pool, open_sources
 from mumu_data.splitting.recipe import Recipe, load_recipe
 from mumu_scoring.common.atomic import PARTIAL_SUFFIX, atomic_file, remove
 from mumu_scoring.common.errors import MumuError, listed
@@ -36,14 +38,13 @@ class Change(NamedTuple):
     added: str
 
 
-class _Origin(NamedTuple):
-    source: str
-    source_id: str
-    file: str
-
-
 def correct_labels(
-    challenge: Challenge, rules: Rules, *, dry_run: bool = False, progress: Progress = no_progress
+    challenge: Challenge,
+    rules: Rules,
+    *,
+    dry_run: bool = False,
+    allow_removal: bool = False,
+    progress: Progress = no_progress,
 ) -> list[Change]:
     """Read the sources again, and rewrite the labels that differ. The changes go into corrections.csv."""
     folder = challenge.folder.resolve()
@@ -59,96 +60,91 @@ def correct_labels(
         tempfile.TemporaryFile(dir=folder) as scratch,
     ):
         pool = Pool(open_sources(recipe.source_recipes), scratch, rules)
-        sources = _Sources(pool, folder, recipe, rules, progress)
-        changes: list[Change] = []
-        corrected: dict[str, dict[str, Record]] = defaultdict(dict)
-        for split, old, new in sources.compared(splits):
-            if found := [Change(split, old.image_id, *each) for each in _differences(old, new)]:
-                changes += found
-                corrected[split][old.image_id] = new
-        if changes and not dry_run:
-            _write(challenge, corrected, changes)
-    return changes
-
-
-def _plain(cell: str) -> str:
-    """Drop apostrophes, so that a text equals its cell in a CSV file, where formulas get one."""
-    return cell.replace("'", "").encode(errors="backslashreplace").decode()
-
-
-class _Sources:
-    """What the sources now say of each image of the challenge."""
-
-    def __init__(self, pool: Pool, folder: Path, recipe: Recipe, rules: Rules, progress: Progress) -> None:
-        self._pool, self._recipe, self._rules = pool, recipe, rules
-        self._left_out: dict[str, str] = {}
-        pool.fill(lambda problem, file, _: self._left_out.update({_plain(str(file)): problem}), progress)
-        self._images: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for image in range(len(pool)):
-            record = pool.record(image)
-            self._images[_plain(record.source or ""), _plain(record.image_id)].append(image)
-        self._origins: dict[tuple[str, str], list[_Origin]] = defaultdict(list)
-        self._copies: set[tuple[str, str]] = set()
-        self._originals: set[_Origin] = set()
-        for split, image_id, *cells, fault in ORIGINS.rows(folder):
-            origin = _Origin(*map(_plain, cells))
-            self._origins[split, image_id].append(origin)
-            if fault:
-                self._copies.add((split, image_id))
-                self._originals.add(origin)
-
-    def compared(self, splits: list[Split]) -> Iterator[tuple[str, Record, Record]]:
-        """Each image's split, its present record and the one that the sources give."""
+        correction = _Correction(pool, Origins(pool, folder, progress), recipe, rules, splits)
+        for split in splits:
+            for record in split.records(rules):
+                correction.compare(split, record)
         known = {category.name for split in splits for category in split.categories}
-        secret = [split for split in splits if split.folder.name in SECRET_SPLITS]
-        hidden = Mentions(category for split in secret for category in split.categories if category.novel)
-        merged = self._pool.vocabulary.merged
+        merged = pool.vocabulary.merged
         if new := [name for name in merged if name not in known and not merged[name].free_text]:
             _log.warning("The categories are frozen, so boxes of these are left out: %s.", listed(new))
-        for split in splits:
-            name = split.folder.name
-            for old in split.records(self._rules):
-                if (name, old.image_id) in self._copies:
-                    continue
-                record = self._record(split, old)
-                if name not in SECRET_SPLITS:
-                    kept = (text for text in record.captions or () if self._may_stay(text, old, hidden))
-                    record.captions = list(kept) or None
-                yield name, old, record
+        if (losses := correction.losses()) and not allow_removal:
+            advice = "Import the sources again with all their labels. If this is meant, add --allow-removal."
+            message = "\n  ".join(("The sources have lost labels that the challenge has:", *losses))
+            if not dry_run:
+                raise MumuError(f"{message}\nNothing was changed. {advice}")
+            _log.warning("%s\n%s", message, advice)
+        if correction.changes and not dry_run:
+            _write(challenge, correction)
+    return correction.changes
 
-    def _may_stay(self, caption: str, old: Record, hidden: Mentions) -> bool:
-        if caption in (old.captions or ()) or not hidden.within(caption):
-            return True
-        if self._recipe.novel.captions == "report":
-            _log.warning('A public caption of %s now mentions a hidden category: "%s"', old.image_id, caption)
-        return self._recipe.novel.captions == "report"
 
-    def _record(self, split: Split, old: Record) -> Record:
-        origins = self._origins.get((split.folder.name, old.image_id))
-        if not origins:
-            raise MumuError(f'{ORIGINS.name} does not tell where "{old.image_id}" of {split.folder} is from.')
-        parts = [self._part(origin, old) for origin in origins]
-        if (parts[0].width, parts[0].height) != (old.width, old.height):
-            raise MumuError(f"{origins[0].file} has another size now. Only labels can be corrected.")
-        is_good = self._recipe.originals_are_good and origins[0] in self._originals
-        kept = split.category_positions.keys(), split.category_sets.keys()
-        record = split_record(parts, self._pool.vocabulary.sets, *kept, self._rules, assume_good=is_good)
-        return msgspec.structs.replace(old, **{field: getattr(record, field) for field in _LABEL_FIELDS})
+class _Correction:
+    """The differences between a challenge and what its sources now say."""
 
-    def _part(self, origin: _Origin, old: Record) -> Record:
-        found = [self._pool.record(image) for image in self._images.get(origin[:2], ())]
-        # Two imports of one data set have one name, and may use the same ids.
-        if len(found) > 1 or origin.file in self._left_out:
-            found = [record for record in found if _plain(record.image) == origin.file]
-        if found:
-            return found[0]
-        if (problem := self._left_out.get(origin.file, "it is not there")) == UNLABELLED:
-            return Record(old.image_id, old.image, old.width, old.height)
-        raise MumuError(
-            f'The challenge has the image "{origin.source_id}" of {origin.source}, but in the source: '
-            f"{problem}. Its images are frozen, so put {origin.file} back. To stop scoring an image, "
-            "remove only its labels."
+    def __init__(
+        self, pool: Pool, origins: Origins, recipe: Recipe, rules: Rules, splits: list[Split]
+    ) -> None:
+        self._pool, self._origins, self._recipe, self._rules = pool, origins, recipe, rules
+        secret = [split for split in splits if split.folder.name in SECRET_SPLITS]
+        self._hidden = Mentions(
+            category for split in secret for category in split.categories if category.novel
         )
+        self.changes: list[Change] = []
+        self.records: dict[str, dict[str, Record]] = defaultdict(dict)
+        self.links: dict[Path, str] = {}
+        """Images that are links to a file which now holds another photo, each with its right file."""
+        self._labelled: Counter[tuple[str, str]] = Counter()
+        self._emptied: Counter[tuple[str, str]] = Counter()
+        self._lost_categories: set[str] = set()
+
+    def compare(self, split: Split, old: Record) -> None:
+        if self._origins.is_degraded_copy(split, old):
+            return
+        name, parts = split.folder.name, self._origins.source_records(split, old)
+        is_good = self._recipe.originals_are_good and self._origins.has_degraded_copy(split, old)
+        kept = split.category_positions.keys(), split.category_sets.keys()
+        labels = split_record(parts, self._pool.vocabulary.sets, *kept, self._rules, assume_good=is_good)
+        new = msgspec.structs.replace(old, **{field: getattr(labels, field) for field in _LABEL_FIELDS})
+        if name not in SECRET_SPLITS:
+            public = old.captions or ()
+            new.captions = [
+                t for t in new.captions or () if t in public or not self._hidden.within(t)
+            ] or None
+            if not same_picture(Path(parts[0].image), split.image_path(old)):
+                self.links[split.image_path(old)] = parts[0].image
+                self.changes.append(Change(name, old.image_id, "image", "", parts[0].image))
+        if differences := [Change(name, old.image_id, *difference) for difference in _differences(old, new)]:
+            self.changes += differences
+            self.records[name][old.image_id] = new
+        for group in (name, f"the source {old.source}"):
+            self._labelled.update((group, task) for task in _tasks(old))
+            self._emptied.update((group, task) for task in _tasks(old) - _tasks(new))
+        self._lost_categories |= {
+            box.label for box in old.objects or ()
+        } - self._pool.vocabulary.merged.keys()
+
+    def losses(self) -> list[str]:
+        """What is more than a correction: most of a task in a split or a source, or a whole category."""
+        losses = [
+            f"{count:,} of the {self._labelled[group, task]:,} photos of {group} would lose all their {task}."
+            for (group, task), count in self._emptied.items()
+            if count > max(1, self._labelled[group, task] / 2)
+        ]
+        if self._lost_categories:
+            losses.append(
+                f"No source has these categories any more: {listed(sorted(self._lost_categories))}."
+            )
+        return losses
+
+
+def _tasks(record: Record) -> set[str]:
+    labels = {f"{namespace} tags": tags for namespace, tags in (record.tags or {}).items()}
+    return {
+        task
+        for task, values in {**labels, "boxes": record.objects, "captions": record.captions}.items()
+        if values
+    }
 
 
 def _items(record: Record, field: str) -> Counter[str]:
@@ -168,17 +164,25 @@ def _differences(old: Record, new: Record) -> Iterator[tuple[str, str, str]]:
             yield field, "; ".join((before - after).elements()), "; ".join((after - before).elements())
 
 
-def _write(challenge: Challenge, corrected: dict[str, dict[str, Record]], changes: list[Change]) -> None:
+def _write(challenge: Challenge, correction: _Correction) -> None:
     """No file is replaced before all are written, and the log is replaced first."""
     folder, date = challenge.folder, datetime.now(UTC).isoformat(timespec="seconds")
     for leftover in folder.glob(f"*/.*{PARTIAL_SUFFIX}"):
         remove(leftover)
+    rows = list(CORRECTIONS.rows(folder))
+    # A run that was killed after its log has listed these changes already.
+    latest = {change[:3]: change for change in (tuple(map(plain_cell, row[1:])) for row in rows)}
+    for change in correction.changes:
+        if latest.get((cells := tuple(map(plain_cell, change)))[:3]) != cells:
+            rows.append([date, *change])
     with ExitStack() as files:
-        for name, records in corrected.items():
+        for name, records in correction.records.items():
             with files.enter_context(atomic_file(folder / name / ANNOTATIONS_FILE)).open("wb") as file:
                 for record in challenge.split(name).records():
                     file.write(msgspec.json.encode(records.get(record.image_id, record)) + b"\n")
-        rows = [*CORRECTIONS.rows(folder), *((date, *change) for change in changes)]
         with CORRECTIONS.writer(files.enter_context(atomic_file(CORRECTIONS.path(folder)))) as write_row:
             for row in rows:
                 write_row(*row)
+    for link, source_file in correction.links.items():
+        link.unlink(missing_ok=True)
+        link_image(source_file, str(link))

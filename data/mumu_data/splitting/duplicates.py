@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mumu_data.fingerprints import FINE_RADIUS
 from mumu_data.importers.boxes import same_shape
 from mumu_data.importers.source import Report
 from mumu_data.splitting.near_hashes import join, near_groups
@@ -17,7 +18,6 @@ from mumu_data.splitting.pool import UNRATED, Pool
 Photo = list[int]
 """Images of the pool. The first is the one whose file is used."""
 
-FINE_RADIUS = 24
 _PLACEHOLDER_REPEATS = 10
 _RECENT_PHOTOS = 32
 

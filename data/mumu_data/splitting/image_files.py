@@ -39,7 +39,7 @@ def write_anonymous(content: bytes, stem: str) -> str:
     with open_image(io.BytesIO(content)) as image:
         exif = _orientation_only(image)
         bare = _bare_jpeg(content, exif) if image.format in _JPEG_FORMATS else None
-        is_jpeg = bare is not None and _same_pixels(bare, image)
+        is_jpeg = bare is not None and same_pixels(bare, image)
         path = Path(stem + (".jpg" if is_jpeg else ".png"))
         path.write_bytes(bare if bare and is_jpeg else _bare_png(image, exif))
     os.utime(path, _SAME_TIME)
@@ -98,10 +98,10 @@ def _bare_jpeg(content: bytes, exif: bytes) -> bytes | None:
     return None
 
 
-def _same_pixels(content: bytes, original: Image.Image) -> bool:
+def same_pixels(content: bytes, original: Image.Image) -> bool:
     try:
         with open_image(io.BytesIO(content)) as image:
-            return image.mode == original.mode and image.tobytes() == original.tobytes()
+            return eight_bit_rgb(image).tobytes() == eight_bit_rgb(original).tobytes()
     except OSError:
         return False
 

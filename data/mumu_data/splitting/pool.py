@@ -5,25 +5,33 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 
-from mumu_data.fingerprints import FINGERPRINT, Fingerprint, StoredFingerprints, take_fingerprint
+from mumu_data.fingerprints import (
+    CONTENT_BYTES,
+    FINGERPRINT,
+    Fingerprint,
+    StoredFingerprints,
+    take_fingerprint,
+)
 from mumu_data.importers.source import Report
 from mumu_data.importers.writer import ImportInfo, read_import_info
 from mumu_data.parallel import map_in_order
 from mumu_data.splitting.recipe import SourceRecipe, Use
 from mumu_data.splitting.vocabulary import build_vocabulary
+from mumu_scoring.common.fingerprints import file_fingerprints
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Record, Split, load_split
 
 GOOD_QUALITY = "quality_good"
-UNLABELLED = "no label, left out"
 UNRATED, RATED_GOOD, RATED_OTHERWISE = range(3)
+_BATCH_SIZE = 2000
 
 Stratum = tuple[str, str, str, str]
 """A task, a tag namespace, a source and a tag. Evaluation splits are balanced over each in turn."""
@@ -78,20 +86,23 @@ class Pool:
         return np.frombuffer(self._packed, FINGERPRINT)
 
     def content(self, image: int) -> bytes:
-        start = image * FINGERPRINT.itemsize + 8
-        return bytes(self._packed[start : start + 16])
+        start = image * FINGERPRINT.itemsize
+        return bytes(self._packed[start : start + CONTENT_BYTES])
 
     def record(self, image: int) -> Record:
         self._scratch.seek(self._ends[image])
         return self._decode(self._scratch.read(self._ends[image + 1] - self._ends[image]))
 
-    def fill(self, report: Report, progress: Progress) -> None:
+    def fill(self, report: Report, progress: Progress, *, keep_unlabelled: bool = False) -> None:
         for position, source in enumerate(self.sources):
-            for record, image in _with_fingerprints(
-                self._annotated_records(position, report), source.split.folder
-            ):
-                if isinstance(image, str):
+            stored = StoredFingerprints(source.split.folder)
+            for (record, imported, _), image in _with_fingerprints(self._records(position, stored)):
+                if not (keep_unlabelled or is_annotated(record)):
+                    report("no label, left out", record.image, "")
+                elif isinstance(image, str):
                     report("missing or broken image, left out", record.image, image)
+                elif imported and _is_another_photo(image, imported, stored):
+                    report("another photo than was imported, left out", record.image, "import it again")
                 elif (record.width, record.height) != (image.width, image.height):
                     sizes = f"labelled as {record.width}x{record.height}, but is {image.width}x{image.height}"
                     report("wrong size, left out", record.image, sizes)
@@ -111,10 +122,13 @@ class Pool:
             named[None] = same[0] if same else self.vocabulary.add_set(source.name, everything)
         return named
 
-    def _annotated_records(self, position: int, report: Report) -> Iterator[Record]:
+    def _records(
+        self, position: int, stored: StoredFingerprints
+    ) -> Iterator[tuple[Record, Fingerprint | None]]:
         source, renames = self.sources[position], self.vocabulary.renames[position]
         folder = f"{source.split.folder}/"
         for record in source.split.records(self._rules):
+            imported = stored.get(record.image)
             relative = record.image.startswith("images/")  # The usual case, and much quicker than pathlib.
             record.image = folder + record.image if relative else str(source.split.image_path(record))
             record.source = source.name
@@ -125,10 +139,7 @@ class Pool:
                     record.covers = self.source_sets[position].get(record.covers)
                 record.absent = [renames[name] for name in record.absent or ()]
                 record.partial = [renames[name] for name in record.partial or ()]
-            if is_annotated(record):
-                yield record
-            else:
-                report(UNLABELLED, record.image, "")
+            yield record, imported
 
     def _add(self, position: int, record: Record, image: Fingerprint) -> None:
         for stratum in _strata(record):
@@ -143,14 +154,35 @@ class Pool:
         self._ends.append(self._ends[-1] + self._scratch.write(self._encode(record)))
 
 
-def _with_fingerprints(records: Iterator[Record], folder: Path) -> Iterator[tuple[Record, Fingerprint | str]]:
-    """Only images that are new or have changed since the import are read."""
-    stored = StoredFingerprints(folder)
-    known = ((record, stored.get(record.image)) for record in records)
-    results = map_in_order(
-        lambda pair: pair[1] or take_fingerprint(pair[0].image), known, lambda pair: not pair[1]
+class _SourceImage(NamedTuple):
+    record: Record
+    imported: Fingerprint | None
+    is_unchanged: bool
+
+
+def _with_fingerprints(
+    records: Iterator[tuple[Record, Fingerprint | None]],
+) -> Iterator[tuple[_SourceImage, Fingerprint | str]]:
+    """Only images that are new or have changed since the import are decoded."""
+    images = (
+        _SourceImage(record, imported, imported is not None and digest.startswith(imported.content.hex()))
+        for batch in iter(lambda: list(islice(records, _BATCH_SIZE)), [])
+        for (record, imported), digest in zip(
+            batch, file_fingerprints([r.image for r, _ in batch]), strict=True
+        )
     )
-    return ((record, image) for (record, _), image in results)
+    return map_in_order(
+        lambda image: (
+            image.imported if image.imported and image.is_unchanged else take_fingerprint(image.record.image)
+        ),
+        images,
+        is_slow=lambda image: not image.is_unchanged,
+    )
+
+
+def _is_another_photo(image: Fingerprint, imported: Fingerprint, stored: StoredFingerprints) -> bool:
+    """A photo that was saved again keeps its labels. One that took another's name does not."""
+    return image != imported and (image.content in stored.contents or not image.looks_like(imported))
 
 
 def _strata(record: Record) -> Iterator[Stratum]:

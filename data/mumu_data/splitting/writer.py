@@ -113,8 +113,8 @@ class SplitWriter:
             if self.name == TRAIN and not is_annotated(record):
                 self.report("only novel labels, left out of train", record.image, "")
                 continue
-            for origin in origins:
-                self.list_origin(self.name, image_id, *origin, fault)
+            for image, origin in zip(photo, origins, strict=True):
+                self.list_origin(self.name, image_id, *origin, fault, self.pool.content(image).hex())
             yield record, fault
 
     def _planned(self, photo: Photo, fault: str) -> PlannedImage:
