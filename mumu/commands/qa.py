@@ -28,7 +28,10 @@ Mode = Annotated[str | None, typer.Option(help="MMMU-Pro: direct (default) or co
 Split = Annotated[str | None, typer.Option(help="MMLU-Pro: test (default) or validation.")]
 Extraction = Annotated[
     Literal["official", "strict"],
-    typer.Option(help="Read replies by the benchmark's rules, or by careful ones."),
+    typer.Option(help="Both totals are shown. This one gives the breakdowns and the marks."),
+]
+ApiKey = Annotated[
+    str | None, typer.Option(help="Default: MUMU_API_KEY, or OPENAI_API_KEY for api.openai.com.")
 ]
 ExtraBody = Annotated[str | None, typer.Option(help="More request fields, as a JSON object.")]
 DropParams = Annotated[
@@ -54,7 +57,7 @@ def run(
     api_url: Annotated[
         str | None, typer.Option(help="An OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1.")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Default: MUMU_API_KEY, then OPENAI_API_KEY.")] = None,
+    api_key: ApiKey = None,
     baseline_run: Annotated[Path | None, typer.Option("--run", help="A run of the baseline to ask.")] = None,
     before: Annotated[
         bool, typer.Option("--before", help="With --run: its model before fine-tuning.")
@@ -191,9 +194,7 @@ def score(
     ] = None,
     judge_model: Annotated[str | None, typer.Option(help="CMMU: a model that grades the blanks.")] = None,
     judge_api_url: Annotated[str | None, typer.Option(help="The judge's OpenAI-compatible endpoint.")] = None,
-    judge_api_key: Annotated[
-        str | None, typer.Option(help="Default: MUMU_API_KEY, then OPENAI_API_KEY.")
-    ] = None,
+    judge_api_key: ApiKey = None,
     judge_extra_body: ExtraBody = None,
     judge_drop_param: DropParams = None,
     judge_rename_param: RenameParams = None,
@@ -280,7 +281,7 @@ def _stopping_gently() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        note("Stopped. The answers so far are kept, and the same command goes on from here.")
+        note("Stopped. The answers so far are kept, and the same command resumes.")
         raise typer.Exit(_INTERRUPTED) from None
     finally:
         signal.signal(signal.SIGTERM, earlier)

@@ -19,8 +19,8 @@ def show_results(results: "list[Result]", as_json: bool) -> None:
         say_json(one_or_several([result.summary() for result in results]))
     for result in results:
         if as_json:
-            for caution in result.cautions():
-                note(caution)
+            for remark in _remarks(result):
+                note(remark)
         else:
             _show_result(result)
 
@@ -29,8 +29,25 @@ def show_overview(results: "list[Result]") -> None:
     rows = []
     for result in results:
         labels = ["partial"] * result.partial + ["samples"] * result.samples
-        rows.append((result.title, result.context.model.name, *_cells(result), ", ".join(labels)))
-    say_table(("Track", "Model", *_COLUMNS, ""), rows)
+        labels += ["counts by strict extraction"] * (result.extraction == "strict")
+        accuracies = {name: totals.accuracy for name, totals in result.by_extraction.items()}
+        accuracies[result.extraction] = result.accuracy
+        both = [
+            "-" if accuracies.get(name) is None else f"{accuracies[name]:.2%}"
+            for name in ("official", "strict")
+        ]
+        differing = "-" if result.read_differently is None else f"{result.read_differently:,}"
+        rows.append(
+            (
+                result.title,
+                result.context.model.name,
+                *both,
+                differing,
+                *_cells(result)[1:],
+                ", ".join(labels),
+            )
+        )
+    say_table(("Track", "Model", "Official", "Strict", "Read differently", *_COLUMNS[1:], ""), rows)
 
 
 def _show_result(result: "Result") -> None:
@@ -46,7 +63,11 @@ def _show_result(result: "Result") -> None:
     say_table(
         ("Subject", *_COLUMNS), [*rows, ("ALL (partial)" if result.partial else "ALL", *_cells(result))]
     )
-    say("".join(f"\n{caution}" for caution in result.cautions()))
+    say("".join(f"\n{remark}" for remark in _remarks(result)))
+
+
+def _remarks(result: "Result") -> list[str]:
+    return list(filter(None, [result.comparison(), *result.cautions()]))
 
 
 def _cells(tally: "Tally") -> tuple[str, ...]:

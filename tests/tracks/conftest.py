@@ -11,7 +11,7 @@ from tests.tracks.helpers import ChatServer
 def own_folder_and_no_keys(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MUMU_CACHE", str(tmp_path / "cache"))
-    for name in (*endpoint.KEY_VARIABLES, "OPENAI_BASE_URL"):
+    for name in (endpoint.KEY_VARIABLE, endpoint.OPENAI_KEY_VARIABLE, "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
 
 

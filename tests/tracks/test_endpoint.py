@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from mumu_scoring.common.errors import MumuError
-from mumu_tracks import SAMPLES, EndpointModel, Generation, Prompt, Reply, run_track
+from mumu_tracks import SAMPLES, EndpointModel, Generation, Prompt, Reply, run_track, score_answers
+from mumu_tracks.models import endpoint
 from tests.tracks.helpers import (
     DROP,
     ScriptedModel,
@@ -181,6 +182,7 @@ def test_workers_ask_at_the_same_time(serve, data):
     ("response", "advice"),
     [
         ((401, {}, {}), "MUMU_API_KEY"),
+        ((429, {"error": {"code": "insufficient_quota"}}, {}), "out of credit"),
         ((404, {}, {}), "usually ends in /v1"),
         ((307, {}, {"Location": "/elsewhere"}), "--api-url"),
         ((400, {"error": '"auto" tool choice requires a flag'}, {}), "--no-tools"),
@@ -217,7 +219,7 @@ def test_a_new_address_needs_the_users_word(serve, data):
 @pytest.mark.parametrize("by_flag", [True, False])
 def test_the_key_is_sent_and_never_kept(qa, serve, data, monkeypatch, by_flag):
     key = "sk-made-up/for-this-test"
-    monkeypatch.setenv("OPENAI_API_KEY", "other" if by_flag else key + "\n")
+    monkeypatch.setenv("MUMU_API_KEY", "other" if by_flag else key + "\n")
     server = serve(lambda text, tries: (400, {"error": f"{key} {key[::-1]}"}, {}))
     url = f"{server.url}/chat/completions?token={key[::-1]}"
     flags = ("--api-key", key) if by_flag else ()
@@ -230,6 +232,60 @@ def test_the_key_is_sent_and_never_kept(qa, serve, data, monkeypatch, by_flag):
     assert "*** ***" in written
     assert key not in written
     assert key[::-1] not in written
+
+
+@pytest.mark.parametrize("own_key", [None, "for-this-server"])
+def test_openai_s_account_is_not_sent_to_another_server(serve, monkeypatch, own_key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "made-up-secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: made-up-secret\nX-Gateway: made-up-secret")
+    server = serve(lambda text, tries: completion("A"))
+    ask(server, api_key=own_key)
+    assert "made-up-secret" not in str(server.requests[0]["headers"])
+    assert server.requests[0]["headers"].get_all("Authorization") == [f"Bearer {own_key or 'EMPTY'}"]
+
+
+@pytest.mark.parametrize(
+    ("url", "is_openai"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://EU.api.openai.com:443/v1/", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.invalid/v1", False),
+        ("https://gateway.invalid/api.openai.com/v1", False),
+    ],
+)
+def test_which_addresses_are_openai_s(url, is_openai):
+    assert bool(endpoint._OPENAI_URL.match(url)) == is_openai
+
+
+def test_openai_gets_its_key(serve, monkeypatch):
+    server = serve(lambda text, tries: completion("A"))
+    monkeypatch.setattr(endpoint, "_OPENAI_URL", re.compile(re.escape(server.url)))
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-secret")
+    ask(server)
+    assert server.requests[0]["headers"]["Authorization"] == "Bearer made-up-secret"
+
+
+@pytest.mark.parametrize("ending", ["error", "abort", "insufficient_system_resource"])
+def test_a_reply_that_the_server_broke_off_is_asked_again_and_never_graded(serve, data, waits, ending):
+    server = serve(lambda text, tries: completion("A", ending if tries <= 2 else "stop"))
+    model = EndpointModel("m", server.url, retries=1)
+    results = [run_track("mmlu-pro", model, data=data, limit=1) for _ in range(2)]
+    assert [(result.correct, result.errors) for result in results] == [(0, 1), (1, 0)]
+    stored = write_lines(Path("a.jsonl"), [mmlu_rows(1)[0] | {"response": "A", "finish_reason": ending}])
+    assert score_answers("mmlu-pro", stored).errors == 1
+
+
+def test_running_out_of_credit_stops_the_run_which_then_resumes(serve, data):
+    server = serve(
+        lambda text, tries: (402, {}, {}) if (number(text), tries) == (5, 1) else right_answer(text)
+    )
+    model = EndpointModel("m", server.url, workers=1)
+    with pytest.raises(MumuError, match="out of credit"):
+        run_track("mmlu-pro", model, data=data)
+    assert len(server.requests) == 6
+    assert (run_track("mmlu-pro", model, data=data).correct, len(server.requests)) == (40, 41)
 
 
 def test_requests_carry_images_tools_and_settings(serve):

@@ -16,7 +16,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 @pytest.fixture
 def folder(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLVLM)
-    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>", "</think>", "<|channel>", "<channel|>"], special_tokens=True)
     tokenizer.chat_template = "<|im_start|>{{ messages[0].content }}<|im_end|><think>\n"
     tokenizer.save_pretrained(tmp_path / "tiny")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -40,7 +40,8 @@ def test_the_marks_of_thinking_are_kept(folder):
     assert result.errors == 0 and model.ask(Prompt(("Hi",)), Generation(max_tokens=2)).text.startswith(
         "<think>"
     )
-    assert model._decode(model._tokenizer.encode("A</think>B<|im_end|>")) == "A</think>B"
+    for text in ("A</think>B", "<|channel>thought\nA<channel|>B"):
+        assert model._decode(model._tokenizer.encode(f"{text}<|im_end|>")) == text
 
 
 def test_special_tokens_in_a_question_stay_text():

@@ -38,7 +38,21 @@ def test_the_command_reads_lm_evals_samples_and_names_its_rule(qa, shared_data):
     folder = shared_data / "ordinary_files/qa-lm-eval-samples"
     result = json.loads(qa("score", "mmlu-pro", folder, "--json").out)
     assert (result["correct"], result["total"], result["extraction"]) == (1, 1, "official")
-    assert "strict (official reads 0 of 1" in qa("score", "mmlu-pro", folder, "--extraction", "strict").out
+    assert "Extraction: strict" in qa("score", "mmlu-pro", folder, "--extraction", "strict").out
+
+
+@pytest.mark.parametrize("extraction", ["official", "strict"])
+@pytest.mark.parametrize(
+    ("case", "track", "expected"),
+    [
+        ("qa-gemma4-thought", "mmlu-pro", [("D", False), (None, True)]),
+        ("qa-gpt-oss-cut-off", "mmlu-pro", [("D", False), (None, True)]),
+        ("qa-gpt-oss-end-mark", "mmmu-pro", [("D", False)]),
+    ],
+)
+def test_the_special_tokens_of_reasoning_models(shared_data, case, track, expected, extraction):
+    result = score_answers(track, shared_data / "ordinary_files" / case, extraction=extraction)
+    assert [(mark.prediction, mark.truncated) for mark in result.marks] == expected
 
 
 def test_lm_evals_files_of_subjects_are_one_run():
@@ -64,6 +78,9 @@ def test_lm_evals_files_of_subjects_are_one_run():
         ("<thought>The answer is (J)?</thought>The answer is (B).", "B", False),
         ("analysisThe answer is (J)?assistantfinalThe answer is (B).", "B", False),
         ("<|channel|>analysis<|message|>The answer is (J), or", None, True),
+        ("<|START_THINKING|>(J)?<|END_THINKING|><|START_RESPONSE|>B<|END_RESPONSE|>", "B", False),
+        ("analysis shows that the answer is (B).", "B", False),
+        ("Analysis:The answer is (B).", "B", False),
         ("<Thinking>The answer is (J).</Thinking>", None, False),
         ("<think>The answer is (B), or", None, True),
         ("<think>Hm.</think><think>The answer is (B), or", None, True),

@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,18 @@ def test_a_folder_of_settings_is_never_averaged(shared_data):
     assert [result.correct for result in results] == [952, 694, 866, 725]
 
 
+def test_both_extractions_are_shown(shared_data, qa):
+    path = shared_data / "qa" / "mmmu_pro" / "gpt-4o_standard10_direct.jsonl.gz"
+    printed = qa("score", "mmmu-pro", path, "--out", "saved.json").out
+    assert "Official extraction: 40.12% (694 correct). Strict extraction: 42.89% (742 correct)." in printed
+    differing = json.loads(Path("saved.json").read_text())["read_differently"]
+    assert differing >= 742 - 694 and f"read {differing} of 1,730 replies differently" in printed
+    assert f"40.12% 42.89% {differing} " in " ".join(
+        qa("report", "saved.json", "--out", "page.html").out.split()
+    )
+    assert ">42.9<" in Path("page.html").read_text(encoding="utf-8")
+
+
 def test_guessing_is_seeded_and_touches_only_unparsed_replies(shared_data):
     path = shared_data / "qa" / "mmmu_pro" / "gpt-4o_vision_direct.jsonl.gz"
     plain, guessed, again = (score_answers("mmmu-pro", path, guess_seed=seed) for seed in (None, 0, 0))
@@ -45,9 +58,9 @@ def test_guessing_is_seeded_and_touches_only_unparsed_replies(shared_data):
     assert guessed.unparsed == 48
 
 
-def test_mmlu_pro_through_the_command(shared_data, mumu):
+def test_mmlu_pro_through_the_command(shared_data, qa):
     (path,) = (shared_data / "qa" / "mmlu_pro").iterdir()
-    result = json.loads(mumu("qa", "score", "mmlu-pro", path, "--json").stdout)
+    result = json.loads(qa("score", "mmlu-pro", path, "--json").out)
     assert (result["total"], result["correct"], result["unparsed"]) == (1400, 751, 41)
     assert result["accuracy"] == 751 / 1400
     assert result["partial"]

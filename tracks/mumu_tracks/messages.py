@@ -8,6 +8,10 @@ import msgspec
 
 from mumu_tracks.files.pictures import Picture
 
+# Values of `finish_reason`. Servers name a normal end in many ways, and these in few.
+FAILED_ENDS = ("error", "abort", "insufficient_system_resource")
+CUT_OFF_ENDS = ("length", "model_length", "max_tokens")
+
 
 @dataclass(frozen=True)
 class Prompt:

@@ -34,8 +34,8 @@ _CALLED_RIGHT = re.compile(
     r"|(?:\bis|\bbe|\bto|matches):?\s+(?:(?:[Oo]ption|choice) \(?|\()([A-Z])\b"
     r"|\b(?i:it is|it's|so|therefore|thus|hence)[,:]? ([A-Z])\.?$"
 )
-_LONGEST_LINE = 1000
-_MOST_CANDIDATES = 50
+_MAX_LINE_LENGTH = 1000
+_MAX_CANDIDATES = 50
 
 
 def read_strictly(reply: str, options: Mapping[str, str], *, single: bool = True) -> str | None:
@@ -59,10 +59,10 @@ class _Reader:
         # A base model goes on to make up the next question, and answers that too.
         next_question = text.find("\nQuestion:", statements[0].end()) if statements else -1
         statements = [found for found in statements if next_question < 0 or found.start() < next_question]
-        for found in reversed(statements[-_MOST_CANDIDATES:]):
-            if letters := self._at_start(text[found.end() : found.end() + _LONGEST_LINE]):
+        for found in reversed(statements[-_MAX_CANDIDATES:]):
+            if letters := self._at_start(text[found.end() : found.end() + _MAX_LINE_LENGTH]):
                 return letters
-        lines = [line.strip()[:_LONGEST_LINE] for line in text.splitlines() if line.strip()]
+        lines = [line.strip()[:_MAX_LINE_LENGTH] for line in text.splitlines() if line.strip()]
         if not lines:
             return set()
         labelled = [self._at_start(line) for line in lines if _LABEL.match(line)]
@@ -71,12 +71,12 @@ class _Reader:
         is_bare = len(lines) == 1 or re.fullmatch(r"\W*[A-Z]\W*", lines[-1])
         if is_bare and (letters := self._standing_alone(lines[-1])):
             return letters
-        bold = (_MARKUP.sub("", span).strip() for span in _BOLD.findall(reply)[-_MOST_CANDIDATES:])
+        bold = (_MARKUP.sub("", span).strip() for span in _BOLD.findall(reply)[-_MAX_CANDIDATES:])
         called_right = {"".join(groups) for groups in _CALLED_RIGHT.findall(" ".join(lines[-2:]))}
         for letters in (
             set().union(*(self._at_start(span) for span in bold if _LABEL.match(span))),
             called_right & self._options.keys(),
-            set().union(*(self._by_text(line) for line in lines[-_MOST_CANDIDATES:] if _LABEL.match(line))),
+            set().union(*(self._by_text(line) for line in lines[-_MAX_CANDIDATES:] if _LABEL.match(line))),
             set().union(*labelled) if _LABEL.match(lines[0]) or _LABEL.match(lines[-1]) else set(),
         ):
             if len(letters) == 1:

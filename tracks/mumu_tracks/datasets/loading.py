@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.fingerprints import MISSING, file_fingerprints
 from mumu_tracks.benchmarks.catalog import track_of
 from mumu_tracks.benchmarks.mmlu_pro import EXAMPLE_SPLIT
 from mumu_tracks.benchmarks.mmmu_pro import standard_setting
@@ -76,9 +77,12 @@ def setting_of(source: str | Path | None) -> str | None:
     return setting_named(path.name) or (setting_named(path.parent.name) if path.is_file() else None)
 
 
-def digest_files(files: Iterable[Path]) -> str:
+def digest_files(files: Sequence[Path]) -> str:
     """One checksum of the files' content, wherever they lie."""
-    return file_digest(b"".join(bytes.fromhex(file_digest(file)) for file in files))
+    digests = list(file_fingerprints(files))
+    if MISSING in digests:
+        raise MumuError(f"Cannot read {files[digests.index(MISSING)]}.")
+    return file_digest(b"".join(map(bytes.fromhex, digests)))
 
 
 def _locate(

@@ -20,12 +20,12 @@ from mumu_tracks.files.records import QaRecord
 from mumu_tracks.grading import cmmu_original
 from mumu_tracks.grading.answer_sets import AnswerSet
 from mumu_tracks.grading.judge import Judge
-from mumu_tracks.grading.results import Mark, Result, Tally, check_extraction, tally
+from mumu_tracks.grading.results import EXTRACTIONS, Mark, Result, Tally, check_extraction, tally
 from mumu_tracks.grading.stored import StoredAnswer, latest_answers
 from mumu_tracks.messages import Reply
 
 _SHOWN_IDS = 3
-_FEWEST_TO_TELL_THE_TEMPLATE = 10
+_MIN_REPLIES_TO_INFER_TEMPLATE = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Answered:
 
 
 def grade(
-    found: AnswerSet,
+    answer_set: AnswerSet,
     key: Mapping[str, Question] | None = None,
     *,
     guess_seed: int | None = None,
@@ -44,34 +44,35 @@ def grade(
     compare_extractions: bool = True,
 ) -> Result:
     """With a `key`, only ids and replies are taken from the answers. Without, they carry their rows."""
-    track, notes = found.track, list(found.notes)
-    strict = check_extraction(extraction) == "strict"
-    answers = _after_thinking(found.answers, notes)
-    if found.original_cmmu and key is not None:
+    track, notes = answer_set.track, list(answer_set.notes)
+    check_extraction(extraction)
+    answers = _after_thinking(answer_set.answers, notes)
+    if answer_set.original_cmmu and key is not None:
         answers = list(latest_answers(cmmu_original.regroup(answers, key)).values())
-    context = _with_variant_settled(found.context, track, answers)
+    context = _with_variant_settled(answer_set.context, track, answers)
     if key is None:
-        questions = {answer.id: _own_question(found, answer) for answer in answers}
+        questions = {answer.id: _own_question(answer_set, answer) for answer in answers}
     else:
         questions = dict(key)
-        notes += _check_against_key(track, answers, key, found.source)
+        notes += _check_against_key(track, answers, key, answer_set.source)
     answered = _fully_answered(track, context.variant, questions, answers, notes)
     if not answered:
-        raise MumuError(f"{found.source} holds no question with all of its answers.")
+        raise MumuError(f"{answer_set.source} holds no question with all of its answers.")
 
-    marks = [_mark(track, context.variant, item, guess_seed, strict) for item in answered]
-    differing = None
-    if compare_extractions:
-        others = (_mark(track, context.variant, item, None, not strict) for item in answered)
-        differing = sum(
-            mark.prediction != other.prediction for mark, other in zip(marks, others, strict=True)
-        )
+    marks_by_rule = {
+        name: [_mark(track, context.variant, item, guess_seed, name == "strict") for item in answered]
+        for name in (EXTRACTIONS if compare_extractions else (extraction,))
+    }
+    readings = zip(*marks_by_rule.values(), strict=True)
+    differing = sum(len({mark.prediction for mark in reading}) > 1 for reading in readings)
     blanks = [item for item in answered if item.question.groups.get("type") == BLANKS]
     graded = any(item.question.answer for item in answered)
     if judge and graded:
         replies = [(item.question, reply) for item in blanks if (reply := item.answers[None].reply)]
         scores = judge.scores(replies)
-        marks = [_judged(mark, scores[mark.id]) if mark.id in scores else mark for mark in marks]
+        for marks in marks_by_rule.values():
+            marks[:] = [_judged(mark, scores[mark.id]) if mark.id in scores else mark for mark in marks]
+    marks = marks_by_rule[extraction]
 
     samples = any(item.question.is_sample for item in answered)
     size = track.splits[track.split(context.variant)]
@@ -99,8 +100,9 @@ def grade(
         blanks_graded_by=(judge.label if judge else "match") if blanks and graded else None,
         guess_seed=guess_seed,
         extraction=extraction,
-        read_differently=differing,
-        source=found.source,
+        by_extraction={name: tally(marks_by_rule[name], graded) for name in marks_by_rule},
+        read_differently=differing if compare_extractions else None,
+        source=answer_set.source,
         context=context,
         graded_by_version=__version__,
         notes=notes,
@@ -116,7 +118,7 @@ def _after_thinking(answers: Sequence[StoredAnswer], notes: list[str]) -> list[S
     """
     replies = [answer.reply for answer in answers if answer.reply]
     opened = sum(map(was_opened_in_prompt, replies))
-    all_think = opened >= _FEWEST_TO_TELL_THE_TEMPLATE and opened > len(replies) / 2
+    all_think = opened >= _MIN_REPLIES_TO_INFER_TEMPLATE and opened > len(replies) / 2
     if all_think and opened < len(replies):
         notes.append("Most replies only close their thinking, so those that do not are counted as cut off.")
 
@@ -135,12 +137,12 @@ def _with_variant_settled(context: Context, track: Track, answers: Sequence[Stor
     return msgspec.structs.replace(context, variant=context.variant.over(assumed))
 
 
-def _own_question(found: AnswerSet, answer: StoredAnswer) -> Question:
-    if found.original_cmmu:
+def _own_question(answer_set: AnswerSet, answer: StoredAnswer) -> Question:
+    if answer_set.original_cmmu:
         return cmmu_original.question_without_key(answer)
     if "answer" not in answer.record.values:
         raise MumuError(f"{answer.record.where} has no right `answer`. Name the questions with --data.")
-    return found.track.question(answer.record)
+    return answer_set.track.question(answer.record)
 
 
 def _check_against_key(

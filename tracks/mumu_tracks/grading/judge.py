@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from mumu_scoring.common.atomic import write_text
+from mumu_scoring.common.cache import cache_entry
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress, no_progress
@@ -60,8 +61,9 @@ class Judge:
                 failures.append(str(outcome))
             elif verdicts := _VERDICT.findall(without_thinking(outcome).text):
                 scores[question_id] = float(verdicts[-1])
-                with contextlib.suppress(OSError):  # The cache may be read-only.
-                    write_text(self._kept_verdict(prompts[question_id]), verdicts[-1])
+                path = self._kept_verdict(prompts[question_id])
+                with contextlib.suppress(MumuError, OSError), cache_entry(path):  # It may be read-only.
+                    write_text(path, verdicts[-1])
             elif without_thinking(outcome).truncated:
                 failures.append("""it ran out of tokens. Add --judge-extra-body '{"max_tokens": 8192}'.""")
             else:

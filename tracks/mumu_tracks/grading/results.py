@@ -13,8 +13,9 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.outputs import FileKind
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_tracks.benchmarks.catalog import track_named
-from mumu_tracks.context import FORMAT_VERSION, Context
+from mumu_tracks.context import Context
 
+RESULT_FORMAT = 2
 EXTRACTIONS = ("official", "strict")
 Z_95 = NormalDist().inv_cdf(0.975)
 
@@ -47,7 +48,7 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Result(Tally, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = RESULT_FORMAT
     accuracy_of_answered: float | None
     """The accuracy with the failed requests left out."""
     truncated: int
@@ -58,6 +59,8 @@ class Result(Tally, frozen=True, kw_only=True):
     blanks_graded_by: str | None
     guess_seed: int | None
     extraction: str = "official"
+    by_extraction: dict[str, Tally] = {}
+    """The totals under each rule. A result of format 1 has none."""
     read_differently: int | None = None
     """The questions on which the official and the strict rules read different answers."""
     source: str
@@ -111,7 +114,7 @@ class Result(Tally, frozen=True, kw_only=True):
             "Backend": _listed(model.details, model.backend) if model.backend else "not recorded",
             "Data": "the rows in the file of answers",
             "Generation": _listed(msgspec.structs.asdict(generation)) if generation else "not recorded",
-            "Extraction": self._extraction_in_words(),
+            "Extraction": self.extraction,
             "Blanks graded by": self.blanks_graded_by,
             "MUMU": _listed({"asked by": self.context.mumu_version, "graded by": self.graded_by_version}),
             "Answers": self.source,
@@ -120,11 +123,19 @@ class Result(Tally, frozen=True, kw_only=True):
             facts["Data"] = _listed({"revision": data.revision, "sha256": data.sha256[:12]}, data.source)
         return {name: text for name, text in facts.items() if text}
 
-    def _extraction_in_words(self) -> str:
+    def comparison(self) -> str | None:
+        """The official and the strict extraction side by side."""
         if self.read_differently is None:
-            return self.extraction
-        [other] = set(EXTRACTIONS) - {self.extraction}
-        return f"{self.extraction} ({other} reads {self.read_differently:,} of {self.total:,} differently)"
+            return None
+        scores = (
+            f"{name.capitalize()} extraction: {totals.accuracy:.2%} ({round(totals.correct, 2):,} correct)."
+            for name, totals in self.by_extraction.items()
+            if totals.correct is not None
+        )
+        differing = (
+            f"The two extractions read {self.read_differently:,} of {self.total:,} replies differently."
+        )
+        return " ".join([*scores, differing])
 
 
 def check_extraction(name: str) -> str:
@@ -172,5 +183,5 @@ def write_result(result: Result, path: Path) -> None:
 
 
 def parse_result(values: dict[str, Any], where: object) -> Result:
-    check_format_version(values.get("format_version"), FORMAT_VERSION, where)
+    check_format_version(values.get("format_version"), RESULT_FORMAT, where)
     return convert(values, Result, where)

@@ -11,11 +11,20 @@ from mumu_scoring.common.textfiles import convert
 from mumu_tracks.benchmarks.track import Question, Shift, id_text
 from mumu_tracks.files.pictures import is_image_column
 from mumu_tracks.files.records import QaRecord
-from mumu_tracks.messages import Reply, ToolCall
+from mumu_tracks.messages import CUT_OFF_ENDS, FAILED_ENDS, Reply, ToolCall
 
 REPLY_FIELDS = ("response", "generated_text", "model_outputs")
 # A result file can serve as data. What it says of the earlier model must not pass into the new answers.
-_EARLIER_RESULTS = {*REPLY_FIELDS, "tool_calls", "truncated", "shift", "pred", "pred_indexs", "if_right"}
+_EARLIER_RESULTS = {
+    *REPLY_FIELDS,
+    "tool_calls",
+    "truncated",
+    "finish_reason",
+    "shift",
+    "pred",
+    "pred_indexs",
+    "if_right",
+}
 
 AnswerKey = tuple[str, Shift]
 
@@ -33,6 +42,7 @@ class _Extras(msgspec.Struct):
     tool_calls: tuple[ToolCall, ...] | None = None
     truncated: bool | None = None
     shift: int | float | None = None
+    finish_reason: Any = None
 
 
 def answer_values(question: Question, shift: Shift, outcome: Reply | Exception) -> dict[str, Any]:
@@ -63,7 +73,9 @@ def parse_answer(record: QaRecord, reply_fields: Sequence[str] = REPLY_FIELDS) -
         raise MumuError(f"{record.where}: the reply must be text, or an object for a failed request.")
     if extras.shift is not None and extras.shift not in range(26):
         raise MumuError(f"{record.where}: `shift` must be a whole number from 0 to 25.")
-    reply = Reply(text, extras.tool_calls or (), bool(extras.truncated)) if isinstance(text, str) else None
+    ending, reply = str(extras.finish_reason).lower(), None
+    if isinstance(text, str) and ending not in FAILED_ENDS:
+        reply = Reply(text, extras.tool_calls or (), bool(extras.truncated) or ending in CUT_OFF_ENDS)
     return StoredAnswer(id_text(found_id), None if extras.shift is None else int(extras.shift), reply, record)
 
 

@@ -14,7 +14,7 @@ from mumu_tracks.models import Model
 logger = logging.getLogger(__name__)
 
 Label = TypeVar("Label")
-_FEWEST_FAILURES_TO_STOP = 10
+_MIN_FAILURES_TO_STOP = 10
 
 
 def ask_all(
@@ -71,10 +71,10 @@ class _Work(Generic[Label]):
         # Once the model has answered, a stretch of questions that it refuses must not stop the run.
         elif isinstance(outcome, ServerFailed) or not self.has_answered:
             self._failures_in_a_row += 1
-        if self._failures_in_a_row >= max(_FEWEST_FAILURES_TO_STOP, 2 * self.model.workers):
+        if self._failures_in_a_row >= max(_MIN_FAILURES_TO_STOP, 2 * self.model.workers):
             raise MumuError(
                 f"Stopped after {self._failures_in_a_row} failures in a row. The last: {outcome}\n"
-                "  The answers so far are kept. Remove the cause and run the same command to go on."
+                "  The answers so far are kept. Remove the cause and run the same command to resume."
             )
 
 

@@ -16,16 +16,26 @@ import msgspec
 from mumu_scoring.common.errors import MumuError, require
 from mumu_scoring.common.retries import TransientError, retry_after_s, with_retries
 from mumu_tracks.context import ModelInfo
-from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ServerFailed, ToolCall
+from mumu_tracks.messages import (
+    CUT_OFF_ENDS,
+    FAILED_ENDS,
+    Generation,
+    Prompt,
+    Reply,
+    RequestFailed,
+    ServerFailed,
+    ToolCall,
+)
 
 logger = logging.getLogger(__name__)
 
-KEY_VARIABLES = ("MUMU_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLE, OPENAI_KEY_VARIABLE = "MUMU_API_KEY", "OPENAI_API_KEY"
+_OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/|$)", re.I)
 _NO_KEY = "EMPTY"
 _TRIES_TO_FIRST_CONTACT = 4
 _PASSING_STATUSES = (404, 408, 409, 425, 429)
 _SHOWN_CHARACTERS = 300
-_LONGEST_RETRY_AFTER_S = 900.0
+_MAX_RETRY_AFTER_S = 900.0
 _WAIT_WORTH_A_NOTICE_S = 4.0
 _SECONDS_BETWEEN_NOTICES = 20.0
 _UNSUPPORTED = re.compile(r"unsupported|not (be )?(support|permit|allow)|unrecogni[sz]ed|unknown", re.I)
@@ -48,6 +58,7 @@ class _Message(msgspec.Struct):
 class _Choice(msgspec.Struct):
     message: _Message = msgspec.field(default_factory=_Message)
     finish_reason: str | None = None
+    error: Any = None
 
 
 class _Completion(msgspec.Struct):
@@ -76,7 +87,8 @@ class EndpointModel:
         if workers < 1 or retries < 0 or not timeout_s > 0:
             raise MumuError("--workers and --timeout must be above 0, and --retries at least 0.")
         self._url, query = _split_url(api_url)
-        key = _find_key(api_key)
+        is_openai = bool(_OPENAI_URL.match(self._url))
+        key = _find_key(api_key, is_openai)
         self._secrets = [secret for secret in (key, *query.values()) if secret != _NO_KEY and len(secret) > 3]
         self._extra_body, self._renamed = dict(extra_body or {}), dict(rename_params or {})
         self._dropped = sorted({drop_params} if isinstance(drop_params, str) else set(drop_params))
@@ -95,6 +107,7 @@ class EndpointModel:
             base_url=self._url,
             api_key=key,
             default_query=query,
+            default_headers=None if is_openai else _without_openai_account(key, self._openai.Omit()),
             timeout=timeout_s,
             max_retries=0,
             # A redirect would carry the questions to an address that the user did not name.
@@ -110,10 +123,10 @@ class EndpointModel:
             raise kind(f"{trouble} (tries: {self._retries + 1})") from None
 
     def _before_wait(self, trouble: TransientError, seconds: float) -> None:
-        if seconds > _LONGEST_RETRY_AFTER_S:
+        if seconds > _MAX_RETRY_AFTER_S:
             raise MumuError(
                 f"The server asks for a wait of {seconds / 60:,.0f} minutes ({trouble}). "
-                "Run the same command then, and it goes on where it stopped."
+                "Run the same command then, and it resumes."
             ) from None
         if seconds >= _WAIT_WORTH_A_NOTICE_S and time.time() - self._last_notice > _SECONDS_BETWEEN_NOTICES:
             self._last_notice = time.time()
@@ -165,7 +178,9 @@ class EndpointModel:
         # After a first answer the key and the address are right, and a 403 is a content filter's.
         first = not self._has_answered
         if status == 401 or (first and status == 403):
-            advice = f"Give a valid key in {KEY_VARIABLES[0]} or with --api-key."
+            advice = f"Give a valid key in {KEY_VARIABLE}. {OPENAI_KEY_VARIABLE} is sent to OpenAI alone."
+        elif status == 402 or (status == 429 and "insufficient_quota" in response.text):
+            advice = "The account is out of credit. Add some, and the same command resumes."
         elif status < 400 or (first and status in (404, 405)):
             advice = "Check --model, and --api-url, which usually ends in /v1."
         elif first and status in (400, 422) and (field := _unsupported_field(response.text, body)):
@@ -190,14 +205,18 @@ class EndpointModel:
         except (ValueError, IndexError, msgspec.ValidationError):
             shown = self._shown(content.decode(errors="replace")) or "an empty body"
             raise TransientError(ServerFailed(f"the server sent no chat completion: {shown}")) from None
+        ending = (choice.finish_reason or "").lower()
+        if choice.error or ending in FAILED_ENDS:
+            reason = self._shown(str(choice.error or ending))
+            raise TransientError(ServerFailed(f"the server broke off its reply: {reason}"))
         text = choice.message.content or choice.message.refusal or ""
         if isinstance(text, list):
             text = "".join(str(part.get("text", "")) for part in text if part.get("type") == "text")
         calls = tuple(call.function for call in choice.message.tool_calls or ())
         # A model that thought until its tokens ran out, or that was filtered, would do the same again.
-        if not text.strip() and not calls and choice.finish_reason not in ("length", "content_filter"):
+        if not text.strip() and not calls and ending not in (*CUT_OFF_ENDS, "content_filter"):
             raise TransientError(RequestFailed("the reply was empty"))
-        return Reply(text, calls, truncated=choice.finish_reason == "length")
+        return Reply(text, calls, truncated=ending in CUT_OFF_ENDS)
 
     def _shown(self, text: str) -> str:
         """A server's words, fit for a message or a file. Some servers echo the key."""
@@ -222,13 +241,25 @@ def _split_url(api_url: str) -> tuple[str, dict[str, str]]:
     if not usable:
         raise MumuError("--api-url must be a whole address, such as http://127.0.0.1:8000/v1.")
     if "@" in parts.netloc:
-        raise MumuError(f"--api-url must not hold a password. Give the key in {KEY_VARIABLES[0]}.")
+        raise MumuError(f"--api-url must not hold a password. Give the key in {KEY_VARIABLE}.")
     path = parts.path.rstrip("/").removesuffix("/chat/completions")
     return f"{parts.scheme}://{parts.netloc}{path}", dict(parse_qsl(parts.query))
 
 
-def _find_key(given: str | None) -> str:
-    keys = (key.strip() for key in (given, *map(os.environ.get, KEY_VARIABLES)) if key)
+def _without_openai_account(key: str, omit: object) -> dict[str, Any]:
+    """Overrides for the headers that OpenAI's client fills in from its own environment variables."""
+    custom = [
+        line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+    ]
+    names = ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
+    return {name: omit for name in names if name.lower() != "authorization"} | {
+        "Authorization": f"Bearer {key}"
+    }
+
+
+def _find_key(given: str | None, is_openai: bool) -> str:
+    variables = (KEY_VARIABLE, OPENAI_KEY_VARIABLE) if is_openai else (KEY_VARIABLE,)
+    keys = (key.strip() for key in (given, *map(os.environ.get, variables)) if key)
     key = next(filter(None, keys), _NO_KEY)
     if not key.isascii() or not key.isprintable():
         raise MumuError("The API key holds a line break or a character outside ASCII. Copy it again.")

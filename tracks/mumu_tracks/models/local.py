@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mumu_scoring.common.errors import MumuError, require
-from mumu_tracks.benchmarks.thinking import CLOSING, OPENING, without_thinking
+from mumu_tracks.benchmarks.thinking import OPENING, marks_thinking, without_thinking
 from mumu_tracks.context import ModelInfo
 from mumu_tracks.datasets.loading import digest_files
 from mumu_tracks.messages import Generation, Prompt, Reply, RequestFailed, ToolCall
@@ -72,7 +72,7 @@ class TransformersModel:
         text = cut_at_stop(self._decode(new_tokens.tolist()), prompt)
         # Some chat templates open the thinking. The stored reply must show that, in case it never ends.
         ending = self._tokenizer.decode(inputs["input_ids"][0, -8:]).rstrip()
-        text = next((found[0] for found in OPENING.finditer(ending) if found.end() == len(ending)), "") + text
+        text = next((mark[0] for mark in OPENING.finditer(ending) if mark.end() == len(ending)), "") + text
         calls = written_tool_calls(without_thinking(Reply(text)).text) if prompt.tools else ()
         return Reply(text, calls, truncated=len(new_tokens) >= (generation.max_tokens or 0))
 
@@ -97,9 +97,7 @@ class TransformersModel:
         """Without special tokens, but for those that mark the thinking."""
         added = self._tokenizer.added_tokens_decoder.items()
         hidden = {number for number, token in added if token.special} | set(self._tokenizer.all_special_ids)
-        hidden -= {
-            number for number, token in added if OPENING.match(token.content) or CLOSING.match(token.content)
-        }
+        hidden -= {number for number, token in added if marks_thinking(token.content)}
         return self._tokenizer.decode([token for token in tokens if token not in hidden])
 
     @functools.cached_property
@@ -171,7 +169,7 @@ class TransformersModel:
 
 def weights_digest(folder: Path) -> str:
     """A checksum of the weight files, to notice new weights under an old name."""
-    return digest_files(file for file in sorted(folder.rglob("*")) if file.suffix in _WEIGHT_SUFFIXES)
+    return digest_files([file for file in sorted(folder.rglob("*")) if file.suffix in _WEIGHT_SUFFIXES])
 
 
 def _cached_revision(name: str) -> str | None:
