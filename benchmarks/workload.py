@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from mumu_scoring import Detection, ModelInfo, Prediction, Tags, load_rules, write_predictions
+from mumu_scoring import Detection, ModelInfo, Prediction, Tags, load_rules
+from mumu_scoring.predictions import write_predictions
 from mumu_scoring.split import Category, LabelledObject, Record, SplitInfo, write_split_files
 
 WIDTH, HEIGHT = 640, 480

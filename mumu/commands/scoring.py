@@ -26,9 +26,9 @@ def validate(
         Path | None, typer.Option(metavar="DIR", help="Take the ids from the test images.")
     ] = None,
     rules: RulesFile = None,
-    fix: Annotated[bool, typer.Option("--fix", help="Write a mended copy to --out, and check that.")] = False,
+    fix: Annotated[bool, typer.Option("--fix", help="Write a fixed copy to --out, and check that.")] = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The mended copy: a .zip or a .json.")
+        Path | None, typer.Option(metavar="FILE", help="The fixed copy: a .zip or a .json.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -45,7 +45,7 @@ def validate(
             changes = mend_submission(submission, out, chosen_rules, image_ids, [rules])
             submission = out
         except SubmissionError:
-            note(f"--fix cannot mend a submission with these faults, so it did not write {out}.")
+            note(f"--fix cannot repair these faults, so it did not write {out}.")
     validation = validate_submission(submission, image_ids=image_ids, rules=chosen_rules)
     if as_json:
         faults, warnings = (
@@ -81,7 +81,10 @@ def _expectations(
 def prepare(
     split: Annotated[Path, typer.Argument(help="A folder with categories.json and annotations.jsonl.")],
     out: Annotated[Path, typer.Option(metavar="REF", help="Where the reference goes.")],
-    rules: RulesFile = None,
+    rules: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="YAML with the rules that you change. Default: those of --out."),
+    ] = None,
     hidden: Annotated[
         bool, typer.Option("--hidden", help="Report only totals, as for a test split.")
     ] = False,
@@ -100,6 +103,8 @@ def prepare(
             progress=progress,
         )
     say(f"The {'hidden ' * reference.hidden}reference for {len(reference.image_ids):,} images is in {out}.")
+    for text in reference.notes:
+        note(text)
     if reference.gaps:
         note(f"It cannot give a final score: {'; '.join(reference.gaps)}.")
 

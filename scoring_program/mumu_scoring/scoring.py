@@ -18,7 +18,7 @@ from mumu_scoring.metrics.audit import audited_f1, audited_precisions
 from mumu_scoring.metrics.matching import match_detections
 from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.metrics.tagging import predicted_tags
-from mumu_scoring.metrics.totals import add_up
+from mumu_scoring.metrics.totals import add_up, score_names
 from mumu_scoring.predictions import ModelInfo, Prediction
 from mumu_scoring.reference.stored import CAPTIONS_FOLDER, Reference, checked_skip
 from mumu_scoring.submission.checks import check_contents
@@ -56,6 +56,11 @@ class Result:
     def rounded(self) -> dict[str, float]:
         """The content of scores.json."""
         return {name: round(score, DECIMALS) for name, score in self.scores.items()}
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The title of each score. That of A says how many tags it covers."""
+        return score_names(int(np.isfinite(self.f1).sum()), len(self.f1))
 
 
 def score_submission(
@@ -128,12 +133,9 @@ def score_validated(
         f1[:, None], precisions[..., None], evidence, reference, submission.model_info, weights
     )
     scores, notes = _settle({name: float(values[0]) for name, values in totals.items()}, skipped)
-    if reference.generated:
-        notes.insert(0, "The images are generated, so these scores say nothing about photos.")
+    notes = [*reference.notes, *notes, *caption_scores.warnings]
     signature = _signature(reference, engine, caption_scores.engines)
-    return Result(
-        scores, signature, notes + caption_scores.warnings, submission.model_info, evidence, f1, precisions
-    )
+    return Result(scores, signature, notes, submission.model_info, evidence, f1, precisions)
 
 
 def sample_scores(
@@ -182,7 +184,7 @@ def _settle(totals: dict[str, float], skipped: Collection[str]) -> tuple[dict[st
     scores = {name: value for name, value in totals.items() if not math.isnan(value)}
     for task, witness in (("tagging", "tagging"), ("detection", "detection"), ("captioning", "cider")):
         if witness not in scores:
-            notes.append(f"The reference has no labels for {task}, so that task is skipped.")
+            notes.append(f"The reference has no labels that can score {task}, so that task is skipped.")
     if skipped and "cider" in scores:
         notes.append(skipped_note(skipped))
     if "final" in totals and "final" not in scores:
@@ -197,6 +199,7 @@ def _signature(reference: Reference, engine: Engine, caption_engines: dict[str, 
         "mumu": __version__,
         "rules": f"sha256 {rules_digest[:16]}, efficiency preset {reference.rules.efficiency.preset}",
         "reference": f"sha256 {reference.digest}",
+        "tags": f"{reference.scored_tag_count} of {len(reference.rules.tag_labels)} are scored",
         "engine": engine,
         "tagging": tagging,
         "detection": detection,

@@ -24,7 +24,7 @@ from mumu_scoring.predictions import Box
 from mumu_scoring.rules import NAMESPACES, Count, Rules
 from mumu_scoring.text_rules import normalize_label
 
-SPLIT_FORMAT = 1
+SPLIT_FORMAT = 2
 ANNOTATIONS_FILE = "annotations.jsonl"
 CATEGORIES_FILE = "categories.json"
 INFO_FILE = "split.json"
@@ -221,5 +221,5 @@ def write_split_files(
         for record in records:
             file.write(encoder.encode(record) + b"\n")
     write_json(folder / CATEGORIES_FILE, msgspec.to_builtins(list(categories)))
-    stated = msgspec.to_builtins(info or SplitInfo())
+    stated = msgspec.to_builtins(info or SplitInfo()) | {"format_version": SPLIT_FORMAT}
     write_json(folder / INFO_FILE, {key: value for key, value in stated.items() if value is not None})

@@ -160,7 +160,7 @@ def test_without_any_box_all_is_missed(tmp_path):
 
 def test_the_gallery_sets_unchecked_tags_apart(tmp_path):
     labels = {"tags": {"scene": ["beach", "coast"]}, "unchecked_tags": {"scene": ["ocean"]}}
-    reference = make_reference(tmp_path, records=[record("a", **labels)])
+    reference = make_reference(tmp_path, records=[record("a", **labels), record("b", tags={"scene": []})])
     said = prediction("a", quality=["blur"], scene=["beach", "farm", "ocean"])
     found = read_submission(write_json(tmp_path / "p.json", document([said]))).prediction(0)
     example = ExampleMaker(reference, {"a": tmp_path / "a.jpg"}).example(0, 0.5, found)

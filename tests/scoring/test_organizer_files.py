@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
-from mumu_scoring import MumuError, OrganizerError, load_reference, load_rules, prepare_reference
+from mumu_scoring import MumuError, load_reference, load_rules, prepare_reference
 from mumu_scoring.common.atomic import atomic_file, scratch_folder
+from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.images import find_images
 from mumu_scoring.reference import preparing
 from mumu_scoring.rules import rules_with
@@ -107,7 +108,7 @@ def test_every_file_of_a_reference_is_checked(tmp_path, reference):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"format_version": 1', '"format_version": 2', "Upgrade MUMU"),
+        ('"format_version": 2', '"format_version": 3', "Upgrade MUMU"),
         ('"hidden": true', '"hidden": false', "changed"),
     ],
 )

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from mumu_scoring import OrganizerError, job
+from mumu_scoring import job
+from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.project_files import project_file
 from tests.scoring.samples import (
     box,
@@ -50,7 +51,7 @@ def test_the_command_and_score_py_give_the_hand_computed_scores(tmp_path, refere
     scores = json.loads((tmp_path / "fast" / "scores.json").read_text())
     assert scores == json.loads((tmp_path / "reference" / "scores.json").read_text())
     assert scores == json.loads(score_py(tmp_path, reference, package_files())[1]["scores.json"])
-    # Two of four tags; the dog and no cat; the quokka at IoU 0.72, which passes five thresholds.
+    # One of two scored tags; the dog and no cat; the quokka at IoU 0.72, which passes five thresholds.
     assert [scores[name] for name in ("tagging", "map_base", "map_novel", "detection")] == [50, 50, 50, 50]
     assert scores["efficiency"] == round(1 / 1.1525, 4)
     assert scores["final"] == pytest.approx((15 + 20 + 0.3 * scores["cider"]) / 1.1525, abs=1e-4)

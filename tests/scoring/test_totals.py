@@ -56,8 +56,14 @@ def test_macro_f1_equals_scikit_learn(tmp_path):
     ],
 )
 def test_only_checked_tags_count(tmp_path, labels, expected):
-    reference = make_reference(tmp_path, [], [record("a", tags={"event": ["parade"]}), record("b", **labels)])
-    path = write_json(tmp_path / "p.json", document([prediction(name, event=["parade"]) for name in "ab"]))
+    records = [
+        record("a", tags={"event": ["parade"]}),
+        record("b", **labels),
+        record("c", tags={"event": []}),
+    ]
+    reference = make_reference(tmp_path, [], records)
+    predictions = [*(prediction(name, event=["parade"]) for name in "ab"), prediction("c")]
+    path = write_json(tmp_path / "p.json", document(predictions))
     assert score_submission(path, reference).scores["tagging"] == pytest.approx(expected)
 
 
@@ -120,8 +126,10 @@ def test_cider_of_the_coco_demo_through_the_command(tmp_path, shared_data, java,
 
 def test_scoring_some_of_the_images(tmp_path, reference):
     submission = read_submission(write_json(tmp_path / "p.json", good_document()))
-    scores = score_predictions([submission.prediction(0)], reference).scores
-    assert (scores["tagging"], scores["detection"]) == pytest.approx((50, 100))
+    result = score_predictions([submission.prediction(0)], reference)
+    scores = result.scores
+    assert (scores["tagging"], scores["detection"]) == pytest.approx((100, 100))
+    assert "1 of 63 tags" in result.names["tagging"]
     assert "final" not in scores
 
 

@@ -23,7 +23,7 @@ class Errors:
     counts: dict[str, int]
     """The false detections of each kind, and the missed objects."""
     confused: np.ndarray
-    """For each object that was only found under a wrong label, the surest detection that did so."""
+    """For each object that was only found under a wrong label, the most confident detection that did so."""
 
 
 def find_errors(overlaps: Overlaps, category_count: int) -> Errors:
@@ -38,7 +38,7 @@ def find_errors(overlaps: Overlaps, category_count: int) -> Errors:
     }
     kinds = np.select(list(tests.values()), list(map(np.int8, tests)), np.int8(BOTH))
 
-    # Of the detections that could be mended to find one object, the surest is. The others are dropped.
+    # Of the detections that a fix would match to one object, only the most confident is kept.
     is_lost = overlaps.wanted_bits & ~overlaps.found_bits & _AT_50 > 0
     near = np.flatnonzero((kinds == LOCALISATION) | (kinds == CLASSIFICATION))
     targets = overlaps.nearest[(kinds[near] == CLASSIFICATION).astype(int), near]

@@ -24,7 +24,7 @@ def bit_of(size: str, threshold: int) -> int:
 
 @dataclass(frozen=True)
 class Overlaps:
-    """The detections on images with boxes, surest first. An object is its number in the reference."""
+    """The detections on images with boxes, by falling confidence. An object is its index in the truth."""
 
     labels: np.ndarray
     categories: np.ndarray

@@ -28,6 +28,11 @@ SCORE_NAMES = {
 }
 
 
+def score_names(scored_tags: int, all_tags: int) -> dict[str, str]:
+    """SCORE_NAMES for a reader. An A over a few tags cannot be compared with one over all."""
+    return SCORE_NAMES | {"tagging": f"A: tagging (Macro-F1, {scored_tags} of {all_tags} tags)"}
+
+
 def mean_of_known(values: np.ndarray) -> np.ndarray:
     """The mean over the first axis without its NaNs, or NaN if all are."""
     known = (~np.isnan(values)).sum(axis=0)

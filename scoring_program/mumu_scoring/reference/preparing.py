@@ -28,7 +28,7 @@ from mumu_scoring.reference.stored import (
 )
 from mumu_scoring.reference.truth import truth_of
 from mumu_scoring.rules import Rules, load_rules
-from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, load_split
+from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, load_split, tags_without_negatives
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ def prepare_reference(
     captioned = [CaptionedImage(r.image_id, split.image_path(r), r.captions) for r in records if r.captions]
     pixels = [] if "clipscore" in skipped else [image.digest for image in captioned]
     labels = msgspec.to_builtins([split.categories, records, split.info.generated])
-    inputs_digest = value_digest(
-        [REFERENCE_FORMAT, labels, pixels, msgspec.to_builtins(rules), hidden, skipped]
-    )
+    # Where the formats score alike, the older one keeps the digest that verdicts and rankings name.
+    version = REFERENCE_FORMAT if tags_without_negatives(records, rules) else 1
+    inputs_digest = value_digest([version, labels, pixels, msgspec.to_builtins(rules), hidden, skipped])
     earlier = _earlier_reference(out)
     if earlier is None or earlier.inputs_digest != inputs_digest:
         with claim_output(out, REFERENCE) as output:
@@ -106,9 +106,7 @@ def prepare_reference(
                 for name in sorted(walk_files(folder))
                 if name != MANIFEST_FILE
             }
-            write_manifest(
-                folder, Manifest(REFERENCE_FORMAT, hidden, generated, skipped, rules, inputs_digest, files)
-            )
+            write_manifest(folder, Manifest(version, hidden, generated, skipped, rules, inputs_digest, files))
             output.publish(folder)
     if len(captioned) == 1:
         logger.warning(

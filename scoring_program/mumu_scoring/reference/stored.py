@@ -1,21 +1,23 @@
 """Opening a reference folder, with every file checked against the manifest."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from mumu_scoring.common.atomic import write_json
-from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.errors import MumuError, OrganizerError, listed
 from mumu_scoring.common.files import file_digest, value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
-from mumu_scoring.reference.truth import GroundTruth
+from mumu_scoring.reference.truth import UNCHECKED, GroundTruth
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, Category
 
-REFERENCE_FORMAT = 1
+REFERENCE_FORMAT = 2
+"""Format 2 does not score a tag without a checked negative. Format 1 does, and keeps its scores."""
 MANIFEST_FILE = "reference.json"
 IMAGE_IDS_FILE = "image_ids.json"
 LABELS_FOLDER = "labels"
@@ -44,6 +46,7 @@ class Reference:
     generated: bool
     skipped: tuple[str, ...]
     inputs_digest: str
+    format_version: int = REFERENCE_FORMAT
 
     @cached_property
     def image_ids(self) -> list[str]:
@@ -55,15 +58,47 @@ class Reference:
         return msgspec.json.decode((self.folder / CATEGORIES_FILE).read_bytes(), type=tuple[Category, ...])
 
     @cached_property
-    def truth(self) -> GroundTruth:
+    def _labels(self) -> GroundTruth:
         return GroundTruth.load(self.folder / LABELS_FOLDER)
+
+    @cached_property
+    def _lacks_negative(self) -> np.ndarray:
+        return (self._labels.tags == 1).any(axis=0) & ~(self._labels.tags == 0).any(axis=0)
+
+    @cached_property
+    def truth(self) -> GroundTruth:
+        """The labels that are scored."""
+        if self.format_version == 1:
+            return self._labels
+        return replace(self._labels, tags=np.where(self._lacks_negative, UNCHECKED, self._labels.tags))
+
+    @property
+    def scored_tag_count(self) -> int:
+        """The number of tags that A is the mean of."""
+        return int((self.truth.tags == 1).any(axis=0).sum())
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of any score must know about these labels. They tell no secret."""
+        notes = ["The images are generated, so these scores say nothing about photos."] * self.generated
+        if tags := [self.rules.tag_labels[column][1] for column in np.flatnonzero(self._lacks_negative)]:
+            which = f"{len(tags)} of them" if self.hidden else listed(tags)
+            notes.append(
+                f"Tags without a checked negative ({which}) are free points. This older reference still "
+                "scores them, so that its scores do not change. `mumu prepare` leaves them out."
+                if self.format_version == 1
+                else f"Tags without a checked negative ({which}) are not scored, since giving such a tag to "
+                "every image is never wrong."
+            )
+        return notes
 
     @property
     def gaps(self) -> list[str]:
         """Why this reference cannot give a final score. A part whose weight is 0 is not needed."""
         weights, truth = self.rules.weights, self.truth
         parts = {
-            "no image has a tag": weights.tagging and not (truth.tags == 1).any(),
+            "no tag has both a positive image and a checked negative": weights.tagging
+            and not self.scored_tag_count,
             "no image has an object": weights.detection and truth.object_is_crowd.all(),
             "no image has a caption": weights.captioning and not len(truth.captioned_rows),
         }
@@ -93,9 +128,7 @@ def read_settings(folder: Path) -> Manifest | None:
     if not (folder / MANIFEST_FILE).is_file():
         return None
     try:
-        content = read_json(folder / MANIFEST_FILE)
-        content.pop("digest", None)
-        return convert(content, Manifest, folder / MANIFEST_FILE)
+        return convert(read_json(folder / MANIFEST_FILE), Manifest, folder / MANIFEST_FILE)
     except MumuError as error:
         raise MumuError(
             f"The rules and the secrecy of the reference {folder} cannot be kept: {error}\n"
@@ -133,6 +166,7 @@ def load_reference(folder: Path | str) -> Reference:
         manifest.generated,
         manifest.skipped,
         manifest.inputs_digest,
+        manifest.format_version,
     )
 
 

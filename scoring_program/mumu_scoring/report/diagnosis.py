@@ -14,7 +14,7 @@ from mumu_scoring.metrics.totals import POINTS
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.submission.columns import Submission
 
-_MOST_LISTED = 50
+_MAX_LISTED = 50
 _CURVES_AT = (0, 5)  # IoU 0.5 and 0.75
 _COARSE_STEP = 5
 
@@ -89,7 +89,7 @@ def diagnose(submission: Submission, reference: Reference) -> Diagnosis | None:
         sizes,
         list(_group_curves(curves, reference)),
         {categories[number].name: own[0, ::_COARSE_STEP].round(3).tolist() for number, own in curves.items()},
-        [Confusion(*pair, count) for pair, count in pairs.most_common(_MOST_LISTED)],
+        [Confusion(*pair, count) for pair, count in pairs.most_common(_MAX_LISTED)],
         _unknown_labels(submission, named, labels),
     )
 
@@ -123,5 +123,5 @@ def _unknown_labels(submission: Submission, named: np.ndarray, confused: list[in
     order = np.lexsort((-boxes, -objects))
     return [
         UnknownLabel(submission.labels[number], int(boxes[number]), int(objects[number]))
-        for number in order[named[order] == UNKNOWN][:_MOST_LISTED].tolist()
+        for number in order[named[order] == UNKNOWN][:_MAX_LISTED].tolist()
     ]

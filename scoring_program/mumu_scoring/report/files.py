@@ -7,7 +7,6 @@ from pathlib import Path
 from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.outputs import SharedFolderKind, head_has, json_has
 from mumu_scoring.html import render_page
-from mumu_scoring.metrics.totals import SCORE_NAMES
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.report.breakdown import break_down
 from mumu_scoring.report.diagnosis import diagnose
@@ -51,11 +50,16 @@ def write_result(
     warnings: Sequence[Finding] = (),
     sections: Sequence[GallerySection] = (),
     *,
+    model: str | None = None,
+    measured_on: str | None = None,
     submission: Submission | None = None,
     constant: Mapping[str, float] | None = None,
     intervals: Mapping[str, tuple[float, float]] | None = None,
 ) -> None:
-    """With the `submission`, its errors are explained. `constant` is what a constant answer scores."""
+    """`model` names what was scored. Its costs are declared, unless `measured_on` names a device.
+
+    With the `submission`, its errors are explained. `constant` is what a constant answer scores.
+    """
     # The last digits of an unrounded total could be solved for single labels.
     scores = result.rounded if reference.hidden else result.scores
     breakdown = break_down(result, reference)
@@ -63,7 +67,9 @@ def write_result(
     page = render_page(
         _TEMPLATES / "scored.html",
         scores=scores,
-        names=SCORE_NAMES,
+        names=result.names,
+        model=model,
+        measured_on=measured_on,
         rules=reference.rules,
         notes=result.notes,
         signature=result.signature,
@@ -100,5 +106,6 @@ def write_failure(
 
 
 def summary(result: Result) -> str:
-    lines = [f"{SCORE_NAMES[name]:<32}{score:>10.4f}" for name, score in result.rounded.items()]
+    names = result.names
+    lines = [f"{names[name]:<38}{score:>10.4f}" for name, score in result.rounded.items()]
     return "\n".join([*lines, *(f"Note: {note}" for note in result.notes)])

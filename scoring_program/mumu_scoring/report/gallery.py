@@ -31,6 +31,7 @@ LabelledBox = tuple[str, list[float]]
 @dataclass(frozen=True)
 class Example:
     image_id: str
+    name: str
     value: float
     uri: str | None
     size: list[int]
@@ -61,10 +62,14 @@ def check_gallery_images(reference: Reference, images: Mapping[str, Path]) -> No
 
 
 def gallery(
-    result: Result, submission: Submission, reference: Reference, images: Mapping[str, Path]
+    result: Result,
+    submission: Submission,
+    reference: Reference,
+    images: Mapping[str, Path],
+    file_names: Mapping[str, str] | None = None,
 ) -> list[GallerySection]:
     check_gallery_images(reference, images)
-    maker = ExampleMaker(reference, images)
+    maker = ExampleMaker(reference, images, file_names)
     positions = {image_id: position for position, image_id in enumerate(submission.image_ids)}
 
     def example(row: int, value: float) -> Example:
@@ -111,6 +116,8 @@ def _recall(stats: PerImageStats, reference: Reference) -> np.ndarray:
 class ExampleMaker:
     reference: Reference
     images: Mapping[str, Path]
+    file_names: Mapping[str, str] | None = None
+    """By image id, what the user called the files that a cut renamed."""
 
     @cached_property
     def _true_captions(self) -> dict[int, list[str]]:
@@ -126,10 +133,12 @@ class ExampleMaker:
         )
         own = truth.object_rows == row
         names = (self.reference.categories[number].name for number in truth.object_categories[own])
+        path = self.images[prediction.image_id]
         return Example(
             image_id=prediction.image_id,
+            name=(self.file_names or {}).get(prediction.image_id, path.name),
             value=value,
-            uri=thumbnail_uri(self.images[prediction.image_id]),
+            uri=thumbnail_uri(path),
             size=truth.sizes[row].tolist(),
             boxes=[(f"{d.label} {d.score:.2f}", list(d.bbox_xyxy)) for d in surest(prediction.detections)],
             true_boxes=list(zip(names, truth.object_boxes[own].tolist(), strict=True)),
