@@ -11,12 +11,20 @@ from typing import Any
 import msgspec
 
 from benchmarks.measure import Measurement, measure_process, print_table
-from benchmarks.spice_worst import DEAREST, PLAIN
 from benchmarks.workload import Workload
 from mumu_scoring import Rules, load_rules, prepare_reference
 from mumu_scoring.rules import rules_with
 
 MUMU = (sys.executable, "-m", "mumu")
+PLAIN = (
+    "a young man in a red shirt rides his old bike down the busy street while two small dogs run behind him "
+    "and a woman waves from her open door"
+)
+# The slowest to parse of the legal captions that an evolutionary search tried.
+SLOWEST = (
+    "*behind *street *the *and $out qux+ *dogs *her *busy *young *the *her *and *dogs *busy *woman *him "
+    "that/that hit's close's open's cut's as's (put) hit's down's back's that's off's"
+)
 
 
 def random_clip_rules(folder: Path) -> Rules:
@@ -64,7 +72,7 @@ WORST_BOXES = {
     "different labels": _different_labels,
     "unknown keys": _unknown_keys,
 }
-WORST_CAPTIONS = {"30 plain words": _captions_like(PLAIN), "the dearest captions": _captions_like(DEAREST)}
+WORST_CAPTIONS = {"30 plain words": _captions_like(PLAIN), "the slowest captions": _captions_like(SLOWEST)}
 
 
 def score_worst(folder: Path, images: int, *, with_spice: bool) -> Iterator[tuple[Any, ...]]:

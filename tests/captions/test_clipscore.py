@@ -17,6 +17,7 @@ from mumu_scoring.captions import CaptionedImage, clipscore, prepare_captions, s
 from mumu_scoring.captions.clip_models import load_model
 from mumu_scoring.captions.watch import Watch
 from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.files import file_digest
 from mumu_scoring.rules import rules_with
 from tests.captions.support import RULES, KilledError, contents, kill_at
 from tests.scoring.samples import box, record, write_split
@@ -83,6 +84,18 @@ def tiny(tmp_path_factory):
         return rules_for(model="tiny", pretrained=str(path))
 
     return make
+
+
+def test_a_photo_that_is_stored_sideways_is_embedded_upright(paths, tiny, tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    with Image.open(paths[0]) as upright:
+        upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "sideways.png", exif=exif)
+    images = captioned([paths[0], tmp_path / "sideways.png"])
+    rows = clipscore.image_embeddings(images, load_model(tiny(0).clip), tmp_path / "journal", Watch())
+    np.testing.assert_allclose(rows[0], rows[1], atol=1e-6)
+    # An older reference keeps its sideways embedding under the file's digest, and must not lend it.
+    assert [image.digest == file_digest(image.path) for image in images] == [True, False]
 
 
 def test_vit_b_32_from_a_file_equals_plain_open_clip_calls(paths, tmp_path):

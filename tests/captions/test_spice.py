@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.spice_agreement import our_scores, read_ratings
 from mumu_scoring.captions import ptb, spice
 from mumu_scoring.captions.java import class_path
 from mumu_scoring.captions.watch import Watch
@@ -39,11 +38,25 @@ def test_published_value_on_1000_coco_captions(coco_1000, tmp_path):
     assert scores.warnings == []
 
 
-def test_flickr8k_candidates_get_the_originals_published_scores(shared_data):
-    ratings, references = read_ratings(shared_data / "coco_caption_eval/flickr8k_expert", images=6)
-    published = [rating.published for rating in ratings]
+def test_flickr8k_candidates_get_the_originals_published_scores(shared_data, tmp_path):
+    """Li et al. 2023 published the original's SPICE for the raw captions of Hodosh et al. 2013."""
+    data, outputs = (
+        json.loads(gzip.decompress((shared_data / "coco_caption_eval/flickr8k_expert" / name).read_bytes()))
+        for name in ("flickr8k.json.gz", "flickr8k_SPICE_test_out.json.gz")
+    )
+    images = list(data.values())[:6]
+    graphs = spice.reference_tuples(
+        [image["ground_truth"] for image in images], tmp_path / "journal", Watch()
+    )
+    pairs = [
+        (judgement["caption"], graph)
+        for image, graph in zip(images, graphs, strict=True)
+        for judgement in image["human_judgement"]
+    ]
+    published = [output["scores"]["All"]["f"] for output in outputs[: len(pairs)]]
     assert len(set(published)) > 6
-    np.testing.assert_allclose(our_scores(ratings, references, tokenized=False), published, atol=1e-12)
+    scores, _ = spice.spice_scores(*zip(*pairs, strict=True), Watch())
+    np.testing.assert_allclose(scores, published, atol=1e-12)
 
 
 @pytest.fixture(scope="module")

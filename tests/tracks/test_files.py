@@ -275,3 +275,13 @@ def test_a_run_of_a_later_release_is_refused():
     Path("run/run.json").write_text(json.dumps({"format_version": 2, "track": "mmlu-pro"}))
     with pytest.raises(MumuError, match="Upgrade MUMU"):
         score_answers("mmlu-pro", "run")
+
+
+def test_an_answer_whose_right_option_has_moved_is_not_graded_by_the_new_letter():
+    data = write_lines(Path("test.jsonl"), mmlu_rows(8))
+    answers = [row | {"response": "The answer is (A)."} for row in mmlu_rows(8)]
+    answers[0]["options"] = ["x", "w", "y", "z"]
+    answers[4]["options"] = ["w (spelt otherwise)", "x", "y", "z"]
+    result = score_answers("mmlu-pro", write_lines(Path("a.jsonl"), answers), data=data)
+    assert (result.correct, result.total, result.partial) == (1, 7, True)
+    assert result.notes[0].endswith("has: 2. Left out, because the right option has another letter: 1.")

@@ -15,7 +15,7 @@ from mumu_scoring.captions.store import CaptionedImage
 from mumu_scoring.captions.watch import Watch
 from mumu_scoring.common.cores import usable_cores
 from mumu_scoring.common.errors import MumuError, OrganizerError
-from mumu_scoring.common.images import open_image
+from mumu_scoring.common.images import is_turned, open_image
 from mumu_scoring.common.journal import append_to_journal, read_journal
 from mumu_scoring.rules import ClipRules
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _IMAGE_BATCH = 8
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 def check_images(images: Sequence[CaptionedImage]) -> None:
@@ -104,7 +104,7 @@ def _unit_vectors(batches: Iterable[Callable[[], Any]]) -> Generator[np.ndarray,
         return vectors / lengths
 
     own_threads = torch.get_num_threads()
-    workers = min(own_threads if os.environ.get("OMP_NUM_THREADS") else usable_cores(), _MOST_THREADS)
+    workers = min(own_threads if os.environ.get("OMP_NUM_THREADS") else usable_cores(), _MAX_THREADS)
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
     try:
         # On a GPU, convolutions would otherwise round to 10 bits.
@@ -116,11 +116,12 @@ def _unit_vectors(batches: Iterable[Callable[[], Any]]) -> Generator[np.ndarray,
 
 
 def _open(path: Path) -> "Image":
-    from PIL import Image
+    """Upright, as the people who wrote the captions saw it."""
+    from PIL import Image, ImageOps
 
     try:
         with open_image(path) as image:
             image.load()
-            return image.copy()
+            return ImageOps.exif_transpose(image) if is_turned(path) else image.copy()
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise MumuError(f"Cannot read the image {path}: {error}. Replace it, and run this again.") from error

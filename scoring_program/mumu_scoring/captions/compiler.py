@@ -12,6 +12,7 @@ from pathlib import Path
 from mumu_scoring.captions.java import BRIEF_RUN, class_path, java_command, java_failure, run_java
 from mumu_scoring.captions.watch import Watch
 from mumu_scoring.common.atomic import scratch_folder
+from mumu_scoring.common.cache import cache_entry
 from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.common.project_files import cache_folder
 
@@ -70,7 +71,7 @@ def _compile(
 
 def _publish(classes: Path, destination: Path) -> None:
     """Copy whole or not at all. The cache may be read-only, and another process may get there first."""
-    with suppress(OSError, MumuError), scratch_folder(destination) as scratch:
+    with suppress(OSError, MumuError), cache_entry(destination), scratch_folder(destination) as scratch:
         shutil.copytree(classes, scratch, dirs_exist_ok=True)
         for path in (scratch, *scratch.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)

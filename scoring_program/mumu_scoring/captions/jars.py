@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from mumu_scoring.common.atomic import atomic_file
+from mumu_scoring.common.atomic import PARTIAL_SUFFIX, atomic_file, remove
 from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.lock import locked
@@ -34,7 +34,7 @@ class Jar:
     def is_at(self, path: Path) -> bool:
         try:
             status = path.stat()
-            return _sha256(path, status.st_size, status.st_mtime_ns) == self.sha256
+            return _sha256(path, status.st_ino, status.st_size, status.st_ctime_ns) == self.sha256
         except OSError:
             return False
 
@@ -115,8 +115,8 @@ def install_corenlp(folder: Path | None = None) -> None:
     try:
         jars.mkdir(parents=True, exist_ok=True)
         with locked(jars / ".lock", jars, wait_s=-1):
-            for abandoned in jars.glob(f"{_DOWNLOAD_PREFIX}*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
+            for abandoned in [*jars.glob(f"{_DOWNLOAD_PREFIX}*"), *jars.glob(f".*{PARTIAL_SUFFIX}")]:
+                remove(abandoned)
             for jar, path in sources.items():
                 _keep(jar, path)
             if not all(jar.is_at(jar.cached) for jar in CORENLP):
@@ -243,6 +243,6 @@ def _from_pycocoevalcap(jar: Jar) -> Path:
 
 
 @cache
-def _sha256(path: Path, size: int, modified_ns: int) -> str:
-    """The file's digest. `size` and `modified_ns` are only cache keys."""
+def _sha256(path: Path, *stamp: int) -> str:
+    """Read once in each process, so that damage to the disk shows too. `stamp` is only a cache key."""
     return file_digest(path)

@@ -11,6 +11,7 @@ import numpy as np
 
 from mumu_scoring.common.errors import MumuError, OrganizerError
 from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.images import is_turned
 from mumu_scoring.common.textfiles import check_format_version
 
 T = TypeVar("T")
@@ -31,8 +32,9 @@ class CaptionedImage:
 
     @cached_property
     def digest(self) -> str:
+        """Stands for the image's embedding. Older references embedded turned photos as they are stored."""
         try:
-            return file_digest(self.path)
+            return file_digest(self.path) + "-upright" * is_turned(self.path)
         except OSError as error:
             problem = f'Cannot read {self.path} (image "{self.image_id}"): {error.strerror}.'
             raise MumuError(f"{problem} CLIPScore needs every captioned image.") from error

@@ -37,6 +37,15 @@ def open_image(source: Path | str | IO[bytes]) -> "ImageFile":
     return Image.open(source)
 
 
+def is_turned(path: Path) -> bool:
+    """Whether an image's EXIF orientation turns or mirrors it. One that cannot be read is not turned."""
+    from PIL import ExifTags
+
+    with suppress(Exception), open_image(path) as image:  # Pillow's decoders raise more than OSError.
+        return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    return False
+
+
 def list_images(folder: Path) -> list[Path]:
     """The images in a folder and below it. A warning names all other files."""
     found, passed_over = [], []

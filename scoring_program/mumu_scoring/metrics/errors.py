@@ -1,4 +1,4 @@
-"""TIDE (Bolya et al. 2020): the points of AP50 that mending each kind of error would gain."""
+"""TIDE (Bolya et al. 2020): the AP50 that fixing each type of error would add."""
 
 from dataclasses import dataclass
 
@@ -54,16 +54,16 @@ def find_errors(overlaps: Overlaps, category_count: int) -> Errors:
         if not objects[category]:
             continue
         hits, false = ranks[is_hit[ranks]], ranks[is_false[ranks]]
-        mended, false_kinds = rescuers[rescued_categories == category], kinds[false]
+        fixed, false_kinds = rescuers[rescued_categories == category], kinds[false]
         before.append(precision_curve(hits, false, objects[category], _RECALLS).mean())
         for kind, precisions in enumerate(after):
             left = objects[category] - missed[category] * (kind == MISSED)
-            more_hits = np.sort(np.concatenate([hits, mended[kinds[mended] == kind]]))
+            more_hits = np.sort(np.concatenate([hits, fixed[kinds[fixed] == kind]]))
             if left or len(false):
                 precisions.append(
                     precision_curve(more_hits, false[false_kinds != kind], left, _RECALLS).mean()
                 )
-    # Without any detection, mending the misses leaves no category, and nothing that is wrong.
+    # Without any detection, fixing the misses leaves no category, and nothing that is wrong.
     gains = [max(0.0, float(np.mean(each or 1) - np.mean(before))) * POINTS for each in after]
     counted = is_false & np.append(objects > 0, False)[overlaps.categories]
     counts = [*np.bincount(kinds[counted], minlength=MISSED).tolist(), int(missed.sum())]

@@ -17,7 +17,7 @@ _LATEX_SYMBOLS = {
 }  # fmt: skip
 _SIMPLE_FRACTION = re.compile(r"(?<!\d)\\frac\{+([\w.]+)\}+\{+([\w.]+)\}+")
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d{0,19})(?:\.\d{1,8})?")
-_LONGEST_ANSWER = 2000
+_MAX_ANSWER_LENGTH = 2000
 
 
 def read_blanks(reply: str, sub_questions: int) -> dict[int, str]:
@@ -32,7 +32,7 @@ def read_blanks(reply: str, sub_questions: int) -> dict[int, str]:
             given[int(number)] = text
     if not markers and sub_questions <= 1 and len(reply.strip().splitlines()) == 1:
         given[1] = reply.strip()
-    return {number: text[:_LONGEST_ANSWER] for number, text in given.items()}
+    return {number: text[:_MAX_ANSWER_LENGTH] for number, text in given.items()}
 
 
 def share_right(given: Mapping[int, str], answers: Sequence[str]) -> float:

@@ -43,7 +43,7 @@ _VISION_INSTRUCTIONS = {
 _IMAGE_TOKEN = re.compile(r"<image\s+(\d+)>")
 _FILE_NAME = re.compile(r"(?P<model>.+)_(?P<setting>standard.*?|vision)_(?P<mode>cot|direct)(?![a-z])", re.I)
 _WORDS_FOR_A_TEXT_MATCH = 6
-_MOST_OPTIONS_IN_STANDARD4 = 5
+_MAX_OPTIONS_IN_STANDARD4 = 5
 
 
 class _Row(msgspec.Struct):
@@ -111,7 +111,7 @@ class MmmuPro(Track):
 
 def standard_setting(option_lists: Sequence[Sequence[str]]) -> str:
     """Tell the two standard settings apart. Neither has the same number of options throughout."""
-    few = statistics.median(map(len, option_lists)) <= _MOST_OPTIONS_IN_STANDARD4
+    few = statistics.median(map(len, option_lists)) <= _MAX_OPTIONS_IN_STANDARD4
     return SETTINGS["standard4" if few else "standard10"]
 
 

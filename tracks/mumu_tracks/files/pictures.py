@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
 _EXIF_ORIENTATION = 0x0112
-_LONGEST_FILE_NAME = 255
+_MAX_FILE_NAME_LENGTH = 255
 
 
 def is_image_column(name: str) -> bool:
@@ -83,7 +83,7 @@ class Picture:
             except (OSError, ValueError):
                 continue
         raise UnreadablePicture(
-            f'{self.where}: there is no file "{name[:_LONGEST_FILE_NAME]}" in {self.folder}.'
+            f'{self.where}: there is no file "{name[:_MAX_FILE_NAME_LENGTH]}" in {self.folder}.'
         )
 
 

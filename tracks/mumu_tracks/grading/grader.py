@@ -54,7 +54,7 @@ def grade(
         questions = {answer.id: _own_question(answer_set, answer) for answer in answers}
     else:
         questions = dict(key)
-        notes += _check_against_key(track, answers, key, answer_set.source)
+        answers = _fitting_the_key(track, answers, key, answer_set.source, notes)
     answered = _fully_answered(track, context.variant, questions, answers, notes)
     if not answered:
         raise MumuError(f"{answer_set.source} holds no question with all of its answers.")
@@ -145,30 +145,50 @@ def _own_question(answer_set: AnswerSet, answer: StoredAnswer) -> Question:
     return answer_set.track.question(answer.record)
 
 
-def _check_against_key(
-    track: Track, answers: Sequence[StoredAnswer], key: Mapping[str, Question], source: str
-) -> list[str]:
+def _fitting_the_key(
+    track: Track, answers: Sequence[StoredAnswer], key: Mapping[str, Question], source: str, notes: list[str]
+) -> list[StoredAnswer]:
+    """Leave out the answers whose right option stood under another letter than in the key."""
     if unknown := [answer for answer in answers if answer.id not in key]:
         ids = ", ".join(f'"{answer.id[:80]}"' for answer in unknown[:_SHOWN_IDS])
         raise MumuError(
             f"{unknown[0].record.where} has an unknown id. The data lacks {len(unknown):,} of the file's ids "
             f"({ids}). Are the answers to another split or revision, or to the samples?"
         )
-    differing = sum(_has_other_options(track, answer, key[answer.id]) for answer in answers)
+    shown = [_shown_options(track, answer, key[answer.id]) for answer in answers]
+    differing = sum(options != key[answer.id].options for answer, options in zip(answers, shown, strict=True))
     if differing > len(answers) / 2:
         raise MumuError(
             f"{source} shows other options than the data for {differing:,} of {len(answers):,} questions, "
             "so its letters mean something else. Is it of another setting?"
         )
-    return [f"Answers that show other options than the data has: {differing:,}."] if differing else []
+    kept = [
+        answer
+        for answer, options in zip(answers, shown, strict=True)
+        if not _right_option_moved(key[answer.id], options)
+    ]
+    if differing:
+        notes.append(
+            f"Answers that show other options than the data has: {differing:,}. "
+            f"Left out, because the right option has another letter: {len(answers) - len(kept):,}."
+        )
+    return kept
 
 
-def _has_other_options(track: Track, answer: StoredAnswer, question: Question) -> bool:
+def _shown_options(track: Track, answer: StoredAnswer, question: Question) -> tuple[str, ...]:
     shown = answer.record.values.get("options")
     if not shown or not question.options or shown == question.record.values.get("options"):
-        return False
-    record = QaRecord(question.record.values | {"options": shown}, answer.record.where)
-    return track.question(record).options != question.options
+        return question.options
+    return track.question(QaRecord(question.record.values | {"options": shown}, answer.record.where)).options
+
+
+def _right_option_moved(question: Question, shown: tuple[str, ...]) -> bool:
+    shown_by_letter = dataclasses.replace(question, options=shown).options_by_letter
+    return any(
+        text in shown and shown_by_letter.get(letter) != text
+        for letter, text in question.options_by_letter.items()
+        if letter in question.answer
+    )
 
 
 def _fully_answered(
