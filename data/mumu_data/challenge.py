@@ -1,6 +1,7 @@
 """A challenge: a folder with challenge.json, four splits and perhaps an audit set."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +9,15 @@ import msgspec
 
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.outputs import FolderKind, json_has
 from mumu_scoring.common.textfiles import check_format_version, convert, did_you_mean, read_json
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE, Split, load_split
 
 CHALLENGE_FORMAT = 2
 """Version 2 added the column `content` to organizer/origins.csv."""
 CHALLENGE_FILE = "challenge.json"
+COMPETITION_FILE = "competition.json"
+"""What `mumu bundle` records with a challenge."""
 ORGANIZER_FOLDER = "organizer"
 """The secret reports of a cut challenge."""
 TRAIN, VALIDATION, PUBLIC_TEST, PRIVATE_TEST = SPLIT_NAMES = (
@@ -59,6 +63,15 @@ class Challenge:
             reason = " Only the organizer has the test labels." if name in SECRET_SPLITS else ""
             raise MumuError(f"{self.folder / name} has no {ANNOTATIONS_FILE}.{reason}")
         return load_split(self.folder / name)
+
+
+class ChallengeKind(FolderKind):
+    def foreign(self, path: Path) -> list[str]:
+        names = super().foreign(path)
+        with suppress(OSError, ValueError, AttributeError):
+            if json_has(path / COMPETITION_FILE, "format_version", "settings", "rules"):
+                names.remove(COMPETITION_FILE)
+        return names
 
 
 def load_challenge(folder: Path | str) -> Challenge:

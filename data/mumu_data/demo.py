@@ -15,6 +15,7 @@ from mumu_data.challenge import (
     TRAIN,
     VALIDATION,
     Challenge,
+    ChallengeKind,
     load_challenge,
     split_files,
     write_challenge_info,
@@ -22,7 +23,7 @@ from mumu_data.challenge import (
 from mumu_data.drawing import BACKDROPS, EVENTS, draw_scene
 from mumu_scoring.common.degradations import degrade
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.outputs import FolderKind, write_output
+from mumu_scoring.common.outputs import write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import Category, LabelledObject, Record, SplitInfo, write_split_files
 
@@ -42,7 +43,7 @@ _NOVEL = {
 }
 # The faults that are still plain to see at 64 pixels.
 _FAULTS = ("blur", "low_contrast", "noise", "overexposure", "underexposure")
-_DEMO_SET = FolderKind("demo set", lambda folder: (CHALLENGE_FILE, *split_files(folder)))
+_DEMO_SET = ChallengeKind("demo set", lambda folder: (CHALLENGE_FILE, *split_files(folder)))
 
 
 def make_demo(

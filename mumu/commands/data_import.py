@@ -26,6 +26,9 @@ Licence = Annotated[str | None, typer.Option("--licence", "--license", help="Its
 MappingFile = Annotated[
     Path | None, typer.Option("--mapping", help="Your edit of a `mumu data mappings` file.")
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an import of other files, or an edited one.")
+]
 Novel = Annotated[Path | None, typer.Option(help="A list of the categories to mark as novel.")]
 BoxesOn = Annotated[
     Literal["stored", "upright"] | None, typer.Option(help="How photos with an EXIF rotation were labelled.")
@@ -57,7 +60,11 @@ def _command(read: Callable[..., "Source"], format_name: str) -> Callable[..., N
     own = list(inspect.signature(read).parameters.values())[1:]
     shared = dict(inspect.signature(_import).parameters)
     extras = ["novel"] * (read in _OF_BOXES) + ["rules"] * (read in _OF_TAGS)
-    parameters = [shared["images"], *own, *(shared[name] for name in (*extras, "out", "name", "licence"))]
+    parameters = [
+        shared["images"],
+        *own,
+        *(shared[name] for name in (*extras, "out", "name", "licence", "overwrite")),
+    ]
 
     def command(**given: Any) -> None:
         options = {parameter.name: given.pop(parameter.name) for parameter in own}
@@ -78,6 +85,7 @@ def _import(
     out: Out = None,
     name: Name = None,
     licence: Licence = None,
+    overwrite: Overwrite = False,
 ) -> None:
     from mumu_data.importers.image_folder import ImageFolder
     from mumu_data.importers.mappings import mark_novel
@@ -88,7 +96,7 @@ def _import(
     if not re.fullmatch(r"\w[\w .-]*", title):
         raise MumuError(f'The name "{title}" may hold only letters, digits, spaces and . _ -')
     folder, loaded, out = ImageFolder(images), load_rules(rules), out or Path("outputs/sources", title)
-    given = (rules, novel, *options.values(), *options.get("files", ()))
+    given = (rules, novel, *options.values(), *options.get("files", ()), *(options.get("image_lists") or ()))
     inputs = [path for path in given if isinstance(path, Path)]
     with show_progress() as progress:
 
@@ -99,7 +107,9 @@ def _import(
                 mark_novel(source, novel)
             return source
 
-        info = write_import(read_named, folder, out, loaded, inputs=inputs, progress=progress)
+        info = write_import(
+            read_named, folder, out, loaded, inputs=inputs, overwrite=overwrite, progress=progress
+        )
     say(f"Wrote {out}: {', '.join(f'{count:,} {what}' for what, count in info.counts.items() if count)}.")
     say_problems(info.problems, out / PROBLEMS_FILE)
 
@@ -130,12 +140,20 @@ def _yolo(
         Path | None,
         typer.Option(help="The class names. Default: a data.yaml or classes.txt near the labels."),
     ] = None,
+    image_lists: Annotated[
+        list[Path] | None,
+        typer.Option("--image-list", help="The photos to import. Default: a train.txt near the labels."),
+    ] = None,
+    rows: Annotated[
+        Literal["box", "polygon", "tracked-polygon"] | None,
+        typer.Option(help="What long rows hold, where they do not tell."),
+    ] = None,
     boxes_on: BoxesOn = None,
     mapping: MappingFile = None,
 ) -> "Source":
     from mumu_data.importers.yolo import read_yolo
 
-    return read_yolo(job.report, job.images, labels, categories, mapping, boxes_on)
+    return read_yolo(job.report, job.images, labels, categories, mapping, boxes_on, image_lists or (), rows)
 
 
 def _voc(
@@ -186,9 +204,10 @@ def _coco_captions(
 def _coco_boxes(
     job: _Job,
     instances: Annotated[Path, typer.Option(help="The JSON file of boxes.")],
+    boxes_on: BoxesOn = None,
     mapping: MappingFile = None,
 ) -> "Source":
-    return _coco(job, instances, mapping=mapping)
+    return _coco(job, instances, boxes_on=boxes_on, mapping=mapping)
 
 
 def _visual_genome(
@@ -196,10 +215,13 @@ def _visual_genome(
     objects: Annotated[Path, typer.Option(help="objects.json")],
     image_data: Annotated[Path | None, typer.Option(help="image_data.json, to check the sizes.")] = None,
     min_count: Annotated[int, typer.Option(min=1, help="Leave out categories with fewer objects.")] = 1,
+    boxes_on: BoxesOn = None,
 ) -> "Source":
     from mumu_data.importers.visual_genome import read_visual_genome
 
-    return read_visual_genome(job.report, objects, image_data, min_count, job.progress)
+    source = read_visual_genome(job.report, objects, image_data, min_count, job.progress)
+    source.box_grid = boxes_on
+    return source
 
 
 def _flickr30k(

@@ -55,7 +55,7 @@ def test_an_existing_demo_is_reused_and_a_real_challenge_is_not_replaced(demo, t
         make_demo(tmp_path)
     with pytest.raises(MumuError, match="Only the organizer"):
         load_challenge(tmp_path).split("private_test")
-    (tmp_path / "challenge.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "challenge.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(MumuError, match="Upgrade"):
         load_challenge(tmp_path)
 

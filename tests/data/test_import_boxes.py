@@ -68,7 +68,10 @@ def test_lvis_keeps_its_lists_and_synonyms(run_import, tmp_path, shared_data, co
         present = {a["category_id"] for a in source["annotations"] if a["image_id"] == image["id"]}
         assert split.checked_categories(record) == {names[i] for i in (*present, *image["neg_category_ids"])}
         assert set(record.partial or ()) == {names[i] for i in image["not_exhaustive_category_ids"]}
-    assert (split.categories[1].synonyms, split.categories[1].synset) == (("spray_can",), "aerosol.n.02")
+    assert (split.categories[1].synonyms, split.categories[1].synset) == (
+        ("spray_can", "aerosol cans", "spray cans"),
+        "aerosol.n.02",
+    )
 
 
 def test_objects365_finds_its_patches_and_corrects_names(run_import, tmp_path, shared_data):
@@ -119,9 +122,7 @@ def test_boxes_drawn_upright_land_on_the_stored_pixels(run_import, tmp_path, ori
     instances = coco_file(tmp_path, {"a.png": upright.size}, [("a.png", 0, box)])
     ambiguous = not relative and orientation in (2, 3, 4)
     if ambiguous:
-        assert problems(run_import("coco", "--instances", instances)) == {
-            "EXIF rotation, boxes taken as stored": 1
-        }
+        assert "--boxes-on upright" in run_import("coco", "--instances", instances, status=2)
     record = records(run_import("coco", "--instances", instances, *["--boxes-on", "upright"] * ambiguous))[
         "a"
     ]
@@ -180,6 +181,22 @@ def test_every_fault_is_counted_and_listed(run_import, tmp_path):
     assert found["other"].objects is None
 
 
+def test_corners_in_place_of_a_width_and_height_are_refused(run_import, tmp_path):
+    make_images(tmp_path / "images", ["a.jpg"])
+    instances = coco_file(
+        tmp_path, {"a.jpg": (64, 48)}, [("a.jpg", 0, [n, n, n + 30, n + 20]) for n in range(25)]
+    )
+    assert "look like x1, y1, x2, y2" in run_import("coco", "--instances", instances, status=2)
+
+
+def test_an_unreadable_annotation_leaves_its_photo_unchecked(run_import, tmp_path):
+    make_images(tmp_path / "images", ["a.jpg", "b.jpg", "c.jpg"])
+    boxes = [("a.jpg", 0, [1, 1, 9, 9]), ("a.jpg", None, [1, 1, 9, 9]), ("b.jpg", [1], [1, 1, 9, 9])]
+    out = run_import("coco", "--instances", coco_file(tmp_path, {f"{n}.jpg": (64, 48) for n in "abc"}, boxes))
+    checked = [load_split(out).checked_categories(record) for record in records(out).values()]
+    assert checked == [{"dog"}, set(), {"dog", "cat"}] and records(out)["a"].partial == ["dog"]
+
+
 def test_ids_and_flags_that_were_written_as_decimals(run_import, tmp_path):
     make_images(tmp_path / "images", ["a.jpg"])
     document = {
@@ -211,10 +228,12 @@ def test_wrong_calls_name_the_way_out_and_keep_the_earlier_import(run_import, da
     make_images(tmp_path / "images", ["a.jpg"])
     instances = coco_file(tmp_path, {"a.jpg": (64, 48)}, [("a.jpg", 0, [1, 1, 9, 9])])
     before = records(run_import("coco", "--instances", instances))
-    assert "--instances FILE" in run_import("coco", status=2)
-    assert "give it as --instances" in run_import("coco-captions", "--captions", instances, status=2)
+    assert "--instances FILE" in run_import("coco", "--overwrite", status=2)
+    assert "give it as --instances" in run_import(
+        "coco-captions", "--captions", instances, "--overwrite", status=2
+    )
     assert "not in COCO format" in run_import(
-        "coco", "--instances", written(tmp_path / "r.json", [{}]), status=2
+        "coco", "--instances", written(tmp_path / "r.json", [{}]), "--overwrite", status=2
     )
     for names, message in ((["b.jpg"], "1 x missing image"), (["x/a.jpg", "y/a.jpg"], "wrong labels")):
         wrong = coco_file(tmp_path, dict.fromkeys(names, (64, 48)), [(names[0], 0, [1, 1, 9, 9])])

@@ -14,7 +14,9 @@ def test_both_flickr30k_samples(run_import, tmp_path, shared_data):
     assert [text for record in found.values() for text in record.captions] == [
         line.split("\t")[1] for line in lines
     ]
-    found = records(run_import("flickr30k", "--captions", folder / "dataset_flickr30k_excerpt.json"))
+    found = records(
+        run_import("flickr30k", "--captions", folder / "dataset_flickr30k_excerpt.json", "--overwrite")
+    )
     assert [len(record.captions) for record in found.values()] == [5]
 
 

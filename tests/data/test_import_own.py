@@ -1,9 +1,11 @@
-"""A participant's own data: folders, tables, YOLO and Pascal VOC."""
+"""A participant's own data: folders, tables and Pascal VOC."""
 
 import shutil
 
 import pytest
 
+from mumu_data.importers import own_labels
+from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.split import load_split
 from tests.data.helpers import blank_images, make_images, problems, records, verdicts, written
 
@@ -60,6 +62,39 @@ def test_tables_of_tags(run_import, tmp_path, text):
     assert not problems(out)
 
 
+def test_a_tag_that_no_photo_lacks_is_named_until_a_folder_gives_it_negatives(data, tmp_path):
+    images = make_images(tmp_path / "images", ["wedding/a.jpg", "forest/b.jpg", "sea/c.jpg"])
+    arguments = "import", "folders", "--images", images, "--out", tmp_path / "out"
+    assert "lack these tags: wedding. Such a tag is neither learned nor scored" in data(*arguments)
+    make_images(images, ["Not_wedding/d.jpg"])
+    assert "lack these tags" not in data(*arguments)
+    assert verdicts(records(tmp_path / "out")["d"]) == {"wedding": False}
+
+
+def test_files_of_one_name_and_size_are_each_read_once(run_import, tmp_path, monkeypatch):
+    images = make_images(tmp_path / "images", [f"forest/clip{n}/frame.bmp" for n in range(20)])
+    shutil.copytree(images / "forest/clip7", images / "mountain")
+    compared = []
+    monkeypatch.setattr(own_labels, "fingerprint", lambda path: compared.append(path) or fingerprint(path))
+    tags = [record.tags["scene"] for record in records(run_import("folders")).values()]
+    assert sorted(map(len, tags)) == [1] * 19 + [2] and len(compared) == 21
+
+
+def test_rows_that_say_whether_their_tag_applies(run_import, shared_data, tmp_path):
+    shutil.copytree(shared_data / "ordinary_files/csv-negative-rows/images", tmp_path / "images")
+    text = (shared_data / "ordinary_files/csv-negative-rows/l.csv").read_text()
+    out = run_import("csv", "--labels", written(tmp_path / "l.csv", text))
+    assert {name: verdicts(record) for name, record in records(out).items()} == {
+        "a": {"beach": True, "forest": False},
+        "b": {"forest": True},
+    }
+    for unclear, message in (
+        (text.replace("Confidence", "OK"), '"OK"'),
+        (text.replace(",0", ",0.2"), '"0.2"'),
+    ):
+        assert message in run_import("csv", "--labels", written(tmp_path / "l.csv", unclear), status=2)
+
+
 def test_a_table_of_captions_names_what_it_leaves(data, tmp_path):
     images = make_images(tmp_path / "images", ["a.jpg", "b.jpg", "c.jpg"])
     text = 'image,caption_1,Caption 2,tags,author\na.jpg,"A dog, asleep.",A pup.,forrest,x\nb.jpg,,,beach\n'
@@ -84,54 +119,6 @@ def test_several_captions_in_a_row(run_import, tmp_path, text):
     make_images(tmp_path / "images", ["a.jpg"])
     out = run_import("csv", "--labels", written(tmp_path / "t.csv", text))
     assert records(out)["a"].captions == ["A dog's toy.", "A pup."]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "1 0.5 0.5 0.4 0.1",
-        "1.0\t0,5\t0,5\t0,4\t0,1\t0,93",
-        "1,0.5,0.5,0.4,0.1",
-        "1 0.3 0.45 0.7 0.45 0.7 0.55 0.3 0.55",
-        "1 0.3 0.45 0.7 0.5 0.4 0.55 0.99",
-        "1 0.5 0.5 0.4 0.1 0.1 0.1 2 0.9 0.9 2",
-    ],
-)
-def test_yolo_rows(run_import, tmp_path, line):
-    blank_images(tmp_path / "images", {"val/a.b.jpg": (200, 100), "val/empty.png": (9, 9)})
-    (tmp_path / "labels/val").mkdir(parents=True)
-    written(tmp_path / "labels/val/a.b.txt", f"{line}\r\n\r\n7 0.5 0.5 0.1 0.1\nx y")
-    written(tmp_path / "labels/val/lost.txt", "")
-    written(tmp_path / "data.yaml", "names:\n  1: pen\n  0: cup")
-    out = run_import("yolo")
-    found = records(out)
-    assert boxes(found["a.b"]) == [("pen", 60, 45, 140, 55, False)] and found["empty"].objects == []
-    assert list(problems(out).values()) == [1] * 4
-
-
-def test_yolo_beside_the_images_and_novel_categories(data, run_import, tmp_path):
-    images = blank_images(tmp_path / "images", {"a.jpg": (200, 100)})
-    written(images / "a.txt", "0 0.5 0.5 1 1")
-    assert "--categories" in run_import("yolo", status=2)
-    written(images / "classes.txt", "1. cup\n2. pen")
-    assert "starts at 1" in run_import("yolo", status=2)
-    written(images / "classes.txt", "cup\nfountain_pen")
-    novel = written(tmp_path / "novel.txt", "Fountain pen, cupp")
-    printed = data("import", "yolo", "--images", images, "--novel", novel, "--out", tmp_path / "out")
-    assert 'cupp. Did you mean "cup"' in " ".join(printed.split()) and not problems(tmp_path / "out")
-    assert [(c.name, c.novel) for c in load_split(tmp_path / "out").categories] == [
-        ("cup", False),
-        ("fountain_pen", True),
-    ]
-
-
-def test_yolo_says_how_it_read_what_is_ambiguous(data, tmp_path):
-    images = blank_images(tmp_path / "images", {"a.jpg": (200, 100)})
-    written(images / "a.txt", "0 0.3 0.45 0.7 0.5 0.4 0.55\n1 0.5 0.5 0.4 0.1 0.9")
-    written(images / "classes.txt", "name\n\ndate")
-    printed = " ".join(data("import", "yolo", "--images", images, "--out", tmp_path / "out").split())
-    assert all(words in printed for words in ("1, read as polygons", "1, read as a box", "blank lines"))
-    assert [found.label for found in records(tmp_path / "out")["a"].objects] == ["name", "date"]
 
 
 def voc_object(name, box, extra=""):
@@ -179,6 +166,50 @@ def test_voc_with_shares_two_boxes_in_an_object_and_a_deleted_one(run_import, tm
         ("pen", 0, 0, 200, 100, False),
         ("pen", 60, 45, 140, 55, False),
     ]
+
+
+def test_voc_that_declares_utf8_without_a_hyphen(data, shared_data, tmp_path):
+    data(
+        "import",
+        "voc",
+        "--images",
+        shared_data / "ordinary_files/voc-utf8-alias/images",
+        "--out",
+        tmp_path / "out",
+    )
+    assert boxes(records(tmp_path / "out")["a"]) == [("猫", 60, 40, 140, 80, False)]
+
+
+def test_a_voc_object_without_a_name_leaves_its_photo_unchecked(run_import, tmp_path):
+    blank_images(tmp_path / "images", dict.fromkeys(("a.jpg", "b.jpg"), (200, 100)))
+    for image, name in (("a", "pen"), ("b", "")):
+        written(
+            tmp_path / f"images/{image}.xml", f"<annotation>{voc_object(name, (5, 5, 9, 9))}</annotation>"
+        )
+    assert [record.objects is None for record in records(run_import("voc")).values()] == [False, True]
+
+
+def test_a_second_import_replaces_only_an_unedited_one_of_the_same_data(run_import, tmp_path):
+    make_images(tmp_path / "images", ["a.jpg", "b.jpg"])
+    first, other = (
+        written(tmp_path / "1.csv", "image,caption\na,One."),
+        written(tmp_path / "2.csv", "image,caption\na,Two."),
+    )
+    out = run_import("csv", "--labels", first)
+    assert f"made from {first}" in run_import("csv", "--labels", other, status=2)
+    for text, message in (
+        ("image,caption\nb,One.", "this one lacks 1"),
+        ("image,tags\na,sea", "with captions"),
+    ):
+        assert message in run_import("csv", "--labels", written(first, text), status=2)
+    run_import("csv", "--labels", written(first, "image,caption\na,Fixed."))
+    labels = out / "annotations.jsonl"
+    written(labels, labels.read_text().replace("Fixed.", "Edited."))
+    assert "annotations.jsonl was edited" in run_import("csv", "--labels", first, status=2)
+    assert records(out)["a"].captions == ["Edited."]
+    written(out / "import.json", {"format_version": 1, "source": "csv", "counts": {}, "problems": {}})
+    assert "did not record its inputs" in run_import("csv", "--labels", first, status=2)
+    assert records(run_import("csv", "--labels", other, "--overwrite"))["a"].captions == ["Two."]
 
 
 def test_outputs_never_replace_the_users_files(data, run_import, tmp_path):

@@ -28,7 +28,10 @@ def test_both_koniq_files_give_the_same_split(run_import, tmp_path, shared_data)
     download = "KonIQ\n\nImage_Name;C1;C2;C3;C4;C5\r\n" + "\r\n".join(
         ";".join(map(str, row)) for row in votes
     )
-    assert records(run_import("koniq10k", "--scores", written(tmp_path / "k.csv", download))) == found
+    assert (
+        records(run_import("koniq10k", "--scores", written(tmp_path / "k.csv", download), "--overwrite"))
+        == found
+    )
 
 
 def test_spaq_workbooks(run_import, tmp_path, shared_data):
@@ -65,9 +68,9 @@ def test_live_export_and_matrices_give_the_same_split(run_import, tmp_path, shar
         f"{name};{mos.replace('.', ',')};{deviation.replace('.', ',')}" for name, deviation, mos in rows
     )
     for scores in (tmp_path, written(tmp_path / "swapped.csv", swapped)):
-        assert records(run_import("live-challenge", "--scores", scores)) == found
+        assert records(run_import("live-challenge", "--scores", scores, "--overwrite")) == found
     deviations = written(tmp_path / "d.csv", "\n".join(",".join(row[:2]) for row in rows))
-    assert "its deviations" in run_import("live-challenge", "--scores", deviations, status=2)
+    assert "its deviations" in run_import("live-challenge", "--scores", deviations, "--overwrite", status=2)
 
 
 def test_places_mapping_has_every_class_and_never_contradicts_the_publisher(shared_data):
@@ -87,7 +90,7 @@ def test_places_from_a_list_and_from_folders(run_import, tmp_path, shared_data):
     assert len(found) == 11 and found["Places365_val_00000001"].tags == {"scene": ["indoor"]}
     assert "garden" not in verdicts(found["Places365_val_00000001"])  # a greenhouse
     make_images(tmp_path / "images", ["b/beach/1.jpg", "train/stadium-soccer/1.jpg"])
-    out = run_import("places365")
+    out = run_import("places365", "--overwrite")
     assert [r.tags["scene"] for r in records(out).values()] == [
         ["beach", "coast", "outdoor"],
         ["outdoor", "stadium"],

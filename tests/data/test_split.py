@@ -244,7 +244,7 @@ def test_the_card_names_labels_that_cannot_be_scored(cut, tmp_path):
     ).read_text()
     for line in (
         "with few: event:wedding (3).",
-        "scores well: event:wedding (0).",
+        "are not scored: event:wedding.",
         "without objects: gnu.",
         r"few: \<b\>\| (3).",
     ):
@@ -323,6 +323,16 @@ def test_a_users_file_in_a_challenge_is_never_lost(cut, sources):
         (challenge / "train/images/mine.jpg").unlink()
         cut(sources[2], "--overwrite")
         (challenge / ".mumu-output.json").unlink()
+
+
+def test_the_bundles_record_stays_with_its_cut(cut, data, sources):
+    record = cut(sources[1]) / "competition.json"
+    assert "competition.json" in (written(record, {"mine": 1}) and cut(sources[1], "--overwrite", status=2))
+    written(record, {"format_version": 1, "settings": {}, "rules": {}})
+    data("correct", cut(sources[1], "--overwrite"))
+    assert record.exists()
+    cut(sources[1], "--overwrite", "--seed", 1)
+    assert not record.exists()
 
 
 def test_a_key_is_written_whole_and_an_empty_one_blocks_nothing(data, sources, tmp_path, monkeypatch):

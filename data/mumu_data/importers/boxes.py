@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mumu_data.fingerprints import Fingerprint
 from mumu_data.importers.source import Entry, Report, Source
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.predictions import Box
 from mumu_scoring.split import LabelledObject
 
@@ -39,7 +40,7 @@ def fit_boxes(entry: Entry, image: Fingerprint, source: Source, report: Report) 
     """Check the entry's size against the file, and correct its boxes in place."""
     name, stored = entry.names[0], (image.width, image.height)
     upright = stored[::-1] if image.orientation >= 5 else stored
-    turned = image.orientation > 1 and _drawn_upright(entry, stored, upright, source, report)
+    turned = image.orientation > 1 and _drawn_upright(entry, stored, upright, source)
     grid = upright if turned else stored
     declared = entry.size or grid
     if turned and not same_shape(declared, grid) and same_shape(declared, stored):
@@ -58,16 +59,17 @@ def fit_boxes(entry: Entry, image: Fingerprint, source: Source, report: Report) 
             found.bbox_xyxy = _on_stored_grid(found.bbox_xyxy, image)
 
 
-def _drawn_upright(
-    entry: Entry, stored: tuple[int, int], upright: tuple[int, int], source: Source, report: Report
-) -> bool:
+def _drawn_upright(entry: Entry, stored: tuple[int, int], upright: tuple[int, int], source: Source) -> bool:
     if source.box_grid:
         return source.box_grid == "upright"
     if entry.size and same_shape(entry.size, upright) != same_shape(entry.size, stored):
         return same_shape(entry.size, upright)
     if entry.objects:
-        advice = "if they were drawn on the upright image, import with --boxes-on upright"
-        report("EXIF rotation, boxes taken as stored", entry.names[0], advice)
+        raise MumuError(
+            f"{entry.names[0]} has an EXIF rotation, and the labels do not tell whether its boxes were "
+            "drawn on the upright photo, as most labelling tools show it, or on the pixels as stored. Import "
+            "with --boxes-on upright or --boxes-on stored, and check the result with `mumu data show`."
+        )
     return False
 
 

@@ -66,6 +66,7 @@ def read_coco(
         labels = set_categories(source, given, mapping, name)
         _settle_crowds(boxes, crowds_as_objects)
         entries = _box_entries(boxes, labels, name, report)
+        source.may_be_corners = boxes.may_be_corners()
         if boxes.has_relative_boxes():
             # Azure's labelling tool shows photos upright, and dstoolkit trains on them that way.
             source.relative_boxes, source.box_grid = True, box_grid or "upright"
@@ -134,6 +135,8 @@ def _box_entries(file: CocoFile, labels: dict[Id, str], covers: str, report: Rep
             entry.absent = sorted(named(image.neg_category_ids) - {found.label for found in objects})
         else:
             entry.covers = covers
+        if image_id in file.incomplete_images:
+            entry.mark_incomplete()
         yield entry
 
 

@@ -17,6 +17,7 @@ from mumu_scoring.split import Name
 
 Id = int | str
 _DETECTRON_CORNERS = 0
+_MIN_BOXES_TO_JUDGE = 10
 _Xywh = tuple[float, float, float, float]
 
 
@@ -111,12 +112,20 @@ class CocoFile:
     boxes_xywh: "array[float]" = field(default_factory=lambda: array("d"))
     unreadable_boxes: dict[Id, list[Id]] = field(default_factory=dict)
     """The categories, for each image, of annotations without a usable bbox."""
+    incomplete_images: set[Id] = field(default_factory=set)
+    """Those with an annotation of which not even the category could be read."""
     has_cvat_masks: bool = False
 
     def has_relative_boxes(self) -> bool:
         """Azure Machine Learning exports shares of the image's size, and dstoolkit expects them."""
         values = np.frombuffer(self.boxes_xywh)
         return bool(len(values)) and bool(np.mean(values <= 1) > 0.99)
+
+    def may_be_corners(self) -> bool:
+        boxes = np.frombuffer(self.boxes_xywh).reshape(-1, 4)
+        return len(boxes) >= _MIN_BOXES_TO_JUDGE and bool(
+            np.mean((boxes[:, :2] < boxes[:, 2:]).all(1)) > 0.99
+        )
 
     def add(self, section: str, item: Any, report: Report) -> None:
         if section == "annotations":
@@ -143,6 +152,7 @@ class CocoFile:
             self.captions.setdefault(image, []).append(annotation.caption)
         if annotation.category_id is None:
             if annotation.caption is None:
+                self.incomplete_images.add(image)
                 report(
                     "bad annotation, left out", f"image id {image}", "it has no category_id and no caption"
                 )
@@ -171,6 +181,8 @@ def read_coco_file(path: Path, report: Report, progress: Progress) -> CocoFile:
             if section != "annotations":
                 raise MumuError(f"{path}: one of the {section} is not in COCO format: {error}.") from error
             report("bad annotation, left out", str(item)[:120], str(error))
+            if isinstance(item, dict) and isinstance(item.get("image_id"), Id):
+                file.incomplete_images.add(plain_id(item["image_id"]))
     if not file.images:
         raise MumuError(f'{path} is not in COCO format: it has no list of "images". Export it as COCO.')
     for image in (file.image_slots.keys() | file.captions.keys()) - file.images.keys():

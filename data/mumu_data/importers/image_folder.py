@@ -31,14 +31,14 @@ def is_image(name: str) -> bool:
     return f".{name.rpartition('.')[2].lower()}" in IMAGE_SUFFIXES
 
 
-def _behind_url(name: str) -> list[str]:
+def behind_url(name: str) -> list[str]:
     """What a file may be called that a labelling tool names by a URL, such as Label Studio's."""
     local = _LOCAL_FILES.search(name)
     path = "/".join(path_parts(unquote(local[1] if local else name.partition("?")[0])))
     return [path, path.replace("+", " "), _UPLOAD_PREFIX.sub("", path)]
 
 
-def _folded(path: str) -> str:
+def folded(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
@@ -86,7 +86,7 @@ class ImageFolder:
         for path in paths:
             if os.path.isfile(self._root + path):  # noqa: PTH113 - pathlib is slow for a million files
                 return [path]
-        paths = list(dict.fromkeys([*paths, *(path for name in names for path in _behind_url(name))]))
+        paths = list(dict.fromkeys([*paths, *(path for name in names for path in behind_url(name))]))
         searches = self._with_same_ending, self._with_any_suffix, self._in_a_moved_folder
         return next((found for search in searches for path in paths if (found := search(path))), [])
 
@@ -99,11 +99,11 @@ class ImageFolder:
 
     def _in_a_moved_folder(self, path: str) -> list[str]:
         """The one file with this name and parent folder, unless the paths name different splits."""
-        *folders, name = _folded(path).split("/")
+        *folders, name = folded(path).split("/")
         files = self._by_ending.get(name, [])
         if not folders or len(files) != 1 or files != self._by_ending.get(f"{folders[-1]}/{name}"):
             return []
-        parts = [set(_PART_OF_A_SET.findall(_folded(each.rpartition("/")[0]))) for each in (path, files[0])]
+        parts = [set(_PART_OF_A_SET.findall(folded(each.rpartition("/")[0]))) for each in (path, files[0])]
         if all(parts) and parts[0] != parts[1]:
             return []
         if not self._warned_of_folders:
@@ -113,7 +113,7 @@ class ImageFolder:
 
     def _with_same_ending(self, path: str) -> list[str]:
         """The files whose path ends in `path`, or that `path` ends in. A shared file name is not enough."""
-        wanted = "/" + _folded(path)
+        wanted = "/" + folded(path)
         parts = wanted.split("/")[1:]
         candidates = self._by_ending.get("/".join(parts[-2:]), [])
         if len(parts) > 1:
@@ -121,7 +121,7 @@ class ImageFolder:
         fitting = [
             (min(len(have), len(wanted)), candidate)
             for candidate in candidates
-            if (have := "/" + _folded(candidate)).endswith(wanted) or wanted.endswith(have)
+            if (have := "/" + folded(candidate)).endswith(wanted) or wanted.endswith(have)
         ]
         longest = max((shared for shared, _ in fitting), default=0)
         return [candidate for shared, candidate in fitting if shared == longest]
@@ -131,7 +131,7 @@ class ImageFolder:
         """Files by their name, and by their parent and name. The top folder's own name is empty."""
         index: dict[str, list[str]] = {}
         for path in self.files():
-            parent, name = ("/" + _folded(path)).split("/")[-2:]
+            parent, name = ("/" + folded(path)).split("/")[-2:]
             index.setdefault(name, []).append(path)
             index.setdefault(f"{parent}/{name}", []).append(path)
         return index

@@ -1,7 +1,6 @@
 """The mapping files, which say what a source's labels mean in the challenge's terms."""
 
 import logging
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from mumu_data.importers.source import Source
+from mumu_data.synonyms import with_synonyms
 from mumu_data.tables import Columns, Row, read_table
 from mumu_data.tags import Tag
 from mumu_scoring.category_lists import read_category_list
@@ -19,7 +19,7 @@ from mumu_scoring.common.outputs import FolderKind, write_output
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
-from mumu_scoring.text_rules import normalize_label, single_line
+from mumu_scoring.text_rules import label_lookup, normalize_label, single_line
 
 Key = TypeVar("Key")
 
@@ -97,17 +97,12 @@ def set_categories(
 
 def mark_novel(source: Source, names_file: Path) -> None:
     """Mark the categories that the file names. Names and synonyms match as labels do in scoring."""
-    names = {normalize_label(c.name): c.name for c in source.categories}
-    sharing: dict[str, set[str]] = {}
-    for category in source.categories:
-        for synonym in (*category.synonyms, re.sub(r"[ _]*\(.*\)$", "", category.name)):
-            sharing.setdefault(normalize_label(synonym), set()).add(category.name)
-    names = {synonym: owners.pop() for synonym, owners in sharing.items() if len(owners) == 1} | names
+    names = label_lookup((category.name, category.synonyms) for category in with_synonyms(source.categories))
     given = read_category_list(names_file)
     # A split's categories.json lists all of them, and says which are novel.
     wanted = [category.name for category in [each for each in given if each.novel] or given]
     novel = {names.get(normalize_label(name)) for name in wanted}
-    source.categories = [replace(c, novel=c.name in novel) for c in source.categories]
+    source.categories = [replace(c, novel=position in novel) for position, c in enumerate(source.categories)]
     _log.info("%d of the %d categories are novel.", len(novel - {None}), len(source.categories))
     if missing := [name for name in wanted if normalize_label(name) not in names]:
         hint = did_you_mean(missing[0], names) if len(missing) < len(wanted) else ""

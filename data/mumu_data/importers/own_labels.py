@@ -1,7 +1,6 @@
 """A user's own tags and captions: a folder for each tag, or a table."""
 
 import ast
-import filecmp
 import logging
 import re
 from collections import defaultdict
@@ -14,9 +13,10 @@ from mumu_data.importers.lines import UNREADABLE_ROW
 from mumu_data.importers.mappings import mapping_note, read_mapping, tags_in
 from mumu_data.importers.source import UNKNOWN_LICENCE, Entry, Report, Source
 from mumu_data.tables import Row, parse_number, read_table
-from mumu_data.tags import Tag, Verdicts
+from mumu_data.tags import Tag, Verdicts, agreed
 from mumu_data.words import words
 from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.rules import NAMESPACES, Rules, load_rules
 
@@ -29,6 +29,7 @@ _CAPTION_HEADING = re.compile(r"(caption|text|description|sentence)s? ?\d*")
 _LIST_HEADING = re.compile(
     rf"(tag|label|choice|class|classe|category|({'|'.join(NAMESPACES)})( tag)?)s? ?\d*"
 )
+_VERDICT_HEADING = re.compile(r"conf(idence)?|(is )?(present|positive)|presence|applies|verdict")
 _EMPTY_CELLS = ("", "-", "nan", "n/a", "#n/a", "none", "null")
 _MARKS = dict.fromkeys(("1", "yes", "y", "true", "x", "是", "✓"), True)
 _MARKS |= dict.fromkeys(("0", "no", "n", "false", "否"), False)
@@ -57,6 +58,13 @@ class _TagNames:
         key = self.key(name)
         return self._tags.get(key) or self._tags.get(key.lstrip("0123456789"), [])
 
+    def of_folder(self, name: str) -> list[tuple[Tag, bool]]:
+        """What a folder says of its photos. Those in `not wedding` lack that tag."""
+        first, *rest = words(name) or [""]
+        if self[name] or first not in ("no", "not", "non"):
+            return [(tag, True) for tag in self[name]]
+        return [(tag, False) for tag in self[" ".join(rest)]]
+
     def advice(self, name: str) -> str:
         return f'"{name}" is no tag.{did_you_mean(name, self._labels)} --mapping can give it one.'
 
@@ -83,32 +91,37 @@ def read_folders(
 ) -> Source:
     """Each folder on an image's path may name a tag. Equal files of one name are one image."""
     names = _TagNames(rules, mapping)
-    tagged: dict[str, set[Tag]] = {}
-    by_name: dict[tuple[str, int], list[str]] = defaultdict(list)
+    copies: dict[tuple[str, int], list[tuple[str, Verdicts]]] = defaultdict(list)
     unknown = set()
     for file in images.files():
         *folders, name = file.split("/")
-        tags = {tag for folder in folders or [images.folder.name] for tag in names[folder]}
+        folders = folders or [images.folder.name]
         if not is_image(file):
             report("not an image, left out", file, "its suffix is that of no image format")
-        elif not tags:
-            unknown.add(folder := (folders or [images.folder.name])[-1])
-            report("folder is no tag, left out", file, names.advice(folder))
-        else:
+        elif verdicts := {tag: applies for folder in folders for tag, applies in names.of_folder(folder)}:
             path = Path(images.absolute(file))
-            alike = by_name[name, path.stat().st_size if path.exists() else id(path)]
-            first = next((other for other in alike if filecmp.cmp(path, images.absolute(other), False)), file)
-            alike += [file] * (first == file)
-            tagged.setdefault(first, set()).update(tags)
-    used = set().union(*tagged.values())
+            copies[name, path.stat().st_size if path.exists() else -1].append((file, verdicts))
+        else:
+            unknown.add(folders[-1])
+            report("folder is no tag, left out", file, names.advice(folders[-1]))
+    tagged: dict[str, list[tuple[Tag, bool]]] = defaultdict(list)
+    for namesakes in copies.values():
+        first_files: dict[str, str] = {}
+        for file, verdicts in namesakes:
+            content = fingerprint(Path(images.absolute(file))) if len(namesakes) > 1 else ""
+            tagged[first_files.setdefault(content, file)] += verdicts.items()
+    used = {tag for verdicts in tagged.values() for tag, applies in verdicts if applies}
     if unknown:
         _log.warning("These folders name no tag: %s. --mapping can give them one.", listed(sorted(unknown)))
     if used:
         _log.info("The folders give these tags: %s.", ", ".join(sorted(label for _, label in used)))
-    entries = (
-        Entry([file], tags=_verdicts(tags, _checked_beside(tags, used, rules, all_tags)))
-        for file, tags in tagged.items()
-    )
+
+    def entry(file: str) -> Entry:
+        stated = agreed(tagged[file])
+        checked = _checked_beside([tag for tag in stated if stated[tag]], used, rules, all_tags)
+        return Entry([file], tags=_verdicts((), checked) | stated)
+
+    entries = map(entry, sorted(tagged, key=lambda file: (file.split("/")[:-1], file)))
     return Source("folders", UNKNOWN_LICENCE, entries, notes=[mapping_note(_MAPPING, mapping)])
 
 
@@ -127,7 +140,9 @@ def read_label_table(
             f"{path} has no rows with a column of labels. Head one with caption, tags, "
             f"{', '.join(NAMESPACES)} or the name of a tag. It has: {listed(headings) or 'nothing else'}."
         )
-    if unused := [heading for heading in headings if heading not in (*captions, *lists, *marks)]:
+    unused = [heading for heading in headings if heading not in (*captions, *lists, *marks)]
+    row_verdicts = _row_verdicts(rows, unused) if lists else None
+    if unused:
         _log.warning("These columns of %s are not used: %s.", path, ", ".join(unused))
 
     entries: dict[str, Entry] = {}
@@ -147,6 +162,10 @@ def read_label_table(
                 present[key].update(names[heading] * mark)
         for heading in lists:
             tags, whole = _listed_tags(row, heading, names, report)
+            if row_verdicts:  # Each row answers for its own tags alone.
+                if (applies := row_verdicts[position]) is not None:
+                    entry.tags = (entry.tags or {}) | dict.fromkeys(tags, applies)
+                continue
             present[key] |= tags
             used[group := headings[heading].rstrip("0123456789 ")] |= tags
             answered[key] |= {group} if whole else set()
@@ -187,6 +206,23 @@ def _marks(rows: list[Row], heading: str) -> list[bool | None]:
         if cell and marks[-1] is None:
             raise MumuError(f'{row}: {heading} is "{row.unused[heading]}". Write 1 or 0, or yes or no.')
     return marks if False in marks or True not in marks else [bool(mark) for mark in marks]
+
+
+def _row_verdicts(rows: list[Row], unused: list[str]) -> list[bool | None] | None:
+    """Whether each row's tags apply, if a column says so, as in Open Images. It is taken out of `unused`."""
+    for heading in unused:
+        if _VERDICT_HEADING.fullmatch(" ".join(words(heading))):
+            unused.remove(heading)
+            marks = _marks(rows, heading)
+            return marks if False in marks else None
+        answers = {(row["image"], row.unused[heading].lower()) for row in rows if row.unused[heading]}
+        varies_within_an_image = len(answers) > len(dict(answers))
+        if varies_within_an_image and {answer for _, answer in answers} <= {*_MARKS, "-1", "0.0", "1.0"}:
+            raise MumuError(
+                f'The column "{heading}" of {rows[0].path} may say that a row\'s tag does not apply. '
+                "Head it `present` if it does, with 1 and 0, or else remove it."
+            )
+    return None
 
 
 def _listed_tags(row: Row, heading: str, names: _TagNames, report: Report) -> tuple[set[Tag], bool]:

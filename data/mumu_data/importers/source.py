@@ -30,6 +30,12 @@ class Entry:
     partial: list[str] | None = None
     captions: list[str] | None = None
 
+    def mark_incomplete(self) -> None:
+        """An object could not be read, so the image proves no category absent and no detection wrong."""
+        self.covers = None
+        self.partial = sorted({box.label for box in self.objects or ()})
+        self.objects, self.absent = (self.objects, []) if self.objects else (None, None)
+
 
 @dataclass
 class Source:
@@ -41,6 +47,8 @@ class Source:
     """True if the category names were typed freely, so that two of them can mean the same."""
     relative_boxes: bool = False
     """True if coordinates are shares of the image's width and height."""
+    may_be_corners: bool = False
+    """True if every x, y, width, height would also be a valid x1, y1, x2, y2."""
     box_grid: BoxGrid | None = None
     """None if the source does not say."""
     notes: list[str] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file for each image, as the challenge, LabelImg, CVAT and Roboflow write it."""
 
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,6 +13,9 @@ from mumu_data.tables import parse_number
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.split import Category, LabelledObject
 from mumu_scoring.text_rules import single_line
+
+# Python's own XML writer declares `utf8` when asked to, which its parser does not know.
+_UTF8_ALIAS = re.compile(rb"(?<=encoding=['\"])utf[-_]?8([-_]sig)?", re.IGNORECASE)
 
 
 def read_voc(
@@ -48,7 +52,7 @@ def read_voc(
     }
     names = set_categories(source, {name: Category(name) for name in sorted(given)}, mapping, "coco")
     for entry in entries:
-        entry.covers = source.name if names else None
+        entry.covers = source.name if names and entry.covers else None
         entry.partial = sorted({names[name] for name in entry.partial or ()})
         for found in entry.objects or ():
             found.label = names[found.label]
@@ -57,7 +61,7 @@ def read_voc(
 
 def _entry(folder: Path, file: str, images: ImageFolder, report: Report) -> Entry | None:
     try:
-        root = ElementTree.parse(folder / file).getroot()
+        root = ElementTree.fromstring(_UTF8_ALIAS.sub(b"utf-8", (folder / file).read_bytes(), count=1))
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
     except (ElementTree.ParseError, ValueError, LookupError, OSError) as error:
@@ -71,20 +75,24 @@ def _entry(folder: Path, file: str, images: ImageFolder, report: Report) -> Entr
     # The challenge counts pixels from 1, and includes the last. Labelling tools write corners.
     first_pixel = int("VOC" in (root.findtext("source/database") or ""))
     objects = []
-    partial: list[str] = []
+    unreadable: list[str] = []
     kept = (each for each in root.findall("object") if _number(each, "deleted") != 1)  # LabelMe marks those.
     for item, edges in ((each, box) for each in kept for box in each.findall("bndbox") or [each]):
         name = single_line(item.findtext("name") or "")
         x1, y1, x2, y2 = (_number(edges, edge) for edge in ("xmin", "ymin", "xmax", "ymax"))
         if not name or x1 is None or y1 is None or x2 is None or y2 is None:
             report(BAD_BOX, file, f"{name or 'an object'} lacks a name or one of xmin, ymin, xmax and ymax")
-            partial += filter(None, [name])
+            unreadable.append(name)
             continue
         degrees = _number(item, "attributes/attribute[name='rotation']/value") or 0
         box = rotated_box((x1 - first_pixel, y1 - first_pixel, x2, y2), degrees)
         difficult = (item.findtext("difficult") or "").strip().lower() in ("1", "true")
         objects.append(LabelledObject(name, box, difficult))
-    return Entry(names, (width, height) if min(width, height) > 0 else None, objects=objects, partial=partial)
+    size = (width, height) if min(width, height) > 0 else None
+    entry = Entry(names, size, objects=objects, covers="voc", partial=unreadable)
+    if "" in unreadable:
+        entry.mark_incomplete()
+    return entry
 
 
 def _number(parent: ElementTree.Element, path: str) -> float | None:

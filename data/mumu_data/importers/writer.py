@@ -13,67 +13,42 @@ import msgspec
 from mumu_data.fingerprints import FINGERPRINTS_FILE, Fingerprint, stored_row, take_fingerprint
 from mumu_data.importers.boxes import CLIPPED_BOX, fit_boxes
 from mumu_data.importers.image_folder import ImageFolder, path_parts
+from mumu_data.importers.info import (
+    IMPORT_FILE,
+    LABEL_COUNTS,
+    LABEL_FILES,
+    ImportInfo,
+    check_same_data,
+    check_same_inputs,
+)
 from mumu_data.importers.source import MISSING_IMAGE, Entry, Report, Source
 from mumu_data.parallel import map_in_order
-from mumu_data.tags import set_tags
+from mumu_data.synonyms import with_synonyms
+from mumu_data.tags import Tag, set_tags
 from mumu_scoring.common.atomic import write_json
-from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.common.outputs import FolderKind, Inputs, json_has, write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.tables import csv_writer
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import (
-    ANNOTATIONS_FILE,
-    CATEGORIES_FILE,
-    INFO_FILE,
     Record,
     SplitInfo,
     write_split_files,
 )
 from mumu_scoring.text_rules import single_line
 
-IMPORT_FORMAT = 1
-IMPORT_FILE = "import.json"
 PROBLEMS_FILE = "problems.csv"
 
 _log = logging.getLogger(__name__)
 _UNSAFE_IN_ID = re.compile(r"[^\w.-]+")
 
 
-class ImportInfo(msgspec.Struct, frozen=True):
-    """import.json."""
-
-    format_version: int = IMPORT_FORMAT
-    source: str = ""
-    free_text: bool = False
-    notes: list[str] = []
-    counts: dict[str, int] = {}
-    problems: dict[str, int] = {}
-
-
-def read_import_info(folder: Path) -> ImportInfo:
-    """A split that was made by other means has the defaults."""
-    if not (folder / IMPORT_FILE).is_file():
-        return ImportInfo()
-    info = convert(read_json(folder / IMPORT_FILE), ImportInfo, folder / IMPORT_FILE)
-    check_format_version(info.format_version, IMPORT_FORMAT, folder / IMPORT_FILE)
-    return info
-
-
 def _files_of_an_import(folder: Path) -> list[str]:
     if not json_has(folder / IMPORT_FILE, "format_version", "source", "counts", "problems"):
         return []
-    return [
-        IMPORT_FILE,
-        PROBLEMS_FILE,
-        FINGERPRINTS_FILE,
-        "fingerprints-1.bin",
-        ANNOTATIONS_FILE,
-        CATEGORIES_FILE,
-        INFO_FILE,
-        "images",
-    ]
+    return [IMPORT_FILE, PROBLEMS_FILE, "fingerprints-1.bin", FINGERPRINTS_FILE, *LABEL_FILES, "images"]
 
 
 def write_import(
@@ -83,26 +58,41 @@ def write_import(
     rules: Rules,
     *,
     inputs: Inputs = (),
+    overwrite: bool = False,
     progress: Progress = no_progress,
     inspect: Callable[[str], Fingerprint | str] = take_fingerprint,
 ) -> ImportInfo:
-    """Write the split `out`. It replaces an earlier import there, and nothing else."""
+    """Write the split `out`. Without `overwrite`, it replaces only an unedited import of the same data."""
+    paths = [str(Path(path).resolve()) for path in (images.folder, *inputs) if path]
     with (
-        write_output(out, FolderKind("import", _files_of_an_import), [images.folder, *inputs]) as scratch,
+        write_output(out, FolderKind("import", _files_of_an_import), paths) as scratch,
         csv_writer(scratch / PROBLEMS_FILE, ("problem", "item", "details")) as list_problem,
         (scratch / FINGERPRINTS_FILE).open("wb") as fingerprints,
     ):
+        if not overwrite:
+            check_same_inputs(out, paths)
         job = _Import(images, rules, list_problem, progress, inspect)
         unpacked = images.unpack_shards(scratch / "images", progress)
         source = read(job.report)
         records = job.records(source, "images/" if unpacked else _link_images(scratch, images), fingerprints)
-        write_split_files(
-            scratch, source.categories, records, SplitInfo(licences={source.name: source.licence})
-        )
-        job.check_outcome()
-        counts = {**job.counts, "categories": len(source.categories)}
+        categories = with_synonyms(source.categories)
+        write_split_files(scratch, categories, records, SplitInfo(licences={source.name: source.licence}))
+        job.check_outcome(source)
+        if not overwrite:
+            fingerprints.flush()
+            check_same_data(out, scratch, job.counts)
         info = ImportInfo(
-            IMPORT_FORMAT, source.name, source.free_text, source.notes, counts, dict(job.problems)
+            source=source.name,
+            free_text=source.free_text,
+            notes=source.notes,
+            counts={**job.counts, "categories": len(categories)},
+            problems=dict(job.problems),
+            inputs=paths,
+            written={name: fingerprint(scratch / name) for name in LABEL_FILES},
+            added_synonyms={
+                category.name: list(category.synonyms[len(given.synonyms) :])
+                for given, category in zip(source.categories, categories, strict=True)
+            },
         )
         write_json(scratch / IMPORT_FILE, msgspec.to_builtins(info))
     return info
@@ -127,6 +117,7 @@ class _Import:
     counts: Counter[str] = field(default_factory=Counter)
     problems: Counter[str] = field(default_factory=Counter)
     first_problems: dict[str, str] = field(default_factory=dict)
+    tag_answers: set[tuple[Tag, bool]] = field(default_factory=set)
     ids: set[str] = field(default_factory=set)
 
     def report(self, kind: str, item: object, details: str) -> None:
@@ -157,6 +148,7 @@ class _Import:
             )
             if entry.tags:
                 set_tags(record, entry.tags, self.rules)
+                self.tag_answers.update(entry.tags.items())
             fingerprints.write(stored_row(record.image, image))
             self.counts["images"] += 1
             self.counts["tagged images"] += bool(record.tags)
@@ -165,17 +157,26 @@ class _Import:
             self.progress("Reading images", self.counts["images"], 0)
             yield record
 
-    def check_outcome(self) -> None:
+    def check_outcome(self, source: Source) -> None:
+        causes = "; ".join(
+            f"{self.problems[kind]:,} x {kind} ({text})" for kind, text in self.first_problems.items()
+        )
         if not self.counts["images"]:
-            causes = [
-                f"{self.problems[kind]:,} x {kind} ({text})" for kind, text in self.first_problems.items()
-            ]
-            raise MumuError(f"No image could be imported: {'; '.join(causes) or 'the labels name none'}.")
-        if not any(self.counts[kind] for kind in ("tagged images", "boxes", "captions")):
-            _log.warning("No image got a label. Is the mapping empty, or are all the boxes bad?")
-        if self.problems[CLIPPED_BOX] > self.counts["boxes"] / 4:
+            raise MumuError(f"No image could be imported: {causes or 'the labels name none'}.")
+        if not any(self.counts[kind] for kind in LABEL_COUNTS) and (causes or not source.categories):
+            raise MumuError(f"No image got a label: {causes or 'the files or the mapping give none'}.")
+        if source.may_be_corners and self.problems[CLIPPED_BOX] > self.counts["boxes"] / 4:
+            raise MumuError(
+                "Many boxes reach past the edge, and they all look like x1, y1, x2, y2. COCO's bbox is x, y, "
+                'width, height. Convert them, or give each annotation "bbox_mode": 0, as Detectron2 does.'
+            )
+        if lone := sorted(tag[1] for tag, _ in self.tag_answers if (tag, False) not in self.tag_answers):
             _log.warning(
-                "Many boxes reach past the edge. Are they x1, y1, x2, y2, and not x, y, width, height?"
+                "No photo here is known to lack these tags: %s. Such a tag is neither learned nor scored, "
+                "unless another source has photos without it. Add some, in a folder `not %s` or with a 0 in "
+                "a table.",
+                listed(lone),
+                lone[0],
             )
 
     def _with_files(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, str]]:

@@ -14,7 +14,7 @@ import msgspec
 from mumu_data.challenge import ORGANIZER_FOLDER, SECRET_SPLITS, Challenge
 from mumu_data.splitting.image_files import link_image
 from mumu_data.splitting.labels import split_record
-from mumu_data.splitting.mentions import Mentions
+from mumu_data.splitting.mentions import mentions_by_any_word
 from mumu_data.splitting.organizer_files import CORRECTIONS, RECIPE_FILE, plain_cell
 from mumu_data.splitting.origins import Origins, same_picture
 from mumu_data.splitting.pool import Pool, open_sources
@@ -87,7 +87,7 @@ class _Correction:
     ) -> None:
         self._pool, self._origins, self._recipe, self._rules = pool, origins, recipe, rules
         secret = [split for split in splits if split.folder.name in SECRET_SPLITS]
-        self._hidden = Mentions(
+        self._hidden = mentions_by_any_word(
             category for split in secret for category in split.categories if category.novel
         )
         self.changes: list[Change] = []

@@ -1,5 +1,6 @@
 """Cuts a challenge from imported splits."""
 
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import msgspec
 
 from mumu_data.challenge import (
     CHALLENGE_FILE,
+    COMPETITION_FILE,
     ORGANIZER_FOLDER,
     SECRET_SPLITS,
     SPLIT_NAMES,
@@ -117,6 +119,8 @@ def cut_challenge(
         if check_new_cut(out, recipe, splits):
             for row in files.CORRECTIONS.rows(out):
                 list_correction(*row)
+            if (out / COMPETITION_FILE).is_file():
+                shutil.copyfile(out / COMPETITION_FILE, folder / COMPETITION_FILE)
         for name, split in splits.items():
             split.write()
             summary.counts[name] = split.counts

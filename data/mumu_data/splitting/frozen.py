@@ -25,7 +25,7 @@ def _same_recipe(old: Recipe, new: Recipe) -> bool:
     if old.format_version == 1:  # Its defaults for the audit set and the captions were others.
         old = replace(
             old,
-            sizes=replace(old.sizes, audit=old.sizes.audit or new.sizes.audit),
+            sizes=replace(old.sizes, audit=new.sizes.audit),
             novel=replace(old.novel, captions=new.novel.captions),
         )
     return old.settled() == new.settled()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from mumu_data.synonyms import common_synonyms
 from mumu_data.words import words
 from mumu_scoring.common.plurals import number_forms
 from mumu_scoring.split import Category
@@ -34,3 +35,8 @@ class Mentions:
             for phrase, name in self._by_first_word.get(word, ())
             if found[start : start + len(phrase)] == phrase
         }
+
+
+def mentions_by_any_word(categories: Iterable[Category]) -> Mentions:
+    """With the synonyms that do not score because they are ambiguous: `bike` still hints at `bicycle`."""
+    return Mentions(Category(c.name, (*c.synonyms, *common_synonyms(c))) for c in categories)

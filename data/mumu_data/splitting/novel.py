@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mumu_data.challenge import AUDIT, PRIVATE_TEST, PUBLIC_TEST, TEST_SPLITS, VALIDATION
 from mumu_data.splitting.draws import Draws
-from mumu_data.splitting.mentions import Mentions, spellings
+from mumu_data.splitting.mentions import Mentions, mentions_by_any_word, spellings
 from mumu_data.splitting.pool import Pool
 from mumu_data.splitting.recipe import Recipe
 from mumu_scoring.common.errors import MumuError
@@ -60,12 +60,14 @@ class NovelPicker:
                 picked = self._pick(candidates - novel.keys(), max(0, wanted), boxes[split], split, draws)
                 novel |= dict.fromkeys(picked, split)
         # Free text such as "dogs" or "black dog" would give a novel "dog" away.
-        mentions = Mentions(self._categories[name] for name in novel)
+        mentions = mentions_by_any_word(self._categories[name] for name in novel)
         base = {
             name for name in self._categories if name in self._fixed or not self._named_in(name, mentions)
         }
         base -= novel.keys()
-        hidden = Mentions(self._categories[name] for name, split in novel.items() if split in TEST_SPLITS)
+        hidden = mentions_by_any_word(
+            self._categories[name] for name, split in novel.items() if split in TEST_SPLITS
+        )
         by_split = {split: self._listed(split, base, novel) for split in splits}
         return CategoryPlan(novel, by_split | {AUDIT: by_split[PRIVATE_TEST]}, hidden)
 

@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from mumu_data.challenge import CHALLENGE_FILE, ORGANIZER_FOLDER, SECRET_SPLITS, split_files
+from mumu_data.challenge import CHALLENGE_FILE, ORGANIZER_FOLDER, SECRET_SPLITS, ChallengeKind, split_files
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.outputs import FolderKind
 from mumu_scoring.common.tables import csv_writer
 from mumu_scoring.split import Split
 
@@ -78,4 +77,4 @@ def _own_files(folder: Path) -> Iterator[str]:
     )
 
 
-CUT_CHALLENGE = FolderKind("challenge", _own_files)
+CUT_CHALLENGE = ChallengeKind("challenge", _own_files)

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from mumu_data.fingerprints import (
     CONTENT_BYTES,
@@ -19,15 +20,15 @@ from mumu_data.fingerprints import (
     StoredFingerprints,
     take_fingerprint,
 )
+from mumu_data.importers.info import ImportInfo, read_import_info
 from mumu_data.importers.source import Report
-from mumu_data.importers.writer import ImportInfo, read_import_info
 from mumu_data.parallel import map_in_order
 from mumu_data.splitting.recipe import SourceRecipe, Use
 from mumu_data.splitting.vocabulary import build_vocabulary
 from mumu_scoring.common.fingerprints import file_fingerprints
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
-from mumu_scoring.split import Record, Split, load_split
+from mumu_scoring.split import Category, Record, Split, load_split
 
 GOOD_QUALITY = "quality_good"
 UNRATED, RATED_GOOD, RATED_OTHERWISE = range(3)
@@ -46,6 +47,17 @@ class PoolSource:
     @property
     def name(self) -> str:
         return self.imported.source or self.split.folder.name
+
+    @property
+    def own_categories(self) -> list[Category]:
+        added = self.imported.added_synonyms
+        return [
+            replace(
+                category,
+                synonyms=tuple(s for s in category.synonyms if s not in added.get(category.name, ())),
+            )
+            for category in self.split.categories
+        ]
 
 
 def open_sources(recipes: Sequence[SourceRecipe]) -> list[PoolSource]:
@@ -67,7 +79,7 @@ class Pool:
 
     def __init__(self, sources: Sequence[PoolSource], scratch: BinaryIO, rules: Rules) -> None:
         self.sources = sources
-        self.vocabulary = build_vocabulary([(s.split.categories, s.imported.free_text) for s in sources])
+        self.vocabulary = build_vocabulary([(s.own_categories, s.imported.free_text) for s in sources])
         self.source_of = array("i")
         self.quality = bytearray()
         self.strata: dict[Stratum, array[int]] = defaultdict(lambda: array("i"))

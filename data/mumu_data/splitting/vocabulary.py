@@ -1,11 +1,12 @@
 """Merges the sources' categories into one vocabulary: by name, then synset, then synonym."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mumu_data.synonyms import with_synonyms
+from mumu_data.words import squashed
 from mumu_scoring.split import Category
 from mumu_scoring.text_rules import normalize_label, without_qualifier
 
@@ -73,11 +74,6 @@ def merge_categories(members: Sequence[Member]) -> list[MergedCategory]:
     return [category for category in merged if category.members]
 
 
-def squashed(label: str) -> str:
-    """The same for `wine glass`, `wine-glass` and `wineglass`."""
-    return re.sub(r"[\s-]+", "", label)
-
-
 def _merge_by_synonym(merged: list[MergedCategory]) -> None:
     owners: dict[str, list[MergedCategory]] = defaultdict(list)
     for category in merged:
@@ -120,8 +116,8 @@ def build_vocabulary(sources: Sequence[tuple[Sequence[Category], bool]]) -> Voca
         for category in categories
     ]
     vocabulary = Vocabulary({}, {}, [{} for _ in sources])
-    for merged in merge_categories(members):
-        category = merged.category()
+    groups = merge_categories(members)
+    for merged, category in zip(groups, with_synonyms([group.category() for group in groups]), strict=True):
         vocabulary.merged[category.name], vocabulary.categories[category.name] = merged, category
         for member in merged.members:
             vocabulary.renames[member.source][member.category.name] = category.name
