@@ -108,3 +108,12 @@ def test_a_word_that_two_categories_share_matches_neither(tmp_path, label, point
     reference = make_reference(tmp_path, categories, [record("a", objects=[box("bat (animal)", 0, 0, 9, 9)])])
     result = score(tmp_path, reference, [prediction("a", [box(label, 0, 0, 9, 9, score=1)])])
     assert result.scores["detection"] == points
+
+
+def test_the_command_hides_a_private_test_and_keeps_the_rules(tmp_path, command):
+    split, out = write_split(tmp_path / "private_test", records=RECORDS), tmp_path / "ref"
+    (tmp_path / "rules.yaml").write_text("efficiency: {preset: memory}")
+    command("prepare", split, "--out", out, "--rules", tmp_path / "rules.yaml")
+    printed = command("prepare", split, "--out", out)
+    assert "hidden reference" in printed.out and "(1 of them) are not scored" in printed.err
+    assert load_reference(out).rules == OTHER_RULES

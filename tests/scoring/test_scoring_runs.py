@@ -1,17 +1,18 @@
+import io
 import json
 import os
 import resource
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
 
-from mumu_scoring import job
+from mumu_scoring import job, score_submission
 from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.project_files import project_file
+from mumu_scoring.report.files import write_result
 from tests.scoring.samples import (
     box,
     good_document,
@@ -39,14 +40,11 @@ def score_py(folder, reference, files, status=0, **options):
 
 
 @pytest.mark.slow
-def test_the_command_and_score_py_give_the_hand_computed_scores(tmp_path, reference, mumu):
+def test_the_command_and_score_py_give_the_hand_computed_scores(tmp_path, reference, command):
     path = write_zip(tmp_path / "s.zip", package_files())
-    with ThreadPoolExecutor() as pool:
-        arguments = ("score", path, "--reference", reference.folder, "--out")
-        list(
-            pool.map(
-                lambda engine: mumu(*arguments, tmp_path / engine, "--engine", engine), ["fast", "reference"]
-            )
+    for engine in ("fast", "reference"):
+        command(
+            "score", path, "--reference", reference.folder, "--out", tmp_path / engine, "--engine", engine
         )
     scores = json.loads((tmp_path / "fast" / "scores.json").read_text())
     assert scores == json.loads((tmp_path / "reference" / "scores.json").read_text())
@@ -114,8 +112,7 @@ def test_score_py_refuses_a_reference_without_a_final_score(tmp_path, java):
     assert "--skip spice" in log and "not to blame" in log
 
 
-@pytest.mark.parametrize("width", [1200, 360])
-def test_the_local_report(tmp_path, reference, hidden_reference, mumu, open_page, width):
+def test_the_local_report(tmp_path, reference, hidden_reference, command, open_page):
     content = good_document()
     content["predictions"][0]["caption"] = MARKUP
     content["predictions"][0]["detections"].append(box(MARKUP, 0, 0, 50, 50, score=0.1))
@@ -129,9 +126,19 @@ def test_the_local_report(tmp_path, reference, hidden_reference, mumu, open_page
         "--images",
         tmp_path,
     )
-    assert "hidden" in mumu(*arguments, "--reference", hidden_reference.folder, status=2).stderr
-    assert "1 of 3 boxes name no category" in mumu(*arguments, "--reference", reference.folder).stdout
-    page = open_page(tmp_path / "out" / "detailed_results.html", width)
+    assert "hidden" in command(*arguments, "--reference", hidden_reference.folder, status=2).err
+    assert "1 of 3 boxes name no category" in command(*arguments, "--reference", reference.folder).out
+    open_page(tmp_path / "out" / "detailed_results.html", 1200)
+    page = open_page(tmp_path / "out" / "detailed_results.html", 360)
+    text = page.inner_text("main")
+    assert "2 of 63 tags" in text and "007.jpg" in text and "declares" in text and "measured" not in text
+    assert "Fixing missed object errors would add 33.3 AP50. " in text
+    is_shaded = {}
+    for table in page.locator(".scroll").all():
+        hidden_width = table.evaluate("table => table.scrollWidth - table.clientWidth")
+        with Image.open(io.BytesIO(table.screenshot())) as shot:
+            is_shaded[hidden_width] = shot.convert("L").getpixel((shot.width - 2, 2)) < 200
+    assert is_shaded[max(is_shaded)] and not is_shaded[0]
     assert page.inner_text("#detection") == "50.0000"
     assert all(word in page.inner_text("main") for word in ("quokka", "wedding", f"Caption: {MARKUP}"))
     assert (
@@ -139,3 +146,10 @@ def test_the_local_report(tmp_path, reference, hidden_reference, mumu, open_page
         page.locator("svg image").count(),
         page.locator("polyline").count(),
     ) == (0, 7, 6)
+
+
+def test_a_report_says_where_its_costs_were_measured(tmp_path, reference):
+    result = score_submission(write_json(tmp_path / "p.json", good_document()), reference)
+    write_result(result, reference, tmp_path, model="runs/<mine>", measured_on="an H100")
+    page = (tmp_path / "detailed_results.html").read_text(encoding="utf-8")
+    assert "runs/&lt;mine&gt;" in page and "measured on an H100" in page and "declare" not in page

@@ -108,7 +108,7 @@ def test_the_published_formula():
     assert np.isnan(totals({"cider": captions["cider"]})["final"]).all()
 
 
-def test_cider_of_the_coco_demo_through_the_command(tmp_path, shared_data, java, mumu):
+def test_cider_of_the_coco_demo_through_the_command(tmp_path, shared_data, java, command):
     rows = json.loads(
         (shared_data / "coco_caption_eval/coco_val2014_1000/candidates_and_references.json").read_text()
     )
@@ -118,7 +118,7 @@ def test_cider_of_the_coco_demo_through_the_command(tmp_path, shared_data, java,
     path = write_json(
         tmp_path / "p.json", document([prediction(str(r["image_id"]), caption=r["test"]) for r in rows])
     )
-    mumu("score", path, "--reference", reference.folder, "--out", tmp_path, "--skip", "spice,clipscore")
+    command("score", path, "--reference", reference.folder, "--out", tmp_path, "--skip", "spice,clipscore")
     scores = json.loads((tmp_path / "details.json").read_text())["scores"]
     assert scores["cider"] == pytest.approx(59.98952027, abs=1e-8)
     assert scores.keys().isdisjoint({"spice", "clipscore", "captioning", "final"})
