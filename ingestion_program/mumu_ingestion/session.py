@@ -15,13 +15,12 @@ from typing import IO, Any
 
 from mumu_ingestion.child.worker import REPLY_MARK
 from mumu_ingestion.errors import PredictorError, RunError
-from mumu_ingestion.watchdog import GB, ProcessTree
+from mumu_ingestion.watchdog import GB, SAMPLE_SECONDS, ProcessTree
 
 BOOT_SCRIPT = Path(__file__).resolve().parent / "child" / "boot.py"
-_SAMPLE_SECONDS = 0.1
 _START_SECONDS = 120
 _FINISH_SECONDS = 10
-_LARGEST_REPLY = 4 * 2**20
+_MAX_REPLY_BYTES = 4 * 2**20
 _DEADLINE = "The deadline of the run passed."
 _KEPT_OUTPUT = 256 * 2**10
 
@@ -150,7 +149,7 @@ class Session:
     def _wait(self, started: float, timeout: float) -> bytes:
         while True:
             with contextlib.suppress(queue.Empty):
-                line = self._replies.get(timeout=_SAMPLE_SECONDS)
+                line = self._replies.get(timeout=SAMPLE_SECONDS)
                 if line is None:
                     raise self._death()
                 return line
@@ -164,7 +163,7 @@ class Session:
 
     def _parse(self, line: bytes) -> dict[str, Any]:
         if not line.endswith(b"\n"):
-            raise PredictorError("oversized", f"The answer is larger than {_LARGEST_REPLY >> 20} MB.")
+            raise PredictorError("oversized", f"The answer is larger than {_MAX_REPLY_BYTES >> 20} MB.")
         try:
             # NaN stays as text, so that it can be stored, and is then refused as no number.
             reply = json.loads(line[len(REPLY_MARK) :], parse_constant=str)
@@ -199,7 +198,7 @@ class Session:
 
     def _read_replies(self, stream: IO[bytes]) -> None:
         with stream, contextlib.suppress(queue.Full):
-            while line := stream.readline(_LARGEST_REPLY):
+            while line := stream.readline(_MAX_REPLY_BYTES):
                 if line.startswith(REPLY_MARK):
                     self._replies.put_nowait(line)
             self._replies.put_nowait(None)

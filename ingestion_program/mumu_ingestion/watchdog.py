@@ -1,14 +1,17 @@
 """Measures a process tree from outside, where its code cannot reach the figures."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
 
 GB = 2**30
+SAMPLE_SECONDS = 0.1
 _GONE = (psutil.Error, OSError)
 # These belong to the sandbox, to Python or to torch, and end with the process that started them.
 _HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
@@ -38,21 +41,25 @@ class ProcessTree:
         self.peak_bytes = 0
         self._root = psutil.Process(pid)
         self._seen = {self._root}
+        self._scanned_at = -math.inf
         self._own: set[psutil.Process] = {self._root}
 
     def mark_started(self) -> None:
         """Take the present processes as ours: the sandbox, a launcher and the worker."""
         self._own = set(self._members())
 
-    def _members(self) -> list[psutil.Process]:
-        with contextlib.suppress(*_GONE):
-            self._seen.update(self._root.children(recursive=True))
+    def _members(self, max_age: float = 0) -> list[psutil.Process]:
+        """Looking for new ones reads every process of the machine, which is too slow for each image."""
+        if time.monotonic() - self._scanned_at >= max_age:
+            self._scanned_at = time.monotonic()
+            with contextlib.suppress(*_GONE):
+                self._seen.update(self._root.children(recursive=True))
         self._seen = set(filter(_is_alive, self._seen))
         return list(self._seen)
 
     def sample(self) -> None:
         resident = {}
-        members = self._members()
+        members = self._members(SAMPLE_SECONDS)
         for process in members:
             with contextlib.suppress(*_GONE):
                 resident[process] = process.memory_info().rss
@@ -63,7 +70,7 @@ class ProcessTree:
     def cpu_seconds(self) -> tuple[float, float]:
         """The CPU time so far of the worker, and of the processes that the package started."""
         own = others = 0.0
-        for process in self._members():
+        for process in self._members(SAMPLE_SECONDS):
             with contextlib.suppress(*_GONE):
                 times = process.cpu_times()
                 spent = times.user + times.system
