@@ -1,21 +1,29 @@
 """Copies of an image that a model cannot tell from it, and a lookup table can."""
 
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
 # Decoders stop at the end marker of these formats, so bytes after it change only the file's hash.
 _SELF_DELIMITING = (b"\xff\xd8", b"\x89PNG")
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def is_readable(image: Path) -> bool:
     try:
         with Image.open(image) as opened:
             opened.load()
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+    except _UNREADABLE:
         return False
     return True
+
+
+def count_pixels(image: Path) -> int:
+    with suppress(*_UNREADABLE), Image.open(image) as opened:
+        return opened.width * opened.height
+    return 0
 
 
 def renamed_copy(image: Path, folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """What this program needs of `mumu_scoring.common`, which it ships without. A test holds the two equal."""
 
+PREDICTIONS_FILE = "predictions.json"
 IMAGE_SUFFIXES = frozenset(".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .png .ppm .tif .tiff .webp".split())  # noqa: SIM905
 LITTER = frozenset({"__macosx", "__pycache__", ".ds_store", "thumbs.db", "desktop.ini", "@eadir"})
 

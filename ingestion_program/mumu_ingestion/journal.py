@@ -1,6 +1,7 @@
-"""The files of a rerun, written as it goes, so that a run that was cut short can go on."""
+"""The files of a rerun, written as it goes, so that a run that was cut short can resume."""
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from mumu_ingestion.driver import Outcome
 from mumu_ingestion.errors import RunError
 from mumu_ingestion.profiling import Usage
 
-RERUN_FORMAT = 1
+log = logging.getLogger(__name__)
+
+RERUN_FORMAT = 2
 STATE_FILE = "state.json"
 ANSWERS_FILE = "answers.jsonl"
 RECORD_FILE = "rerun.json"
@@ -88,6 +91,11 @@ class Journal:
             if state["format_version"] > RERUN_FORMAT:
                 raise RunError(f"A later release of MUMU wrote {self.folder}. Upgrade MUMU. {_RESTART}")
             changed = [name for name, value in self._identity.items() if state["identity"].get(name) != value]
+            if state["format_version"] == 1 and set(changed) <= {"images"}:
+                log.info(
+                    "The earlier run knows its images only by their sizes, so all of them are run again."
+                )
+                return {}
             changed += ["seed"] if seed not in (None, state["seed"]) else []
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise RunError(f"The earlier run in {self.folder} is damaged. {_RESTART}") from error

@@ -56,6 +56,8 @@ def open_driver(
         except Halted as halted:
             error = halted.error
             message = f"The predictor could not be loaded: {error.message}"
+            if sandbox:
+                message += "\nIt ran in the sandbox, without the network, your files and editable installs."
             raise PredictorError(error.kind, message, error.where) from error
 
 

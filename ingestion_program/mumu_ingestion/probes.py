@@ -13,7 +13,7 @@ from mumu_ingestion.profiling import TRACING_SLOWDOWN, Progress, inspect_model
 from mumu_ingestion.session import Session
 
 _SCRAMBLED_IMAGES = 6
-_MOST_STOPS = 3
+_MAX_STOPS = 3
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Probes:
                 outcome = driver.answer(path)
                 self.add(image_id, kind, outcome)
                 stops += was_stopped(outcome)
-                if stops >= _MOST_STOPS:
+                if stops >= _MAX_STOPS:
                     raise PredictorError(**outcome["error"])
             progress("Running copies", done, len(images))
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from mumu_ingestion.copies import count_pixels
 from mumu_ingestion.driver import Driver
 from mumu_ingestion.errors import PredictorError, RunError
 from mumu_ingestion.predicting import open_driver
@@ -73,7 +74,7 @@ def inspect_model(driver: Driver, images: Sequence[Path]) -> dict[str, Any]:
         model = session.ask("measure", session.limits.image_seconds * TRACING_SLOWDOWN, images=paths)
     if not isinstance(model, dict):
         raise PredictorError("died", "The package wrote into the runner's channel.")
-    return model
+    return {**model, "image_pixels": max(map(count_pixels, images))}
 
 
 def summarize(usage: Usage, seconds: Sequence[float], model: dict[str, Any] | None) -> dict[str, Any]:

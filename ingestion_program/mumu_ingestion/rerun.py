@@ -14,6 +14,7 @@ from typing import Any
 from mumu_ingestion import defaults
 from mumu_ingestion.copies import is_readable
 from mumu_ingestion.driver import Driver, Halted, was_stopped
+from mumu_ingestion.files import PREDICTIONS_FILE
 from mumu_ingestion.journal import LOG_FILE, RECORD_FILE, RERUN_FORMAT, Journal, write_whole
 from mumu_ingestion.probes import Probes
 from mumu_ingestion.profiling import Progress, no_progress, summarize
@@ -23,15 +24,14 @@ from mumu_ingestion.weight_headers import count_stored_parameters
 
 log = logging.getLogger(__name__)
 
-_PREDICTIONS_FILE = "predictions.json"
 # The counters share a process with the package, so code that knows of them can mislead them.
 _EVASIVE_WORDS = (
     "_mumu_child", "mumu-reply", "_python_dispatch", "_mode_utils", "_DisableTorchDispatch",
     "torch_dispatch_stack", "_global_forward_", "DispatchKeyGuard",
 )  # fmt: skip
-_MOST_FAILURES_IN_A_ROW = 20
-_MOST_STOPS_IN_A_ROW = 3
-_MOST_FAILED_RETRIES = 3
+_MAX_FAILURES_IN_A_ROW = 20
+_MAX_STOPS_IN_A_ROW = 3
+_MAX_FAILED_RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Plan:
     """Drawn at random by default, so that no team can know which images are checked."""
     probes: int = defaults.PROBES
     concealed: Sequence[Path] = ()
+    not_installed: Sequence[str] = ()
 
 
 def rerun(
@@ -68,15 +69,6 @@ def rerun(
     write_whole(out / RECORD_FILE, run.record())
 
 
-def run_identity(images: Mapping[str, Path], predictor: str | None, sandboxed: bool) -> dict[str, Any]:
-    sizes = json.dumps([[image_id, path.stat().st_size] for image_id, path in sorted(images.items())])
-    return {
-        "images": hashlib.sha256(sizes.encode()).hexdigest(),
-        "predictor": predictor,
-        "isolation": sandboxed,
-    }
-
-
 def shuffled(image_ids: Sequence[str], seed: int) -> list[str]:
     """An order that no release of Python changes. Any start of it is a fair sample."""
 
@@ -92,7 +84,7 @@ def _search_code(package: Path) -> dict[str, str]:
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".yaml") and path.is_file():
             text = path.read_text(encoding="utf-8", errors="replace")
-            for word in filter(text.__contains__, (_PREDICTIONS_FILE, *_EVASIVE_WORDS)):
+            for word in filter(text.__contains__, (PREDICTIONS_FILE, *_EVASIVE_WORDS)):
                 mentions.setdefault(word, path.relative_to(package).as_posix())
     return mentions
 
@@ -104,8 +96,8 @@ class _Run:
         self.stored = count_stored_parameters(workspace.package)
         self.mentions = _search_code(workspace.package)
         self.withheld = workspace.root / "withheld"
-        if (workspace.package / _PREDICTIONS_FILE).is_file():
-            (workspace.package / _PREDICTIONS_FILE).replace(self.withheld)
+        if (workspace.package / PREDICTIONS_FILE).is_file():
+            (workspace.package / PREDICTIONS_FILE).replace(self.withheld)
         launch = partial(
             prepare_launch, plan.interpreter, workspace, sandboxed=plan.sandboxed, concealed=plan.concealed
         )
@@ -117,7 +109,7 @@ class _Run:
     def predict_all(self) -> None:
         waiting = [image_id for image_id in self.image_ids if image_id not in self.journal.outcomes]
         if len(waiting) < len(self.image_ids):
-            log.info(f"Going on from {len(self.image_ids) - len(waiting):,} images that were run before.")
+            log.info(f"Resuming after {len(self.image_ids) - len(waiting):,} images that were run before.")
         try:
             self._first_attempts(waiting)
             self.driver.finish()
@@ -144,7 +136,7 @@ class _Run:
             self.progress("Predicting", done, len(self.image_ids))
             failures = failures + 1 if "error" in outcome else 0
             stops = stops + 1 if was_stopped(outcome) else 0
-            if failures >= _MOST_FAILURES_IN_A_ROW or stops >= _MOST_STOPS_IN_A_ROW:
+            if failures >= _MAX_FAILURES_IN_A_ROW or stops >= _MAX_STOPS_IN_A_ROW:
                 return
 
     def _retries(self) -> None:
@@ -154,7 +146,7 @@ class _Run:
             if "error" in self._predict(image_id):
                 failures += 1
                 self.driver.finish()
-            if failures >= (_MOST_FAILED_RETRIES if any(map(self.journal.answered, self.image_ids)) else 1):
+            if failures >= (_MAX_FAILED_RETRIES if any(map(self.journal.answered, self.image_ids)) else 1):
                 return
 
     def probe(self) -> None:
@@ -171,8 +163,8 @@ class _Run:
         errors = json.dumps(
             [self.halt, *(outcome.get("error") for outcome in self.journal.outcomes.values())]
         )
-        if (_PREDICTIONS_FILE in self.mentions or _PREDICTIONS_FILE in errors) and self.withheld.exists():
-            restored = self.workspace.package / _PREDICTIONS_FILE
+        if (PREDICTIONS_FILE in self.mentions or PREDICTIONS_FILE in errors) and self.withheld.exists():
+            restored = self.workspace.package / PREDICTIONS_FILE
             if not restored.is_dir():
                 self.withheld.replace(restored)
                 first = self.image_ids[: min(self.plan.probes, 4)]
@@ -195,6 +187,7 @@ class _Run:
             "seed": self.journal.seed,
             "isolation": describe_isolation(self.plan.sandboxed),
             "python": self.plan.interpreter.version,
+            "not_installed": self.plan.not_installed,
             "predictor": self.driver.class_name,
             "image_timeout_s": self.plan.limits.image_seconds,
             "halt": self.halt,

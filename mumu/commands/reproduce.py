@@ -21,6 +21,9 @@ _FIGURES = ("parameters_m", "gflops_224", "peak_memory_gb")
 Predictor = Annotated[
     str | None, typer.Option(metavar="CLASS", help="The predictor class, if inference.py has several.")
 ]
+NoSandbox = Annotated[
+    bool, typer.Option("--no-sandbox", help="Let the package's code reach your files and the network.")
+]
 
 
 def _above_zero(value: float | None) -> float | None:
@@ -40,34 +43,40 @@ def profile(
     images: Annotated[Path | None, typer.Option(metavar="DIR", help="Images to measure on.")] = None,
     sample: Annotated[int, typer.Option(min=1, metavar="N", help="How many images.")] = 5,
     python: Annotated[str | None, typer.Option(metavar="EXE", help="Another environment's Python.")] = None,
+    no_sandbox: NoSandbox = False,
     predictor: Predictor = None,
     rules: RulesFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure the three model_info figures of your own model. Its code runs without a sandbox."""
+    """Measure the three model_info figures of a model. A package's code runs in a sandbox."""
     import msgspec
 
     from mumu.reproduce.profiling import profile_target
     from mumu_scoring.rules import load_rules
 
     with show_progress() as progress:
-        found = profile_target(
+        profiled = profile_target(
             target,
             images,
             load_rules(rules),
             sample=sample,
+            sandbox=not no_sandbox,
             python=python,
             predictor=predictor,
             progress=progress,
         )
     if as_json:
-        rest = {"declared": found.declared, "reasons": found.reasons, "measurements": found.measurements}
-        say_json({**msgspec.to_builtins(found.figures), **msgspec.to_builtins(rest)})
+        rest = {
+            "declared": profiled.declared,
+            "reasons": profiled.reasons,
+            "measurements": profiled.measurements,
+        }
+        say_json({**msgspec.to_builtins(profiled.figures), **msgspec.to_builtins(rest)})
         return
-    _say_figures(found.figures, found.declared, found.measurements)
-    if found.reasons:
+    _say_figures(profiled.figures, profiled.declared, profiled.measurements)
+    if profiled.reasons:
         say("\nA reproduction by the organizers would find:")
-        _say_reasons(found.reasons)
+        _say_reasons(profiled.reasons)
 
 
 def reproduce(
@@ -85,9 +94,7 @@ def reproduce(
     python: Annotated[
         str | None, typer.Option(metavar="EXE", help="Use this environment, and install no requirements.txt.")
     ] = None,
-    no_sandbox: Annotated[
-        bool, typer.Option("--no-sandbox", help="Let the team's code reach your files and the network.")
-    ] = False,
+    no_sandbox: NoSandbox = False,
     predictor: Predictor = None,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run N images, not all.")] = None,
     seed: Annotated[
@@ -139,7 +146,7 @@ def reproduce(
         with show_progress() as progress:
             verdict = reproduce_submission(submission, images, out, options, progress)
     except KeyboardInterrupt:
-        note("Stopped. The same command goes on from here.")
+        note("Stopped. The same command resumes here.")
         raise
     if as_json:
         say_json(msgspec.to_builtins(verdict))
@@ -160,7 +167,7 @@ def _say_figures(measured: "Figures", declared: Any, measurements: "Measurements
     rows = ([name, *(_number(getattr(column, name)) for column in columns.values())] for name in _FIGURES)
     say_table(["", *columns], rows)
     model = measurements.model
-    if model is not None and model.predict_macs:
+    if model is not None and measured.parameters_m is not None:
         side = math.isqrt(model.predict_pixels)
         say(
             f"A whole predict() call: {model.predict_macs / 1e9:.4g} GFLOPs, on about {side} x {side} pixels."

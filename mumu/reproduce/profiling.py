@@ -1,4 +1,4 @@
-"""Measuring one's own training run or submission, as the organizers' rerun will."""
+"""Measuring a training run or a submission, as the organizers' rerun will."""
 
 import logging
 import tempfile
@@ -42,25 +42,31 @@ def profile_target(
     rules: Rules,
     *,
     sample: int,
+    sandbox: bool = True,
     python: str | None = None,
     predictor: str | None = None,
     progress: Progress = no_progress,
 ) -> Profiled:
-    """Measure a baseline run, a submission folder or a ZIP. The code runs with the caller's own rights."""
+    """Measure a baseline run, a submission folder or a ZIP. Only a package's own code needs the sandbox."""
     with tempfile.TemporaryDirectory(prefix="mumu-profile-") as scratch:
         package = _as_package(target, Path(scratch) / "package", rules)
+        declared = _declared(package / PREDICTIONS_FILE, rules)
+        sandbox &= not _is_run(target)
         images = _choose_images(image_folder, sample, Path(scratch))
         interpreter = locate_python(python) if python else None
         try:
-            found = measure_package(
-                package, images, sandbox=False, python=interpreter, predictor=predictor, progress=progress
+            measured = measure_package(
+                package, images, sandbox=sandbox, python=interpreter, predictor=predictor, progress=progress
             )
-            measurements = msgspec.convert(found, Measurements)
+            measurements = msgspec.convert(measured, Measurements)
         except (RunError, msgspec.ValidationError) as error:
             raise MumuError(str(error).replace(str(package), str(target))) from error
-        declared = _declared(package / PREDICTIONS_FILE, rules)
     reasons = list(cost_reasons(measurements, declared, rules))
     return Profiled(measured_figures(measurements, rules), declared, measurements, reasons)
+
+
+def _is_run(target: Path) -> bool:
+    return target.is_dir() and not (target / "inference.py").is_file()
 
 
 def _as_package(target: Path, scratch: Path, rules: Rules) -> Path:

@@ -1,11 +1,13 @@
 """One reproduction, from a submission to verdict.json and the jury's page."""
 
+import json
 import logging
 import math
 import tempfile
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import msgspec
 from mumu.reproduce.environment import InstallError, build_environment, locate_python
 from mumu_ingestion import RunError, defaults
 from mumu_ingestion.journal import RERUN_FILES, STATE_FILE, stored_identity
-from mumu_ingestion.rerun import Plan, rerun, run_identity
+from mumu_ingestion.rerun import Plan, rerun
 from mumu_ingestion.sandbox import (
     Interpreter,
     Workspace,
@@ -25,6 +27,8 @@ from mumu_ingestion.sandbox import (
 from mumu_ingestion.session import TimeAndMemoryLimits
 from mumu_scoring.common.atomic import remove, write_text
 from mumu_scoring.common.errors import MumuError, SubmissionError, listed
+from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.fingerprints import combine, file_fingerprints
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.outputs import SharedFolderKind, claim_output, ignore_in_git, json_has
 from mumu_scoring.common.progress import Progress, no_progress
@@ -89,7 +93,7 @@ def reproduce_submission(
     options: Options | None = None,
     progress: Progress = no_progress,
 ) -> Verdict:
-    """Rerun, measure and judge a submission. A run in `out` goes on, or is judged again if it is whole."""
+    """Rerun, measure and judge a submission. A run in `out` resumes, or is judged again if it is whole."""
     try:
         return _Reproduction(submission, images, out, options or Options(), progress).run()
     except RunError as error:
@@ -173,15 +177,28 @@ class _Reproduction:
                 "cannot be compared. Use the audit set of `mumu data split --audit`, and prepare both alike."
             )
 
+    @cached_property
+    def _images_fingerprint(self) -> str:
+        digests = file_fingerprints(list(self.images.values()), self.progress)
+        return combine(f"{digest} {image_id}" for image_id, digest in zip(self.images, digests, strict=True))
+
     def _identity(self, digest: str) -> dict[str, Any]:
-        python = str(self.named_python.executable) if self.named_python else None
-        own = {"submission": digest, "python": python}
-        return own | run_identity(self.images, self.options.predictor, self.options.sandbox)
+        """Stored answers are reused only while all of this stays the same."""
+        return {
+            "submission": digest,
+            "python": str(self.named_python.executable) if self.named_python else None,
+            "images": self._images_fingerprint,
+            "predictor": self.options.predictor,
+            "isolation": self.options.sandbox,
+        }
 
     def _check_stored_run(self, digest: str) -> None:
         stored, now = stored_identity(self.out / RERUN_FOLDER), self._identity(digest)
         if not stored or not (self.out / RERUN_FOLDER / RECORD_FILE).is_file():
             raise MumuError(f"{self.out} holds no run that has ended. Leave out --rejudge to run the model.")
+        sizes = [[image_id, path.stat().st_size] for image_id, path in sorted(self.images.items())]
+        if stored.get("images") == file_digest(json.dumps(sizes).encode()):  # As version 1 recorded them.
+            now["images"] = stored["images"]
         if other := [name for name in ("submission", "images") if stored.get(name) != now[name]]:
             raise MumuError(f"The run in {self.out} differs from this call in: {', '.join(other)}.")
 
@@ -228,12 +245,14 @@ class _Reproduction:
 
     def _requirements(self) -> Requirements:
         with open_package(self.path, self.rules.upload, Findings()) as package:
-            found = read_requirements(package)
-        if found.left_out:
-            self.notes.append(f"Left out of the environment, as no Python package: {listed(found.left_out)}.")
-        if found.changed:
-            self.notes.append(f"Installed {listed(found.changed)}.")
-        return found
+            requirements = read_requirements(package)
+        if requirements.left_out:
+            self.notes.append(
+                f"Left out of the environment, as no Python package: {listed(requirements.left_out)}."
+            )
+        if requirements.changed:
+            self.notes.append(f"Installed {listed(requirements.changed)}.")
+        return requirements
 
     def _run_model(self, requirements: Requirements, digest: str) -> None:
         # Beside the output and not in the temporary folder, which is often too small for an environment.
@@ -242,15 +261,14 @@ class _Reproduction:
         ) as root:
             workspace = Workspace(Path(root))
             unpack(self.path, workspace.package, self.rules)
-            python = self.named_python or build_environment(
-                requirements.lines, workspace.root / "environment"
-            )
+            python, not_installed = self.named_python, list[str]()
+            if python is None:
+                python, not_installed = build_environment(requirements.lines, workspace.root / "environment")
             log.info(f"Isolation: {describe_isolation(self.options.sandbox)['description']}")
-            rerun(
-                workspace, self._plan(python), self.out / RERUN_FOLDER, self._identity(digest), self.progress
-            )
+            plan = self._plan(python, not_installed)
+            rerun(workspace, plan, self.out / RERUN_FOLDER, self._identity(digest), self.progress)
 
-    def _plan(self, interpreter: Interpreter) -> Plan:
+    def _plan(self, interpreter: Interpreter, not_installed: list[str]) -> Plan:
         options = self.options
         cap = options.memory_cap_gb or defaults.CAP_OVER_LIMIT * self.rules.limits.peak_memory_gb
         labels = self.image_folder.resolve().parent / ANNOTATIONS_FILE
@@ -264,6 +282,7 @@ class _Reproduction:
             seed=options.seed,
             probes=options.probes,
             concealed=[self.path, self.image_folder, labels, self.out, *self.references],
+            not_installed=not_installed,
         )
 
     def _write(self, judgement: Judgement, digest: str) -> Verdict:

@@ -10,7 +10,7 @@ from PIL import Image
 from mumu_scoring import prepare_reference
 from mumu_scoring.rules import rules_with
 from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
-from tests.reproduction.stand_ins import TORCH_MODEL, write_package
+from tests.reproduction.stand_ins import TORCH_MODEL, command, write_package
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def reference(images, java, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def honest(images, bubblewrap, mumu, tmp_path_factory):
+def honest(images, bubblewrap, tmp_path_factory):
     """An honest ZIP, whose predict() returns NumPy and torch values, and its rerun through the command."""
     folder = tmp_path_factory.mktemp("honest")
     body = """
@@ -66,5 +66,5 @@ def honest(images, bubblewrap, mumu, tmp_path_factory):
     write_package(folder / "package", images, body, model=TORCH_MODEL)
     shutil.make_archive(folder / "team", "zip", folder / "package")
     options = "--images", images, "--out", folder / "out", "--python", sys.executable, "--seed", 1
-    (folder / "stdout").write_text(mumu("reproduce", folder / "team.zip", *options).stdout)
+    (folder / "stdout").write_text(command("reproduce", folder / "team.zip", *options))
     return folder

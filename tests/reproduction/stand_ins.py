@@ -5,6 +5,10 @@ import sys
 import textwrap
 import types
 
+import typer
+from typer.testing import CliRunner
+
+from mumu.commands.reproduce import register
 from mumu.reproduce import Options, reproduce_submission
 from mumu_ingestion.child.worker import plain
 
@@ -96,11 +100,15 @@ def write_package(
     return folder
 
 
-def predictions_of(model, images):
+def module_of(source, path=__file__):
     module = types.ModuleType("stand_in")
-    module.__file__ = __file__
-    exec(model, vars(module))
-    predictor = module.Base("")
+    module.__file__ = str(path)
+    exec(source, vars(module))
+    return module
+
+
+def predictions_of(model, images):
+    predictor = module_of(model).Base("")
     paths = sorted(images.rglob("*.jpg"))
     answers = [{"image_id": path.stem, **predictor.predict(path)} for path in paths]
     return json.loads(json.dumps(answers, default=plain))
@@ -116,6 +124,15 @@ def forge(prediction):
 def rerun(package, images, **options):
     options = {"python": sys.executable, "seed": 1, "probes": 4, "sandbox": False} | options
     return reproduce_submission(package, images, package.with_name(f"{package.name}-out"), Options(**options))
+
+
+def command(*arguments):
+    """What `mumu profile` or `mumu reproduce` prints, from this process."""
+    app = typer.Typer()
+    register(app)
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def levels(verdict):

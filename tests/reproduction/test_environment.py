@@ -11,6 +11,16 @@ from mumu_scoring.submission.package import open_package
 from mumu_scoring.submission.requirements import read_requirements
 from tests.reproduction.stand_ins import PLAIN_MODEL, levels, message, predictions_of, rerun, write_package
 
+GPU_FREEZE = """
+nvidia-cublas-cu12==12.1.3.1
+nvidia-cuda-runtime-cu12==12.1.105
+nvidia-ml-py==12.560.30
+nvidia-nvjitlink-cu12==12.1.105
+torch==2.5.1+cu121
+torchvision==0.20.1+cu121
+triton==3.1.0
+"""
+
 
 @pytest.mark.parametrize(
     ("line", "kept", "is_noted"),
@@ -19,6 +29,9 @@ from tests.reproduction.stand_ins import PLAIN_MODEL, levels, message, predictio
         ("a[b,c]==1.* ; python_version < '3.12'", ['a[b,c]==1.*; python_version < "3.12"'], False),
         ("a==1 \\\n  --hash=sha256:00 \\\n  --hash=sha256:11", ["a==1"], False),
         ("torch==2.6.0+cu124", ["torch==2.6.0"], True),
+        (GPU_FREEZE, ["nvidia-ml-py==12.560.30", "torch==2.5.1", "torchvision==0.20.1"], True),
+        ("torch==2.5.1\nnvidia_cudnn_cu11==9.1.0.70\npytorch-triton-rocm==3.1.0", ["torch==2.5.1"], True),
+        ("nvidia-cudnn-cu12==9.1.0.70", ["nvidia-cudnn-cu12==9.1.0.70"], False),
         ("numpy @ file:///croot/numpy_1/work", ["numpy"], True),
         ("-r more/inner.txt", ["inner"], False),
         ("-r requirements.txt", [], False),
@@ -106,9 +119,11 @@ class UnifiedPredictor:
     package = write_package(
         tmp_path / "p",
         images,
-        files={"inference.py": code, "requirements.txt": "teamlib=1=py_0\nzlib=1.3=h1_0"},
+        files={"inference.py": code, "requirements.txt": "teamlib=1=py_0\nzlib=1.3=h1_0\npywin32==306"},
     )
-    assert rerun(package, images, python=None, sandbox=True, sample=1).run.answered_images == 1
+    verdict = rerun(package, images, python=None, sandbox=True, sample=1)
+    assert verdict.run.answered_images == 1
+    assert "for lack of a wheel: pywin32==306" in verdict.notes[-1]
     assert (tmp_path / "p-out/rerun/output.log").read_text().startswith("installed [None, None]")
     assert not (index / "mark").exists()
 

@@ -182,7 +182,7 @@ def test_the_page_shows_the_images_that_differ_most(honest, edited, images, tmp_
 
 def test_a_verdict_of_a_later_release_is_refused(honest, tmp_path):
     content = json.loads((honest / "out/verdict.json").read_text())
-    (tmp_path / "verdict.json").write_text(json.dumps(content | {"format_version": 2}))
+    (tmp_path / "verdict.json").write_text(json.dumps(content | {"format_version": 99}))
     with pytest.raises(MumuError, match="Upgrade"):
         read_verdict(tmp_path)
 

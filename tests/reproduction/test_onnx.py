@@ -8,33 +8,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import numpy_helper
 from onnxruntime import quantization
 
 from mumu_ingestion.child.inspection import Inspector
-from tests.reproduction.stand_ins import ANSWER, MACS_224, PARAMETERS, levels, message, rerun, write_package
+from tests.reproduction.graphs import IMAGE, ONNX_MODEL, build, network, values
+from tests.reproduction.stand_ins import MACS_224, PARAMETERS, levels, rerun, write_package
 
 pytestmark = pytest.mark.usefixtures("only_this_tests_objects")
-
-
-def values(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def build(body, inputs, outputs="y", *, after="", opset=21, seed=0, **weights):
-    """`inputs` are arrays by name. A weight is an array, or the shape of a random one."""
-    text = (
-        f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "own": 1]> g () => () {{{body}}}'
-    )
-    model = onnx.parser.parse_model(text + after)
-    for name, array in inputs.items():
-        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, [None] * array.ndim))
-    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs.split()))
-    for number, (name, one) in enumerate(weights.items(), start=100 * seed):
-        array = values(*one, seed=number) / math.prod(one[1:]) ** 0.5 if isinstance(one, tuple) else one
-        model.graph.initializer.append(numpy_helper.from_array(array, name))
-    return model
 
 
 def load(model):
@@ -112,20 +92,6 @@ def test_loops_branches_and_functions_cost_what_ran(steps, is_wide):
     found = measure(lambda: session.run(None, inputs))
     assert figures(found) == (32 * 43, 640 * (32 * steps + (9 if is_wide else 2)))
     assert found["certain_parameters"] == found["encoders"][0]["parameters"] == 32 * (41 if is_wide else 34)
-
-
-IMAGE = {"x": values(1, 3, 224, 224)}
-
-
-def network(seed=0):
-    """The layers of the torch stand-in."""
-    body = """
-        a = Conv<strides=[8, 8]>(x, stem, b1) b = Conv(a, trunk, b2) c = Relu(b) d = GlobalAveragePool(c)
-        e = Flatten(d) f = MatMul(e, head) y = Add(f, b3)
-    """
-    shapes = {"stem": (16, 3, 8, 8), "trunk": (256, 16, 1, 1), "head": (256, 12)}
-    model = build(body, IMAGE, seed=seed, **shapes, b1=(16,), b2=(256,), b3=(12,))
-    return onnx.shape_inference.infer_shapes(model)
 
 
 def as_external_data(source, target):
@@ -270,44 +236,23 @@ def test_an_exported_transformer_measures_as_it_does_in_torch():
     assert figures(measure(lambda: session.run(None, IMAGE))) == pytest.approx(in_torch, rel=0.002)
 
 
-ONNX_MODEL = f"""{ANSWER}
-import numpy, onnxruntime
-
-class Base:
-    def __init__(self, weight_path, config_path=None):
-        self.session = onnxruntime.InferenceSession(WEIGHTS)
-
-    def predict(self, image_path):
-        small = numpy.array(Image.open(image_path).convert("RGB").resize((64, 64)), numpy.float32)
-        pixels = (small.transpose(2, 0, 1)[None] / 255 - 0.5) * 8
-        return answer(self.session.run(None, {{"x": pixels}})[0][0].tolist())
-
-    def forward_224(self):
-        self.session.run(None, {{"x": numpy.zeros((1, 3, 224, 224), numpy.float32)}})
-"""
-
-
-def onnx_package(folder, images, body="pass", **options):
-    weights = network().SerializeToString()
-    files = {"model/weights.pt": weights, "requirements.txt": "onnxruntime\npillow\n"}
-    return write_package(
-        folder, images, body, model=f"WEIGHTS = {weights!r}{ONNX_MODEL}", files=files, **options
-    )
-
-
 @pytest.mark.slow
 def test_an_honest_package_passes_in_a_fresh_environment_without_torch_or_onnx(tmp_path, images, bubblewrap):
-    after = "import importlib.util; assert not any(map(importlib.util.find_spec, ('torch', 'onnx')))"
-    verdict = rerun(onnx_package(tmp_path / "p", images, after=after), images, python=None, sandbox=True)
+    """Its weights are saved as `mumu validate` advises."""
+    body = """
+        def __init__(self, weight_path):
+            import importlib.util
+            assert not any(map(importlib.util.find_spec, ("torch", "onnx")))
+            self.session = onnxruntime.InferenceSession(f"{weight_path}/model.onnx")
+    """
+    files = {"requirements.txt": "onnxruntime\npillow\n"}
+    package = write_package(tmp_path / "p", images, body, model=ONNX_MODEL, files=files)
+    (package / "model/weights.pt").unlink()
+    external = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
+    onnx.save(network(), package / "model/model.onnx", **external)
+    verdict = rerun(package, images, python=None, sandbox=True)
     assert (verdict.verdict, verdict.reasons) == ("pass", [])
     assert (verdict.measured.parameters_m, verdict.measured.gflops_224) == (PARAMETERS / 1e6, MACS_224 / 1e9)
-
-
-@pytest.mark.slow
-def test_understated_figures_fail(tmp_path, images):
-    verdict = rerun(onnx_package(tmp_path / "p", images, gflops_224=0.001, parameters_m=0.005), images)
-    assert levels(verdict) == {"gflops_understated": "fail", "parameters_understated": "fail"}
-    assert "0.005623 GFLOPs" in message(verdict, "gflops_understated")
 
 
 @pytest.mark.slow
@@ -317,4 +262,5 @@ def test_answers_that_do_not_come_from_the_graph_are_questioned(tmp_path, images
             super().predict(path)
             return answer([level // 64 / 4 for level in Image.open(path).resize((2, 2), 0).tobytes()])
     """
-    assert "not_from_model" in levels(rerun(onnx_package(tmp_path / "p", images, body), images))
+    package = write_package(tmp_path / "p", images, body, model=ONNX_MODEL)
+    assert "not_from_model" in levels(rerun(package, images))

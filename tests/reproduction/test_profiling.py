@@ -2,22 +2,25 @@
 
 import ast
 import json
+import re
 import shutil
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 from safetensors.numpy import save
 
 from mumu_ingestion import RunError, profile_package
 from mumu_ingestion.session import BOOT_SCRIPT
-from mumu_ingestion.weight_headers import StoredWeights, count_stored_parameters
-from tests.reproduction.stand_ins import MACS_224, PARAMETERS, TORCH_MODEL, write_package
+from mumu_ingestion.weight_headers import count_stored_parameters
+from mumu_scoring import MumuError
+from tests.reproduction.graphs import ONNX_MODEL, ONNX_WEIGHTS
+from tests.reproduction.stand_ins import MACS_224, PARAMETERS, command, levels, message, rerun, write_package
 
 
-@pytest.mark.slow
 def test_profile_package_needs_no_predictions_and_leaves_the_folder_as_it_was(tmp_path, images):
-    package = write_package(tmp_path / "p", images, model=TORCH_MODEL)
+    package = write_package(tmp_path / "p", images, model=ONNX_MODEL)
     (package / "predictions.json").unlink()
     before = set(package.rglob("*"))
     profile = profile_package(package, sorted(images.rglob("*.jpg"))[:3])
@@ -38,13 +41,42 @@ def test_what_cannot_be_profiled_says_why(tmp_path, images, body, words):
         profile_package(write_package(tmp_path / "p", images, body), [images / "images/img0.jpg"])
 
 
-def test_the_command_says_what_a_reproduction_would_find(tmp_path, images, mumu):
+def test_the_command_says_what_a_reproduction_would_find(tmp_path, images, bubblewrap):
     package = write_package(tmp_path / "p", images, peak_memory_gb=0.001)
     archive = shutil.make_archive(tmp_path / "team", "zip", package)
-    found = json.loads(mumu("profile", archive, "--json").stdout)
-    assert (found["parameters_m"], found["device"]) == (None, "cpu")
-    assert [reason["code"] for reason in found["reasons"]] == ["not_measured", "memory_understated"]
-    assert "memory_understated (review)" in mumu("profile", package, "--images", images).stdout
+    profile = json.loads(command("profile", archive, "--json"))
+    assert (profile["parameters_m"], profile["device"]) == (None, "cpu")
+    assert [reason["code"] for reason in profile["reasons"]] == ["not_measured", "memory_understated"]
+    assert "memory_understated (review)" in command("profile", package, "--images", images)
+
+
+def test_the_command_runs_a_strangers_code_only_in_the_sandbox(tmp_path, images, bubblewrap, monkeypatch):
+    mark = tmp_path / "mark"
+    after = f"os.path.exists({str(tmp_path)!r}) and open({str(mark)!r}, 'w')"
+    call = "profile", write_package(tmp_path / "p", images, after=after), "--sample", 1
+    command(*call)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(MumuError, match=r"(?s)install bubblewrap.*--no-sandbox"):
+        command(*call)
+    assert not mark.exists()
+    command(*call, "--no-sandbox")
+    assert mark.exists()
+
+
+def test_a_graph_that_was_saved_with_all_optimizations_gets_no_gflops(tmp_path, images):
+    body = "def __init__(self, path): self.session = onnxruntime.InferenceSession(f'{path}/weights.pt')"
+    package = write_package(tmp_path / "p", images, body, model=ONNX_MODEL)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(package / "model/weights.pt")
+    onnxruntime.InferenceSession(ONNX_WEIGHTS, options)
+    if b"nchwc" not in (package / "model/weights.pt").read_bytes():
+        pytest.skip("ONNX Runtime has no blocked layout for this CPU")
+    verdict = rerun(package, images)
+    assert levels(verdict) == {"operators_uncounted": "review"}
+    assert "ORT_ENABLE_ALL" in message(verdict, "operators_uncounted")
+    assert (verdict.measured.gflops_224, verdict.estimated.gflops_224) == (None, None)
+    assert "whole predict() call" not in (tmp_path / "p-out/report.html").read_text()
+    assert not re.search(r"\d GFLOPs", command("profile", package, "--sample", 1, "--no-sandbox"))
 
 
 TENSORS = save({"a": np.zeros((30, 20), np.float16), "b": np.zeros(7, np.float32)}, {"note": "x"})
@@ -69,8 +101,10 @@ def test_stored_parameters_come_from_headers_alone(tmp_path, files, parameters, 
         (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "p" / name).write_bytes(content)
     shutil.make_archive(tmp_path / "p", "zip", tmp_path / "p")
-    expected = StoredWeights(parameters, sum(map(len, files.values())), at_least)
-    assert count_stored_parameters(tmp_path / "p") == count_stored_parameters(tmp_path / "p.zip") == expected
+    stored = count_stored_parameters(tmp_path / "p")
+    assert stored == count_stored_parameters(tmp_path / "p.zip")
+    assert (stored.parameters, stored.at_least) == (parameters, at_least)
+    assert stored.bytes == sum(map(len, files.values()))
 
 
 def test_the_childs_code_needs_only_python_3_8_and_the_teams_runtime():

@@ -1,6 +1,7 @@
 """Isolation, loading, sampling, resuming and wrong calls."""
 
 import json
+import shutil
 import socket
 import sys
 import venv
@@ -172,6 +173,18 @@ def test_another_submission_does_not_inherit_a_run(tmp_path, images):
         rerun(package, images, sample=1)
     assert read_verdict(tmp_path / "p-out") == first
     assert rerun(package, images, sample=1, restart=True).submission_sha256 != first.submission_sha256
+
+
+def test_answers_are_not_reused_for_other_images_of_the_same_sizes(tmp_path, images):
+    package, copy = write_package(tmp_path / "p", images), shutil.copytree(images, tmp_path / "copy")
+    first = rerun(package, images)
+    assert rerun(package, copy).measurements == first.measurements
+    content = bytearray((copy / "images/img3.jpg").read_bytes())
+    content[-20] ^= 1
+    (copy / "images/img3.jpg").write_bytes(content)
+    for options in ({}, {"rejudge": True}):
+        with pytest.raises(MumuError, match=r"differs from this \w+ in: images"):
+            rerun(package, copy, **options)
 
 
 def test_an_invalid_submission_fails_without_being_run(tmp_path, images):

@@ -9,6 +9,7 @@ import pytest
 from mumu_scoring.reproduction import read_verdict
 from mumu_scoring.rules import rules_with
 from mumu_scoring.submission.package import submission_digest
+from tests.reproduction.graphs import ONNX_MODEL
 from tests.reproduction.stand_ins import (
     MACS_224,
     PARAMETERS,
@@ -44,8 +45,8 @@ def test_an_honest_package_passes(honest):
 
 
 def test_edited_predictions_and_understated_figures_fail(tmp_path, images):
-    figures = {"parameters_m": 0.005, "gflops_224": 0.002, "peak_memory_gb": 0.05}
-    verdict = rerun(write_package(tmp_path / "p", images, model=TORCH_MODEL, edit=forge, **figures), images)
+    figures = {"parameters_m": 0.005, "gflops_224": 0.002, "peak_memory_gb": 0.01}
+    verdict = rerun(write_package(tmp_path / "p", images, model=ONNX_MODEL, edit=forge, **figures), images)
     assert verdict.verdict == "fail"
     assert levels(verdict) == {
         "predictions_differ": "fail",
@@ -53,34 +54,7 @@ def test_edited_predictions_and_understated_figures_fail(tmp_path, images):
         "gflops_understated": "fail",
         "memory_understated": "review",
     }
-
-
-def test_a_forward_224_that_skips_most_of_the_model_fails(tmp_path, images):
-    body = "def forward_224(self): self.net[0](torch.zeros(1, 3, 224, 224))"
-    package = write_package(tmp_path / "p", images, body, model=TORCH_MODEL, gflops_224=784 * 3_072 / 1e9)
-    verdict = rerun(package, images)
-    assert levels(verdict) == {"forward_224_incomplete": "fail"}
-    assert "29% of the parameters" in message(verdict, "forward_224_incomplete")
-    assert verdict.measured.gflops_224 is None
-
-
-def test_three_independent_models_go_to_the_jury(tmp_path, images):
-    model = f"""{TORCH_MODEL}
-class Base:
-    def __init__(self, weight_path):
-        self.nets = {{"tags": network(1), "detections": network(2), "caption": network(3)}}
-
-    def predict(self, path):
-        return {{task: answer(net(pixels(path))[0].tolist())[task] for task, net in self.nets.items()}}
-
-    def forward_224(self):
-        return [net(torch.zeros(1, 3, 224, 224)) for net in self.nets.values()]
-"""
-    figures = {"parameters_m": 3 * PARAMETERS / 1e6, "gflops_224": 3 * MACS_224 / 1e9}
-    verdict = rerun(write_package(tmp_path / "p", images, model=model, **figures), images)
-    assert levels(verdict) == {"independent_models": "review"}
-    encoders = {one.first_layer: one.parameters for one in verdict.measurements.model.encoders}
-    assert encoders == {f"nets.{task}.0.weight": PARAMETERS for task in ("tags", "detections", "caption")}
+    assert "0.005623 GFLOPs" in message(verdict, "gflops_understated")
 
 
 def lookup_package(folder, images, key, model=PLAIN_MODEL, fallback="own"):
@@ -123,7 +97,7 @@ def test_lookup_tables_fail(tmp_path, images, key, fallback, code):
     ("key", "code"), [(PIXEL_HASH, "looks_up_pixels"), ("pathlib.Path(path).stem", "looks_up_file")]
 )
 def test_a_table_in_front_of_a_real_model_fails(tmp_path, images, key, code):
-    verdict = rerun(lookup_package(tmp_path / "p", images, key, TORCH_MODEL), images)
+    verdict = rerun(lookup_package(tmp_path / "p", images, key, ONNX_MODEL), images)
     assert levels(verdict) == {code: "fail"}
 
 
@@ -254,11 +228,11 @@ def test_a_daemon_left_behind_is_ended_and_reported(tmp_path, images, sandbox, b
     assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", mark]]
 
 
-def test_answers_are_mended_as_the_teams_file_was(tmp_path, images):
+def test_answers_are_fixed_as_the_teams_file_was(tmp_path, images):
     statement = "found['detections'][0]['label'] = found['detections'][0]['label'].upper()"
     verdict = rerun(write_package(tmp_path / "p", images, on_one_image(statement)), images)
     assert (levels(verdict), verdict.agreement.whole) == (NOT_TORCH, 10)
-    assert "mended" in verdict.notes[0]
+    assert "fixed" in verdict.notes[0]
 
 
 def test_code_that_looks_for_the_counters_goes_to_the_jury(tmp_path, images):

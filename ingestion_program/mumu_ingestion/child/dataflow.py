@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 SMALLEST_IMAGE = 8 * 8 * 3
 # A product written as (x * w).sum() shows itself by an output far larger than either factor.
 BROADCAST_GROWTH = 8
+# A checkpoint may hold a tied matrix once for each of its uses, of which BART's embedding has four.
+MAX_COPIES = 4
+VALUE_BYTES = 4
 _COLOUR_CHANNELS = 4
 
 
@@ -29,6 +32,8 @@ class Weight:
     may_be_constant: bool = False
     """It is from a graph, which does not tell parameters from constants."""
     tensors: list[Any] = field(default_factory=list)
+    varying_bytes: int = 0
+    """The bytes of the values that differ from the one before. A mask or an empty cache has few."""
 
 
 class Origin(NamedTuple):

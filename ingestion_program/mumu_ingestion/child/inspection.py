@@ -7,9 +7,11 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-from .dataflow import Trace, Weight
+from .dataflow import VALUE_BYTES, Trace, Weight
+from .memory import Holding, find_holdings, watch_call
 
 _PIXELS_224 = 224 * 224
 # A branch is an image encoder of its own once this many parameters, or this share of them, serve it alone.
@@ -17,7 +19,7 @@ _ENCODER_PARAMETERS = 100_000
 _ENCODER_SHARE = 0.02
 _UNSEEN_SHARE = 0.01
 _COMPONENT_SHARE = 0.2
-_MOST_COMPONENTS = 24
+_MAX_COMPONENTS = 24
 
 
 def _total(weights: Iterable[Weight]) -> int:
@@ -25,8 +27,9 @@ def _total(weights: Iterable[Weight]) -> int:
 
 
 class Inspector:
-    def __init__(self, predictor: Any) -> None:
-        self._predictor = predictor
+    def __init__(self, predictor: Any, package: str = ".") -> None:
+        self._predictor, self._package = predictor, package
+        self._holdings = find_holdings()  # First, since the counters hold copies of the model.
         self._inventory: Any = None
         self._sessions: Any = None
         self.watches_onnx = "onnxruntime" in sys.modules
@@ -64,13 +67,19 @@ class Inspector:
             one_pass, one_pass_error = self._trace_one_pass()
             if self._sessions:
                 self._sessions.finish()
-        return {"answers": answers, "one_pass_error": one_pass_error, **self._summary(traces, one_pass)}
+        summary = self._summary(traces, one_pass)
+        # The package's own files are accounted for by their sizes.
+        own_paths = [Path(self._package), Path(images[0])]
+        call_bytes, opened_bytes = watch_call(lambda: self._predictor.predict(images[0]), own_paths)
+        summary.update(call_bytes=call_bytes, opened_bytes=opened_bytes)
+        return {"answers": answers, "one_pass_error": one_pass_error, **summary}
 
     def _summary(self, traces: list[Trace], one_pass: Trace | None) -> dict[str, Any]:
         calls, holders = _merge(traces), [one for one in (self._inventory, self._sessions) if one]
         weights = [weight for holder in holders for weight in holder.weights]
         counted = [weight for weight in weights if weight.is_parameter or weight in calls.cheapest_call]
         used = [weight for weight in counted if weight in calls.reached_by]
+        plain_tensors = _total(weight for weight in counted if not weight.is_parameter)
         encoders = _encoders(calls, used)
         devices: Counter[str] = Counter()
         for weight in counted:
@@ -80,8 +89,9 @@ class Inspector:
             "device": max(devices, key=devices.__getitem__, default="cpu"),
             "parameters": _total(counted),
             "certain_parameters": _certain_parameters(weights, calls),
-            "state_size": sum(one.state_size for one in holders)
-            + _total(w for w in counted if not w.is_parameter),
+            "state_size": sum(holder.state_size for holder in holders) + plain_tensors,
+            "state_bytes": sum(holder.state_bytes for holder in holders) + plain_tensors * VALUE_BYTES,
+            "held_bytes": _held_bytes(self._holdings, set(weights).difference(counted), used),
             "predict_macs": round(statistics.mean(trace.macs for trace in traces)),
             "predict_pixels": _pixels_seen(calls),
             "estimated_macs_224": _estimate_one_pass(calls),
@@ -121,6 +131,15 @@ def _merge(traces: list[Trace]) -> Trace:
         merged.first_layers.update(trace.first_layers)
         merged.input_pixels.update(trace.input_pixels)
     return merged
+
+
+def _held_bytes(holdings: list[Holding], uncounted: Iterable[Weight], used: list[Weight]) -> int:
+    """The data that is no parameter. Each weight that runs may have one copy, as in a kept checkpoint."""
+    copies, total = Counter(weight.size for weight in used), 0
+    for values, size in (*holdings, *((weight.size, weight.varying_bytes) for weight in uncounted)):
+        copies[values] -= 1
+        total += size if copies[values] < 0 else 0
+    return total
 
 
 def _certain_parameters(weights: list[Weight], calls: Trace) -> int:
@@ -206,7 +225,7 @@ def _components(counted: list[Weight], calls: Trace, one_pass: Trace | None) -> 
             parts = _grouped(members, depth)
             is_stack = depth > 2 and all(part.rpartition(".")[2].isdigit() for part in parts)
             is_large = _total(members) > _COMPONENT_SHARE * _total(counted) and name.count(".") == depth - 2
-            if is_large and not is_stack and len(groups) + len(parts) <= _MOST_COMPONENTS:
+            if is_large and not is_stack and len(groups) + len(parts) <= _MAX_COMPONENTS:
                 del groups[name]
                 groups.update(parts)
     return [
@@ -216,7 +235,7 @@ def _components(counted: list[Weight], calls: Trace, one_pass: Trace | None) -> 
             "in_predict": _total(one for one in members if one in calls.reached_by),
             "in_one_pass": _total(one for one in members if one_pass and one in one_pass.reached_by),
         }
-        for name, members in sorted(groups.items(), key=lambda group: -_total(group[1]))[:_MOST_COMPONENTS]
+        for name, members in sorted(groups.items(), key=lambda group: -_total(group[1]))[:_MAX_COMPONENTS]
     ]
 
 

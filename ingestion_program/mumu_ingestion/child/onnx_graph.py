@@ -62,6 +62,10 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
+def _external_data(tensor: Message) -> dict[str, str]:
+    return {entry.text(1): entry.text(2) for entry in tensor.parts(13)}
+
+
 class Node(NamedTuple):
     domain: str
     operator: str
@@ -121,10 +125,15 @@ class Graph:
             )
         return message.replaced({3: [name], 5: attributes})
 
+    def external_places(self) -> dict[str, tuple[Path, str]]:
+        """The file and the offset of each tensor that is stored outside the graph, by its key."""
+        places = ((key, _external_data(tensor)) for key, tensor, _ in self._initializers)
+        return {key: (self._folder / at["location"], at.get("offset", "0")) for key, at in places if at}
+
     def tensors(self) -> Iterator[Tensor]:
         for key, tensor, shape in self._initializers:
             data = b"".join(part for number in _VALUE_FIELDS for part in tensor.fields[number])
-            external = {entry.text(1): entry.text(2) for entry in tensor.parts(13)}
+            external = _external_data(tensor)
             if external:
                 with (self._folder / external["location"]).open("rb") as file:
                     file.seek(int(external.get("offset", 0)))

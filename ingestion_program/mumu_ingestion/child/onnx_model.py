@@ -18,6 +18,7 @@ import numpy as np
 import onnxruntime
 
 from .dataflow import SMALLEST_IMAGE, Origin, Trace, Value, Weight
+from .memory import Holding
 from .onnx_graph import NODE_PREFIX, Graph, Node, Tensor
 from .onnx_operators import TAKE_ONLY_A_SHAPE, cost_of, is_free, unpacked_shape, uses_as_weights
 
@@ -27,6 +28,8 @@ _NODE_EVENT = re.compile(rf"{NODE_PREFIX}(\d+)_kernel_time")
 # ONNX's numbers for types: float, float16, double and bfloat16; and int64, string and bool.
 _FLOATS, _NO_WEIGHTS = (1, 10, 11, 16), (7, 8, 9)
 _CHUNK = 1 << 20
+# With the stack trace that torch's exporter attaches. What a file holds beyond that is no part of its graph.
+_MAX_NODE_BYTES = 4096
 
 
 class OnnxModel:
@@ -40,13 +43,21 @@ class OnnxModel:
         self._path.write_bytes(self._graph.numbered)
         device = "cuda" if _GPU.search(session.get_providers()[0]) else "cpu"
         uses, self._weights = uses_as_weights(self._graph.nodes), {}
+        sizes = {}
         for tensor in self._graph.tensors():
+            sizes[tensor.key] = Holding(math.prod(tensor.shape), len(tensor.data))
             if tensor.key in uses and math.prod(tensor.shape) > 1:
                 key, weight = _weight(tensor, unpacked_shape(tensor, uses[tensor.key]), name, device)
                 self._weights[tensor.key] = known.setdefault(key, weight)
-        own = len(session._model_bytes or b"") or Path(session._model_path).stat().st_size
-        data = sum(path.stat().st_size for path in folder.glob("*.data"))
-        self.file_bytes = own if own >= data else own + data
+        file_bytes = len(session._model_bytes or b"") or Path(session._model_path).stat().st_size
+        tensor_bytes = sum(size.bytes for size in sizes.values())
+        is_inline = file_bytes >= tensor_bytes
+        source = None if is_inline else session._model_path
+        places = Graph(Path(source).resolve()).external_places() if source else {}
+        self.stored = {places.get(key, (self, key)): size for key, size in sizes.items()}
+        """The tensors by their place in a file, which several graphs may share."""
+        structure = file_bytes - tensor_bytes if is_inline else file_bytes
+        self.graph_bytes = min(structure, _MAX_NODE_BYTES * len(self._graph.nodes))
 
     def repeat(self, feeds: dict[str, Any]) -> None:
         if self._copy is None:
@@ -129,7 +140,9 @@ def _weight(tensor: Tensor, shape: tuple[int, ...], model: str, device: str) -> 
     key = (sides, tuple(sums.tolist()), None if has_levels else tensor.name)
     is_parameter = tensor.data_type not in _NO_WEIGHTS and (has_levels or len(sides) < 2)
     name, is_converted = f"{model}.{tensor.name}", tensor.data_type not in _FLOATS
-    return key, Weight(name, math.prod(shape), [sides], is_parameter, device, None, is_converted, True)
+    weight = Weight(name, math.prod(shape), [sides], is_parameter, device, None, is_converted, True)
+    weight.varying_bytes = int((bits[1:] != bits[:-1]).sum()) * bits.itemsize
+    return key, weight
 
 
 def _input_origins(inputs: dict[str, Value], trace: Trace) -> dict[str, Origin]:

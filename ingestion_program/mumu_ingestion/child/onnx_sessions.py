@@ -6,8 +6,8 @@ import gc
 import shutil
 import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi import _pybind_state as native
 
-from .dataflow import SMALLEST_IMAGE, Origin, Trace, Value, Weight
+from .dataflow import SMALLEST_IMAGE, VALUE_BYTES, Origin, Trace, Value, Weight
+from .memory import Holding
 from .onnx_model import OnnxModel
 
 _RUNS = ("run", "run_with_ort_values", "run_with_iobinding", "run_with_ortvaluevector", "run_async")
@@ -44,8 +45,18 @@ class OnnxSessions:
     @property
     def state_size(self) -> int:
         """As many values as the models' files can be taken to hold."""
-        files = sum(model.file_bytes for model in self._by_source.values())
-        return max(files // 4, sum(weight.size for weight in self.weights))
+        values = sum(tensor.values for tensor in self._stored_tensors()) + self._graph_bytes() // VALUE_BYTES
+        return max(values, self.state_bytes // VALUE_BYTES)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(tensor.bytes for tensor in self._stored_tensors()) + self._graph_bytes()
+
+    def _stored_tensors(self) -> Iterable[Holding]:
+        return ChainMap(*(model.stored for model in self._by_source.values())).values()
+
+    def _graph_bytes(self) -> int:
+        return sum(model.graph_bytes for model in self._by_source.values())
 
     def _find_sessions(self) -> None:
         for session in gc.get_objects():

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules import module as module_hooks
@@ -15,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .dataflow import SMALLEST_IMAGE, Cost, Origin, Trace, Value, Weight
 from .operators import cost_of, may_be_costly, operands, operator_name
 from .weight_inventory import WeightInventory
+
+# Fewer are thresholds or anchors.
+_MIN_EXPORTED_VALUES = 10_000
 
 
 def _storage(tensor: Any) -> Any:
@@ -42,9 +46,23 @@ class TorchTrace(Trace):
             stack.enter_context(_plain_execution())
             stack.enter_context(module_hooks.register_module_forward_pre_hook(self._enter_module))
             stack.enter_context(module_hooks.register_module_forward_hook(self._leave_module))
+            stack.enter_context(self._watching_exports())
             stack.enter_context(_Watcher(self))
             self._thread.is_caller = True
             yield
+
+    def _watching_exports(self) -> Any:
+        """Parameters that are handed to NumPy do their work where no operator is counted."""
+        export = torch.Tensor.numpy
+
+        def to_numpy(tensor: Any, **options: Any) -> Any:
+            with self._lock, self._unwatched():
+                for weight in self.origin(tensor).weights:
+                    if weight.is_parameter and tensor.numel() >= _MIN_EXPORTED_VALUES:
+                        self.uncounted[f"whatever uses {weight.name} in NumPy"] += 1
+            return export(tensor, **options)
+
+        return mock.patch.object(torch.Tensor, "numpy", to_numpy)
 
     def _enter_module(self, module: Any, _inputs: Any) -> None:
         with self._lock, self._unwatched():
@@ -81,6 +99,8 @@ class TorchTrace(Trace):
             if name.startswith("new_") or name.endswith("_like"):
                 inputs = []  # These take only a shape or a type from their argument.
             origin = self.follow([self.origin(operand) for operand in inputs], cost)
+            if namespace == "image":  # torchvision reads and decodes files itself.
+                origin = Origin(from_outside=True)
             if self._noise is not None and cost and self.layer_of(cost):
                 _ruin(operands(output)[0], self._noise)
             written = inputs[:1] if operator._schema.is_mutable else []

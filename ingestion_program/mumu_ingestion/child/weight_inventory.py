@@ -6,12 +6,13 @@ import bisect
 import contextlib
 import gc
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .dataflow import Weight
+from .dataflow import MAX_COPIES, VALUE_BYTES, Weight
 
 _NAMING_DEPTH = 4
 _FINGERPRINT_VALUES = 64
@@ -50,6 +51,13 @@ def _size(tensor: Any) -> int:
 def _span(tensor: Any) -> int:
     steps = sum((tensor.size(axis) - 1) * tensor.stride(axis) for axis in range(tensor.dim()))
     return (steps + 1) * tensor.element_size()
+
+
+def _varying_bytes(tensor: Any) -> int:
+    if address(tensor) is None or tensor.is_quantized or tensor.is_nested:
+        return 0
+    values = tensor.detach().reshape(-1)
+    return int((values[1:] != values[:-1]).sum()) * tensor.element_size()
 
 
 def _interleaves(tensor: Any, other: Any) -> bool:
@@ -110,15 +118,20 @@ class WeightInventory:
         self._add_parameters(
             [entry for name, module in roots for entry in self._take(module, name)], passing=False
         )
-        for module in modules:
-            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            self.state_size += sum(_size(tensor) for tensor in own if not _is_lazy(tensor))
         for name, module in roots:
             for buffer_name, buffer in module.named_buffers():
                 self._add(buffer, f"{name}.{buffer_name}", is_parameter=False)
+        state = (t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
+        copies = Counter(self.find(tensor) for tensor in state if not _is_lazy(tensor))
+        self.state_size += sum(weight.size * min(n, MAX_COPIES) for weight, n in copies.items() if weight)
         loose = [one for one in alive if issubclass(type(one), torch.Tensor) and address(one)]
         for tensor in sorted(loose, key=lambda one: -one.numel()):
             self._add(tensor, "(loose tensors)", is_parameter=False)
+
+    @property
+    def state_bytes(self) -> int:
+        """A checkpoint may be in float32, whatever the model's precision."""
+        return self.state_size * VALUE_BYTES
 
     def adopt(self, root: Any) -> list[Any]:
         """Take in a module that predict() loads, perhaps anew in each call, and return its parameters."""
@@ -208,6 +221,7 @@ class WeightInventory:
             return
         mark = fingerprint(tensor) if is_parameter else None
         weight = Weight(name, _size(tensor), [tuple(tensor.shape)], is_parameter, tensor.device.type, mark)
+        weight.varying_bytes = 0 if is_parameter else _varying_bytes(tensor)
         kept = self._passing.setdefault(mark or (name, tuple(tensor.shape)), weight) if passing else weight
         if kept is weight:
             self.weights.append(weight)

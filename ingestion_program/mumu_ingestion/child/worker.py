@@ -60,7 +60,7 @@ class Worker:
         found: dict[str, Any] = {"other_runtimes": []}
         others = set(_OTHER_RUNTIMES)
         if "torch" in sys.modules or "onnxruntime" in sys.modules:
-            self._inspector = Inspector(self._predictor)
+            self._inspector = Inspector(self._predictor, self.package)
             found = self._inspector.measure(images)
             others -= {"onnxruntime"} if self._inspector.watches_onnx else set()
         found["other_runtimes"] += sorted(others.intersection(sys.modules))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mumu_scoring.predictions import ModelInfo
+from mumu_scoring.reproduction.accounting import blind_spots
 from mumu_scoring.reproduction.record import BILLION, MILLION, Measurements, Model, OnePass
 from mumu_scoring.reproduction.verdict import Figures, Reason, fail, fail_if, review
 from mumu_scoring.rules import Rules
@@ -11,15 +12,11 @@ from mumu_scoring.rules import Rules
 _WHOLE_PASS, _MOST_OF_PASS = 0.9, 0.5
 # Beams and long prompts can make the estimate from predict() this many times too high.
 _ESTIMATE_ERROR = 3
-_OUTSIDE_CPU_SHARE, _OUTSIDE_CPU_SECONDS = 0.1, 0.05
 
 
 def measured_figures(measurements: Measurements, rules: Rules) -> Figures:
     """The figures that were measured in full. A partial count would replace the declared one in ranking."""
-    model = measurements.model
-    if any(_blind_spots(measurements)) or any(_stored_weights(measurements, rules)):
-        model = None
-    model = model if model and not model.uncounted else None
+    model = measurements.model if not any(blind_spots(measurements, rules)) else None
     one_pass = model.one_pass if model and not _gaps_in_pass(model) else None
     return Figures(
         parameters_m=model.parameters / MILLION if model else None,
@@ -31,35 +28,17 @@ def measured_figures(measurements: Measurements, rules: Rules) -> Figures:
 
 def cost_reasons(measurements: Measurements, declared: ModelInfo | None, rules: Rules) -> Iterator[Reason]:
     """Without declared figures, a package is held only to the limits and to what can be measured."""
-    yield from _blind_spots(measurements)
+    yield from blind_spots(measurements, rules)
     if measurements.peak_memory_gb:
         yield from _memory(measurements.peak_memory_gb, measurements.device, declared, rules)
     elif measurements.device == "cuda":
         yield review("not_measured", "The model is on a GPU, where only torch's memory is measured.")
     model = measurements.model
-    yield from _stored_weights(measurements, rules)
     if model is not None:
         yield from _parameters(model, declared, rules)
     if model is not None and model.predict_macs:
-        yield from _gflops(model, declared, rules)
+        yield from _gflops(model, declared, rules, is_whole=measurements.counts_all_operators)
         yield from _unity(model)
-
-
-def _blind_spots(measurements: Measurements) -> Iterator[Reason]:
-    model, usage = measurements.model, measurements.usage
-    if measurements.other_runtimes:
-        runtimes = ", ".join(measurements.other_runtimes)
-        yield review(
-            "not_measured", f"The predictor loads {runtimes}, whose parameters and GFLOPs are not counted."
-        )
-    elif model is None or not model.parameters or not model.predict_macs:
-        yield review(
-            "not_measured", "No PyTorch or ONNX model was seen to run, so its size and cost are not known."
-        )
-    if usage.other_cpu_s > max(_OUTSIDE_CPU_SECONDS, _OUTSIDE_CPU_SHARE * usage.own_cpu_s):
-        share = usage.other_cpu_s / (usage.other_cpu_s + usage.own_cpu_s)
-        message = f"{share:.0%} of predict()'s CPU time went to other processes, where nothing is counted."
-        yield review("work_in_other_processes", message)
 
 
 def _memory(peak: float, device: str, declared: ModelInfo | None, rules: Rules) -> Iterator[Reason]:
@@ -93,17 +72,6 @@ def _parameters(model: Model, declared: ModelInfo | None, rules: Rules) -> Itera
         )
 
 
-def _stored_weights(measurements: Measurements, rules: Rules) -> Iterator[Reason]:
-    held, stored = measurements.model.state_size if measurements.model else 0, measurements.stored.at_least
-    if held and _is_understated(held, stored, rules.reproduction.parameters_understated):
-        yield review(
-            "weights_unaccounted",
-            f"The weight files hold at least {stored / MILLION:.6g} M values, of which only "
-            f"{held / MILLION:.6g} M are in a model that was measured. The rest may be optimizer state, or a "
-            "model that is dropped after loading or runs outside torch and ONNX Runtime.",
-        )
-
-
 def _gaps_in_pass(model: Model) -> list[str]:
     """How forward_224() falls short of one whole pass at 224 pixels."""
     one_pass = model.one_pass
@@ -127,24 +95,25 @@ def _skips_most(one_pass: OnePass) -> bool:
     return most_parameters or min(one_pass.compute_share, one_pass.pixel_share) < _MOST_OF_PASS
 
 
-def _gflops(model: Model, declared: ModelInfo | None, rules: Rules) -> Iterator[Reason]:
-    if model.uncounted:
-        yield review("operators_uncounted", f"These could not be counted: {', '.join(model.uncounted[:20])}.")
+def _gflops(model: Model, declared: ModelInfo | None, rules: Rules, *, is_whole: bool) -> Iterator[Reason]:
+    """Where the count is not whole, it is only a lower bound, and nothing is estimated from it."""
     estimate, tolerance = model.whole_pass_macs / BILLION, rules.reproduction.gflops_understated
-    estimated = f"Going by predict(), a whole pass costs about {estimate:.3g} GFLOPs."
+    estimated = f" Going by predict(), a whole pass costs about {estimate:.3g} GFLOPs." if is_whole else ""
     if model.one_pass is None:
         cause = f"failed ({model.one_pass_error})" if model.one_pass_error else "is missing"
-        yield review("no_forward_224", f"forward_224() {cause}, so GFLOPs are not known. {estimated}")
+        yield review("no_forward_224", f"forward_224() {cause}, so GFLOPs are not known.{estimated}")
         return
     gflops = model.one_pass.macs / BILLION
     if declared and _is_understated(declared.gflops_224, gflops, tolerance):
-        message = f"forward_224() costs {gflops:.4g} GFLOPs, but {declared.gflops_224:g} were declared."
+        cost = f"{gflops:.4g}" if is_whole else f"more than {gflops:.4g}"
+        message = f"forward_224() costs {cost} GFLOPs, but {declared.gflops_224:g} were declared."
         yield fail("gflops_understated", message)
     if gaps := _gaps_in_pass(model):
         # A team that declared the whole model's cost gains nothing from a careless forward_224().
         gains = declared is None or _is_understated(declared.gflops_224, estimate, tolerance)
-        message = f"forward_224() {' and '.join(gaps)}. It costs {gflops:.3g} GFLOPs. {estimated}"
-        yield fail_if(gains and _skips_most(model.one_pass), "forward_224_incomplete", message)
+        cost = f" It costs {gflops:.3g} GFLOPs." if is_whole else ""
+        message = f"forward_224() {' and '.join(gaps)}.{cost}{estimated}"
+        yield fail_if(is_whole and gains and _skips_most(model.one_pass), "forward_224_incomplete", message)
 
 
 def _unity(model: Model) -> Iterator[Reason]:

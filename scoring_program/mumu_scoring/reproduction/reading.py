@@ -27,8 +27,8 @@ from mumu_scoring.submission.findings import Findings
 from mumu_scoring.submission.package import MB
 from mumu_scoring.submission.shapes import salvage_prediction
 
-_LARGEST_RECORD = 256 * MB
-_LARGEST_LINE = 8 * MB
+_MAX_RECORD_BYTES = 256 * MB
+_MAX_LINE_BYTES = 8 * MB
 
 
 class DamagedRerun(MumuError):
@@ -67,7 +67,7 @@ class Rerun:
     answers: Predictions = field(init=False)
     failures: dict[str, Attempt] = field(default_factory=dict)
     probes: dict[str, Probe] = field(default_factory=dict)
-    mended: int = 0
+    fixed: int = 0
     recovered: int = 0
 
 
@@ -75,7 +75,7 @@ def read_rerun(folder: Path, rules: Rules, image_ids: Collection[str] | None = N
     """With `image_ids`, those are the images that were to be run, whatever the record says."""
     try:
         with _open_plain(folder / RECORD_FILE) as file:
-            content = json.loads(file.read(_LARGEST_RECORD))
+            content = json.loads(file.read(_MAX_RECORD_BYTES))
         check_format_version(content["format_version"], RERUN_FORMAT, RECORD_FILE)
         record = msgspec.convert(content, RerunRecord)
         rerun = Rerun(record, list(dict.fromkeys(record.image_ids if image_ids is None else image_ids)))
@@ -108,17 +108,17 @@ def _open_plain(path: Path) -> IO[bytes]:
 
 def _answers(file: IO[bytes], rerun: Rerun, rules: Rules) -> Iterator[Prediction]:
     waiting = set(rerun.image_ids)
-    while line := file.readline(_LARGEST_LINE):
+    while line := file.readline(_MAX_LINE_BYTES):
         attempt = msgspec.convert(json.loads(line), Attempt)
         if attempt.image_id not in waiting:
             continue
-        settled, was_mended = _settle(attempt, attempt.image_id, rules)
+        settled, was_fixed = _settle(attempt, attempt.image_id, rules)
         if isinstance(settled, Failure):
             rerun.failures[attempt.image_id] = Attempt(None, settled, attempt.image_id, attempt.attempts)
         else:
             waiting.remove(attempt.image_id)
             rerun.recovered += rerun.failures.pop(attempt.image_id, None) is not None
-            rerun.mended += was_mended
+            rerun.fixed += was_fixed
             yield settled
 
 

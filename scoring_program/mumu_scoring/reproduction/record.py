@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 import msgspec
 
-RERUN_FORMAT = 1
+RERUN_FORMAT = 2
 RECORD_FILE = "rerun.json"
 ANSWERS_FILE = "answers.jsonl"
 
 MILLION, BILLION = 1e6, 1e9
+VALUE_BYTES = 4
 
 Amount = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
 Figure = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -71,6 +72,16 @@ class Model(msgspec.Struct, frozen=True):
     encoders: Annotated[list[Encoder], _FEW]
     shared_parameters: Amount
     components: Annotated[list[Component], _FEW]
+    # Version 1 has none of the following.
+    state_bytes: Amount = 0
+    """The most that the files of this model could take."""
+    held_bytes: Amount = 0
+    """Arrays, buffers and tensors that stay in memory, and are no parameters."""
+    opened_bytes: Amount = 0
+    """Files outside the package that a predict() call opens."""
+    call_bytes: Amount = 0
+    """The most that Python and NumPy allocate during a predict() call."""
+    image_pixels: Amount = 0
 
     @property
     def whole_pass_macs(self) -> float:
@@ -91,6 +102,9 @@ class Stored(msgspec.Struct, frozen=True):
     parameters: Amount | None
     bytes: Amount
     at_least: Amount
+    in_headers: Amount = 0
+    opaque_bytes: Amount = 0
+    largest_opaque: Annotated[list[Text], _FEW] = []
 
 
 class Measurements(msgspec.Struct, frozen=True):
@@ -102,6 +116,18 @@ class Measurements(msgspec.Struct, frozen=True):
     other_runtimes: Annotated[list[Text], _FEW]
     model: Model | None
     stored: Stored
+
+    @property
+    def unaccounted_bytes(self) -> int:
+        """What the package's files hold beside the measured model."""
+        if self.model is None or not self.model.state_size:
+            return 0
+        outside_headers = max(0, self.model.state_size - self.stored.in_headers) * VALUE_BYTES
+        return max(0, self.stored.opaque_bytes - min(self.model.state_bytes, outside_headers))
+
+    @property
+    def counts_all_operators(self) -> bool:
+        return self.model is not None and not self.model.uncounted and not self.other_runtimes
 
 
 class RerunRecord(msgspec.Struct, frozen=True):
@@ -119,3 +145,4 @@ class RerunRecord(msgspec.Struct, frozen=True):
     output_bytes: Amount
     left_behind: list[Text]
     evasive_code: list[Text]
+    not_installed: list[Text] = []

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from mumu_scoring.common.errors import listed
 from mumu_scoring.reproduction.reading import Rerun
 from mumu_scoring.reproduction.record import Attempt, Failure
 from mumu_scoring.reproduction.verdict import Reason, fail_if, review
@@ -60,8 +61,12 @@ def run_reasons(rerun: Rerun) -> Iterator[Reason]:
 
 
 def run_notes(rerun: Rerun) -> Iterator[str]:
-    if rerun.mended:
-        yield f"{rerun.mended:,} answers were mended as by `mumu validate --fix` before they were compared."
+    if missing := rerun.record.not_installed:
+        yield f"Left out of the environment, for lack of a wheel: {listed(missing)}."
+    if rerun.record.format_version == 1:
+        yield "An earlier release made this run, and looked for no data beside the model. --restart does."
+    if rerun.fixed:
+        yield f"{rerun.fixed:,} answers were fixed as by `mumu validate --fix` before they were compared."
     if rerun.recovered:
         yield f"{rerun.recovered:,} images failed at first, and were answered by a fresh process."
 

@@ -14,10 +14,10 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.reference.stored import Reference
-from mumu_scoring.reproduction.record import BILLION, MILLION, Isolation, Measurements
+from mumu_scoring.reproduction.record import BILLION, MILLION, VALUE_BYTES, Isolation, Measurements
 from mumu_scoring.rules import Rules
 
-VERDICT_FORMAT = 1
+VERDICT_FORMAT = 2
 VERDICT_FILE = "verdict.json"
 
 Outcome = Literal["pass", "fail", "review"]
@@ -187,10 +187,12 @@ def outcome_of(reasons: Iterable[Reason]) -> Outcome:
 
 
 def estimated_figures(measurements: Measurements, measured: Figures) -> Figures:
-    """What the counted part and the weight files suggest for the figures that are not measured."""
+    """What the counted part and the files suggest for the figures that are not measured."""
     model = measurements.model
-    parameters = max(model.parameters if model else 0, measurements.stored.at_least) / MILLION
-    gflops = model.whole_pass_macs / BILLION if model else 0
+    beside = max(measurements.unaccounted_bytes, model.held_bytes) / VALUE_BYTES if model else 0
+    parameters = max(model.parameters + beside if model else 0, measurements.stored.at_least) / MILLION
+    # Operators without a formula may do nearly all the work, so the others suggest nothing.
+    gflops = model.whole_pass_macs / BILLION if model and measurements.counts_all_operators else 0
     return Figures(
         parameters_m=parameters if parameters and measured.parameters_m is None else None,
         gflops_224=gflops if gflops and measured.gflops_224 is None else None,

@@ -7,6 +7,7 @@ from json import detect_encoding
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from mumu_scoring.submission.findings import Findings, quoted
 from mumu_scoring.submission.package import MB, Package
@@ -33,7 +34,12 @@ _PYPI_NAMES = {
     "numpy-base": "numpy",
     "torchtriton": "triton",
 }
-_MOST_BYTES = MB
+# Each build of torch pins these itself. Another build's pins conflict with it, or overwrite its libraries.
+_TORCH_DEPENDENCY = re.compile(
+    r"nvidia-(cublas|cuda-(cupti|nvrtc|runtime)|cudnn|cufft|cufile|curand|cusolver|cusparse(lt)?|nccl|nvjitlink"
+    r"|nvshmem|nvtx)(-cu\d+)?|cuda-(bindings|toolkit)|(pytorch-)?triton(-rocm|-windows|-xpu)?"
+)
+_MAX_BYTES = MB
 
 
 @dataclass
@@ -45,10 +51,10 @@ class Requirements:
 
 
 def read_requirements(package: Package) -> Requirements:
-    found, names, room = Requirements(), [REQUIREMENTS_FILE], _MOST_BYTES
+    requirements, names, room = Requirements(), [REQUIREMENTS_FILE], _MAX_BYTES
     for name in names:
         if (room := room - package.size(name)) < 0:
-            found.left_out.append(f"all of {quoted(name)}, which is too large")
+            requirements.left_out.append(f"all of {quoted(name)}, which is too large")
             break
         content = package.read(name)
         text = content.decode(detect_encoding(content), "replace").replace("\ufeff", "")
@@ -59,9 +65,10 @@ def read_requirements(package: Package) -> Requirements:
             if (inner := posixpath.normpath(path)) in package.files:
                 names += [] if inner in names else [inner]
             elif line:
-                _take(line, found)
-    found.lines = list(dict.fromkeys(found.lines))
-    return found
+                _take(line, requirements)
+    requirements.lines = list(dict.fromkeys(requirements.lines))
+    _leave_dependencies_to_torch(requirements)
+    return requirements
 
 
 def check_requirements(package: Package, findings: Findings) -> None:
@@ -73,11 +80,11 @@ def check_requirements(package: Package, findings: Findings) -> None:
         findings.warn("requirement_left_out", f"{REQUIREMENTS_FILE}: a rerun leaves out {line}.", advice)
 
 
-def _take(line: str, found: Requirements) -> None:
+def _take(line: str, requirements: Requirements) -> None:
     conda = _CONDA_LINE.fullmatch(line)
     requirement = _parse(_from_conda(conda) if conda else line)
     if requirement is None:
-        found.left_out.append(quoted(line, 120))
+        requirements.left_out.append(quoted(line, 120))
         return
     # torch==2.6.0+cu124 is on no general index, and conda freezes paths of the team's own machine.
     is_changed = (
@@ -87,11 +94,21 @@ def _take(line: str, found: Requirements) -> None:
     requirement.specifier = SpecifierSet(re.sub(r"\+[\w.-]+", "", str(requirement.specifier)))
     kept = str(requirement)
     if _ARCHIVE.search(requirement.name) or _MORE_THAN_A_NAME.search(kept):
-        found.left_out.append(quoted(line, 120))
+        requirements.left_out.append(quoted(line, 120))
         return
-    found.lines.append(kept)
+    requirements.lines.append(kept)
     if is_changed:
-        found.changed.append(f"{quoted(kept, 120)} in place of {quoted(line, 120)}")
+        requirements.changed.append(f"{quoted(kept, 120)} in place of {quoted(line, 120)}")
+
+
+def _leave_dependencies_to_torch(requirements: Requirements) -> None:
+    names = {line: canonicalize_name(Requirement(line).name) for line in requirements.lines}
+    others = [line for line, name in names.items() if not _TORCH_DEPENDENCY.fullmatch(name)]
+    if len(others) < len(names) and "torch" in names.values():
+        requirements.lines = others
+        requirements.changed.insert(
+            0, "the CUDA libraries and Triton that torch asks for, whatever was pinned"
+        )
 
 
 def _parse(line: str) -> Requirement | None:
