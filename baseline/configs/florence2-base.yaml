@@ -1,4 +1,4 @@
-# The default: Florence-2-base with one LoRA for all tasks, for a GPU. docs/participate/baseline.md explains each key.
+# The default: Florence-2-base with one LoRA for all tasks, for a GPU. docs/reference/config.md explains each key.
 model:
   name: florence-community/Florence-2-base
   tag_statistics: true

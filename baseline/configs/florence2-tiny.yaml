@@ -37,7 +37,6 @@ heads:
     dropout: 0
     text_encoder: spelling
     general_names: false
-    caption_phrases: true
     teacher_crops: 0
 train:
   steps: 900

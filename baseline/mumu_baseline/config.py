@@ -1,21 +1,13 @@
-"""A run's config. docs/participate/baseline.md explains each key."""
+"""A run's config. docs/reference/config.md explains each key."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from mumu_baseline.runtime.settings import (
-    Count,
-    Pooling,
-    PredictOptions,
-    Section,
-    Share,
-    Weight,
-    Whole,
-)
+from mumu_baseline.runtime.settings import Count, ModelConfig, PredictOptions, Section, Share, Weight, Whole
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.common.textfiles import convert, did_you_mean, parse_yaml, read_yaml
@@ -25,44 +17,33 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "florence2-base"
 TINY_CONFIG = "florence2-tiny"
+SIGLIP = "google/siglip-base-patch16-224"
+SPELLING = "spelling"
+"""A text encoder that needs no download. It only knows that classes which share words are alike."""
 
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
 S = TypeVar("S", bound=Section)
 
 
-class Scratch(Section, frozen=True):
-    """A Florence-2 with random weights. `vision` and `text` hold arguments of transformers' configs."""
+class BoxConfig(Section, frozen=True):
+    width: Count = 128
+    embedding_width: Count = 512
+    dropout: Share = 0.1
+    text_encoder: str = SIGLIP
+    general_names: bool = True
+    teacher: str = SIGLIP
+    teacher_weight: Weight = 1.0
+    teacher_crops: Whole = 4
+    teacher_crop_size: Count = 160
+    teacher_start: Share = 0.3
 
-    vocabulary: Annotated[int, msgspec.Meta(ge=300)]
-    vision: dict[str, Any]
-    text: dict[str, Any]
+    @property
+    def distills(self) -> bool:
+        return bool(self.teacher_weight and self.teacher_crops)
 
 
-class DecoderConfig(Section, frozen=True):
-    """The caption decoder that a plain image encoder gets."""
-
-    vocabulary: Annotated[int, msgspec.Meta(ge=300)] = 3000
-    width: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)] = 256
-    layers: Count = 3
-
-
-class ModelConfig(Section, frozen=True):
-    name: str | None = None
-    revision: str | None = None
-    scratch: Scratch | None = None
-    image_size: Count | None = None
-    smooth_positions: bool = False
-    location_bins: Annotated[int, msgspec.Meta(ge=8, le=1000)] = 100
-    tag_width: Annotated[int, msgspec.Meta(gt=0, multiple_of=8)] = 256
-    tag_pooling: Pooling = "attention"
-    tag_statistics: bool = False
-    decoder: DecoderConfig = DecoderConfig()
-
-    def __post_init__(self) -> None:
-        if (self.name is None) == (self.scratch is None):
-            raise ValueError("give either name or scratch")
-        if self.scratch is not None and self.image_size is None:
-            raise ValueError("scratch needs an image_size")
+class Heads(Section, frozen=True):
+    box: BoxConfig | None = None
 
 
 class LoraConfig(Section, frozen=True):
@@ -93,6 +74,8 @@ class TrainConfig(Section, frozen=True):
     accumulation: Count = 1
     learning_rate: Rate = 1e-4
     head_learning_rate: Rate = 1e-3
+    layer_decay: Rate = 1.0
+    ema_decay: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
     warmup: Share = 0.05
     weight_decay: Share = 0.01
     clip_norm: Annotated[float, msgspec.Meta(gt=0)] = 1.0
@@ -121,45 +104,46 @@ class TrainConfig(Section, frozen=True):
     validate_every: Count = 2000
     checkpoint_every: Count = 200
 
-    def __post_init__(self) -> None:
-        if self.cache_features and not self.freeze_image_encoder:
-            raise ValueError(
-                "cache_features needs freeze_image_encoder: the features would change as it learns"
-            )
+    @property
+    def uses_feature_cache(self) -> bool:
+        """The features of an encoder that learns change at every step."""
+        return self.cache_features and self.freeze_image_encoder
 
 
 class Config(Section, frozen=True, kw_only=True):
     name: str = "run"
     model: ModelConfig
-    heads: dict[str, dict[str, Any] | None] = msgspec.field(default_factory=dict)
-    """Each head checks its own keys. None turns it off."""
+    heads: Heads = Heads()
     train: TrainConfig = TrainConfig()
     predict: PredictOptions = PredictOptions()
 
-    def head(self, name: str) -> Any:
-        from mumu_baseline.tasks.base import head_task
+    def portable(self) -> dict[str, Any]:
+        """Its values without local paths, and without the length that does not count."""
 
-        return convert(self.heads[name], head_task(name).Config, f"The config's heads.{name}")
+        def without_paths(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: without_paths(inner) for key, inner in value.items()}
+            is_path = isinstance(value, str) and (Path(value).is_absolute() or value.startswith((".", "~")))
+            return Path(value).name if is_path else value
 
-    def completed(self) -> "Config":
-        """With each head's defaults written out, so that a run does not change when they do."""
-        heads = {
-            name: msgspec.to_builtins(self.head(name))
-            for name, keys in self.heads.items()
-            if keys is not None
-        }
-        return msgspec.structs.replace(self, heads=heads)
+        values = without_paths(as_json(self))
+        del values["train"]["steps" if self.train.steps is None else "epochs"]
+        return values
+
+
+def as_json(value: Any) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))
 
 
 def config_names() -> list[str]:
     return sorted(path.stem for path in project_file("baseline/configs").glob("*.yaml"))
 
 
-def _config_file(name: str, beside: Path) -> Path:
+def _config_file(name: str, folder: Path) -> Path:
     if name in config_names():
         return project_file("baseline/configs") / f"{name}.yaml"
-    if (beside / name).is_file():
-        return beside / name
+    if (folder / name).is_file():
+        return folder / name
     choices = ", ".join(config_names())
     raise MumuError(f'"{name}" is neither a file nor one of {choices}.{did_you_mean(name, config_names())}')
 
@@ -172,17 +156,17 @@ def layered(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if len(lengths) == 2:
             logger.warning("train.%s is ignored, because train.%s comes after it.", *lengths)
         if lengths:
-            own = {key: value for key, value in values["train"].items() if key not in ("steps", "epochs")}
-            values["train"] = own | {lengths[-1]: train[lengths[-1]]}
+            others = {key: value for key, value in values["train"].items() if key not in ("steps", "epochs")}
+            values["train"] = others | {lengths[-1]: train[lengths[-1]]}
     return values
 
 
 def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
     """Nested keys as --set writes them."""
-    found: dict[str, Any] = {}
-    for key, value in msgspec.json.decode(msgspec.json.encode(values)).items():
-        found |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return found
+    flat: dict[str, Any] = {}
+    for key, value in as_json(values).items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
 
 
 def _read_layers(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -210,15 +194,11 @@ def load_config(
         if flattened(changes or {}).get("model.name", model) != model:
             raise MumuError("--model and --set model.name name two models. Leave one out.")
         values = overlay(values, {"model": {"name": model, "revision": None, "scratch": None}})
-    return convert(layered(values, changes or {}), Config, f"The config {name_or_file}").completed()
+    return convert(layered(values, changes or {}), Config, f"The config {name_or_file}")
 
 
 def changed(section: S, changes: dict[str, Any], source: str = "The changed config") -> S:
     return convert(layered(msgspec.to_builtins(section), changes), type(section), source)
-
-
-def changed_options(options: PredictOptions, changes: dict[str, Any]) -> PredictOptions:
-    return changed(options, changes, "The predict options")
 
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
@@ -233,3 +213,50 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
             value = {key: value}
         changes = layered(changes, value)
     return changes
+
+
+_GENERATED_BOX_KEYS = (
+    "detect box_tokens constrained stop_probability confidences nms_iou ground_caption map_labels"
+)
+# While the first key has this value, the keys of that section are ignored.
+_IGNORED_KEYS: tuple[tuple[str, Any, str, str], ...] = (
+    ("train.cache_features", True, "train", "smallest_crop"),
+    ("train.cache_features", False, "train", "cached_degradations"),
+    ("train.freeze_image_encoder", True, "train", "layer_decay"),
+    ("train.degrade_share", 0, "train", "cached_degradations"),
+    ("train.lora.rank", 0, "train.lora", "alpha dropout targets"),
+    ("train.tasks.tags", 0, "train", "degrade_share"),
+    ("train.tasks.detect", 0, "train", "smallest_crop max_boxes loss_weights.detect loss_weights.ground"),
+    ("train.tasks.caption", 0, "train", "captions_per_image loss_weights.caption"),
+    ("train.loss_weights.tags", 0, "train", "rare_tag_power"),
+    ("train.loss_weights.caption", 0, "train", "captions_per_image"),
+    ("heads.box.teacher_crops", 0, "heads.box", "teacher teacher_weight teacher_crop_size teacher_start"),
+    ("heads.box.teacher_weight", 0, "heads.box", "teacher teacher_crops teacher_crop_size teacher_start"),
+    ("predict.beams", 1, "predict", "agreement_weight"),
+    ("predict.tag_cues", "none", "predict", "describe_for_cues"),
+    ("predict.constrained", False, "predict", "stop_probability"),
+    ("predict.boxes", "head", "predict", _GENERATED_BOX_KEYS),
+    ("predict.boxes", "generated", "predict", "proposals"),
+)
+
+
+def ignored_keys(values: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
+    """A warning for each set key that another makes idle. Set means unlike `before`, and not 0."""
+    unreported = {
+        key for key, value in values.items() if value != before.get(key) and (value or value is False)
+    }
+    for cause, value, section, names in _IGNORED_KEYS:
+        idle = [key for name in names.split() if (key := f"{section}.{name}") in unreported]
+        if idle and values.get(cause) == value:
+            unreported -= set(idle)
+            yield f"{', '.join(idle)} will have no effect, because {cause} is {str(value).lower()}."
+
+
+def warn_about_ignored_keys(config: Config) -> None:
+    values = flattened(config)
+    defaults = flattened({"train": TrainConfig(), "predict": PredictOptions(), "heads": Heads(BoxConfig())})
+    if config.train.cache_features and not config.train.uses_feature_cache:
+        logger.info("The feature cache is off, because the image encoder learns.")
+        del values["train.cache_features"]
+    for warning in ignored_keys(values, defaults):
+        logger.warning("%s", warning)

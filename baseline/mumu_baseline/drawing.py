@@ -3,11 +3,10 @@
 import colorsys
 import textwrap
 import zlib
-from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from mumu_baseline.runtime.images import open_upright
+from mumu_baseline.runtime.images import ImageSource, load_image
 from mumu_scoring.predictions import Prediction
 from mumu_scoring.report.gallery import surest
 from mumu_scoring.rules import NAMESPACES
@@ -25,10 +24,10 @@ def tag_line(prediction: Prediction) -> str:
 
 
 def draw_prediction(
-    path: Path, prediction: Prediction, *, min_score: float | None = None, side: int = 960
+    image: ImageSource, prediction: Prediction, *, min_score: float | None = None, side: int = 960
 ) -> Image.Image:
     """The upright image, `side` pixels long, with its surest boxes, and its caption and tags below."""
-    photo, geometry = open_upright(path)
+    photo, geometry = load_image(image)
     width, height = (max(1, round(each * side / max(photo.size))) for each in photo.size)
     letter, wide = side // 48 + 4, max(width, side // 2)
     font, columns = ImageFont.load_default(letter), int(wide / (0.56 * letter))

@@ -1,36 +1,30 @@
-"""A run: the folder that training writes."""
+"""A run: the folder that training writes. Its `model/` is the checkpoint of the best step."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from mumu_baseline.config import Config
-from mumu_baseline.runtime.settings import Category
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules, rules_with
 
-if TYPE_CHECKING:
-    from mumu_baseline.families.checkpoints import Checkpoint
-
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 RUN_FILE = "run.json"
-BEST_FILE = "best.safetensors"
-CHECKPOINT_FILE = "checkpoint.pt"
-INHERITED_FILE = "inherited.safetensors"
-"""Weights of the base model that an earlier run changed, in a way that this one cannot go on with."""
-BASE_FOLDER = "base"
-BOARD_FOLDER = "tensorboard"
+MODEL_FOLDER = "model"
+RESUME_FILE = "checkpoint.pt"
+TENSORBOARD_FOLDER = "tensorboard"
 WORK_FOLDER = ".work"
-"""What tasks keep between steps, until the run finishes."""
-TRAINING_FILE = "training.yaml"
-"""In a package: the config of its run."""
+"""What training needs until the run finishes."""
+INITIAL_FOLDER = f"{WORK_FOLDER}/initial"
+"""The checkpoint before the first step."""
 OUTPUTS = Path("outputs")
+UNRECORDED = "unrecorded"
+"""In place of a digest that an older run does not have."""
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,11 +32,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     config: Config
     rules: dict[str, Any]
-    data_digest: str | None
-    validation_digest: str | None
     steps: int
     images_per_step: int
+    data_digest: str | None = None
+    validation_digest: str | None = None
+    images_digest: str | None = None
     init_digest: str | None = None
+    teacher_digest: str | None = None
 
 
 class Validated(msgspec.Struct, frozen=True):
@@ -54,24 +50,16 @@ class Validated(msgspec.Struct, frozen=True):
 
 
 class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """The paths are where this machine had its inputs. Only --resume and the defaults of --init use them."""
+
     format_version: int = RUN_FORMAT
     plan: Plan
-    base_model: str | None
-    """None for a model from scratch, whose first weights are in base/."""
-    base_revision: str | None
-    data: str | None
-    validation: str | None
-    generated: bool
-    categories: tuple[Category, ...]
-    heads: dict[str, dict[str, Any]] = {}
-    """What each head other than the tag head is built from."""
-    more_data: tuple[str, ...] = ()
-    """The training splits after the first."""
+    base_model: str | None = None
+    base_revision: str | None = None
+    splits: tuple[str, ...] = ()
+    validation: str | None = None
     init: str | None = None
-    """The run that this one started from."""
     teacher: str | None = None
-    """The run that labelled the training images that lacked boxes or captions."""
-    inherited_thresholds: dict[str, float] = {}
     finished: bool = False
     best: Validated | None = None
 
@@ -91,47 +79,13 @@ class Run:
 
     @property
     def splits(self) -> list[Path]:
-        return [Path(folder) for folder in (self.info.data, *self.info.more_data) if folder]
+        return list(map(Path, self.info.splits))
 
-    @property
-    def best_file(self) -> Path:
-        if not (self.folder / BEST_FILE).is_file():
-            raise MumuError(
-                f"{self.folder} has no weights yet. Go on with: mumu train --resume --out {self.folder}"
-            )
-        return self.folder / BEST_FILE
-
-    @property
-    def checkpoint(self) -> "Checkpoint":
-        from mumu_baseline.families.checkpoints import Checkpoint
-
-        own = str((self.folder / BASE_FOLDER).resolve())
-        return Checkpoint(self.info.base_model or own, self.info.base_revision)
-
-    @property
-    def model_name(self) -> str:
-        """Without the path of a local folder, which has no place in a submission."""
-        name = self.info.base_model
-        if name is None:
-            return f"{self.config.name} (from scratch)"
-        return Path(name).name if Path(name).is_absolute() else name
-
-    @property
-    def portable_config(self) -> dict[str, Any]:
-        """The config without local paths, and without the length that does not count."""
-
-        def portable(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: portable(each) for key, each in value.items()}
-            is_path = isinstance(value, str) and (Path(value).is_absolute() or value.startswith((".", "~")))
-            return Path(value).name if is_path else value
-
-        values = portable(msgspec.to_builtins(self.config))
-        del values["train"]["steps" if self.config.train.steps is None else "epochs"]
-        return values
-
-    def save(self) -> None:
-        write_json(self.folder / RUN_FILE, msgspec.to_builtins(self.info))
+    def updated(self, **changes: Any) -> "Run":
+        """Write run.json with these changes."""
+        run = Run(self.folder, msgspec.structs.replace(self.info, **changes))
+        write_json(self.folder / RUN_FILE, msgspec.to_builtins(run.info))
+        return run
 
 
 def digest_of(*values: Any) -> str:
@@ -139,21 +93,16 @@ def digest_of(*values: Any) -> str:
 
 
 def load_run(folder: Path | str) -> Run:
+    from mumu_baseline.migrate import upgrade_run_info
+
     folder = Path(folder)
     path = folder / RUN_FILE
     if not path.is_file():
-        raise MumuError(
-            f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one. "
-            "A model of your own is packed by the starting kit's make_submission.py."
-        )
+        raise MumuError(f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one.")
     content = read_json(path)
-    check_format_version(
-        content.get("format_version") if isinstance(content, dict) else None, RUN_FORMAT, folder
-    )
-    with suppress(KeyError, TypeError, AttributeError):
-        # A run from before this option goes on predicting what it did.
-        content["plan"]["config"]["predict"].setdefault("consistent_tags", False)
-    return Run(folder, convert(content, RunInfo, path))
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_format_version(version, RUN_FORMAT, folder)
+    return Run(folder, convert(upgrade_run_info(content) if version == 1 else content, RunInfo, path))
 
 
 def latest_run(*, finished: bool = True) -> Run:

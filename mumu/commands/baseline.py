@@ -1,4 +1,4 @@
-"""`mumu train`, `mumu pack` and `mumu ablate`."""
+"""`mumu train` and `mumu pack`."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mumu.commands.options import RulesFile, Skip, skipped_metrics
+from mumu.commands.options import RulesFile
 from mumu.console import note, say, show_progress
 from mumu_scoring.common.errors import MumuError, require
 
@@ -37,6 +37,7 @@ Categories = Annotated[
 AllowUnreadable = Annotated[
     bool, typer.Option("--allow-unreadable", help="Give an unreadable image an empty prediction.")
 ]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 ModelName = Annotated[str | None, typer.Option(help="A model's name on the hub, or its folder.")]
 
 # With no arguments, a pretrained model only shows that everything works: drawn shapes teach it nothing.
@@ -53,18 +54,21 @@ def _tell(text: str) -> None:
         note(text)
 
 
-def _start() -> Any:
-    """Check that the extra is installed, and return the module that coordinates processes."""
+def start(device: str | None = None) -> Any:
+    """Check the extra, choose the device, and return the module that coordinates processes."""
     if not _is_main():
         logging.getLogger("mumu_baseline").setLevel(logging.WARNING)
-    require("mumu_baseline.assembly", "baseline")
-    return require("mumu_baseline.processes", "baseline")
+    devices = require("mumu_baseline.devices", "baseline")
+    if device:
+        devices.select_device(device)
+    require("mumu_baseline.building", "baseline")
+    return devices
 
 
 def _demo() -> "Challenge":
     from mumu_data import ensure_demo, load_challenge
 
-    return load_challenge(_start().on_main(lambda: ensure_demo().folder))
+    return load_challenge(start().on_main(lambda: ensure_demo().folder))
 
 
 def predict_changes(changes: list[str] | None, categories: Path | None) -> dict[str, Any]:
@@ -84,20 +88,24 @@ def predict_changes(changes: list[str] | None, categories: Path | None) -> dict[
 
 
 def _config_without_arguments(changes: dict[str, Any]) -> "Config":
+    from mumu_baseline.building import BaseModelUnavailableError, create_model, find_base_model
     from mumu_baseline.config import DEFAULT_CONFIG, TINY_CONFIG, layered, load_config
-    from mumu_baseline.families.checkpoints import ModelUnavailableError, locate
-    from mumu_baseline.families.loading import load_base
+    from mumu_scoring.rules import load_rules
 
     config = load_config(DEFAULT_CONFIG, changes=layered(_TRIAL, changes))
     try:
-        load_base(locate(config.model), config.model)
-    except ModelUnavailableError as error:
+        create_model(config, load_rules(), find_base_model(config))
+    except BaseModelUnavailableError as error:
         if "model" in changes:
             raise
         _tell(f"{error.cause}\nUsing {TINY_CONFIG} instead, which needs no download.")
         return load_config(TINY_CONFIG, changes=changes)
     _tell(f"No --config given: using {DEFAULT_CONFIG}, for a trial of {config.train.steps} steps.")
     return config
+
+
+def _path(stored: str | None) -> Path | None:
+    return Path(stored) if stored else None
 
 
 def train(
@@ -113,54 +121,71 @@ def train(
     validation: Annotated[
         Path | None, typer.Option(help="A split to validate on. By default, training images are held out.")
     ] = None,
+    epochs: Annotated[float | None, typer.Option(help="Sets train.epochs.", min=0)] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(help="Sets train.batch_size, for each process.", min=1)
+    ] = None,
+    lr: Annotated[
+        float | None,
+        typer.Option(help="Sets train.learning_rate, or head_learning_rate if only new layers learn."),
+    ] = None,
+    device: Device = None,
     changes: Changes = None,
     rules: RulesFile = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest unfinished one.")
+        bool, typer.Option("--resume", help="Resume the run in --out, or the latest unfinished one.")
     ] = False,
     init: Annotated[
         Path | None,
-        typer.Option(
-            metavar="RUN", help="Start from all that this run learned, by default with its config and data."
-        ),
+        typer.Option(metavar="RUN", help="Start from this run or ZIP, by default with its config and data."),
     ] = None,
     teacher: Annotated[
         Path | None,
         typer.Option(
-            metavar="RUN", help="Let this run label the training images that lack boxes or captions."
+            metavar="RUN", help="Let this run or ZIP label the training images that lack boxes or captions."
         ),
     ] = None,
 ) -> None:
     """Train one model for tagging, detection and captioning."""
-    from mumu_baseline.config import DEFAULT_CONFIG, changed, load_config, parse_changes
+    from mumu_baseline.checkpoint import open_checkpoint
+    from mumu_baseline.config import DEFAULT_CONFIG, changed, layered, load_config, parse_changes
     from mumu_baseline.runs import OUTPUTS, latest_run, load_run
     from mumu_scoring.rules import load_rules
 
-    changes_by_key, chosen_rules = parse_changes(changes or ()), load_rules(rules)
+    flags = {
+        key: value for key, value in (("epochs", epochs), ("batch_size", batch_size)) if value is not None
+    }
+    changes_by_key, chosen_rules = layered(parse_changes(changes or ()), {"train": flags}), load_rules(rules)
     if resume and (config or model or rules or init):
         raise MumuError("--resume takes --config, --model, --rules and --init from the run. Leave them out.")
     if init and model and not config:
         raise MumuError("--init takes the model from that run. Leave out --model.")
     if resume or init:
-        earlier = load_run(folder) if (folder := init or out) else latest_run(finished=False)
+        earlier = open_checkpoint(init) if init else load_run(out) if out else latest_run(finished=False)
         if config:
             chosen = load_config(config, model=model, changes=changes_by_key)
+        elif earlier.config:
+            chosen = changed(earlier.config, changes_by_key)
         else:
-            chosen = changed(earlier.config, changes_by_key).completed()
+            raise MumuError(f"{init} does not hold its config. Name it with --config.")
         chosen_rules = chosen_rules if rules else earlier.rules
-        if earlier.info.validation and (resume or not data):
-            validation = validation or Path(earlier.info.validation)
-        if earlier.info.teacher and (resume or not data):
-            teacher = teacher or Path(earlier.info.teacher)
-        data = data or earlier.splits
-        if resume:
-            out, init = earlier.folder, Path(earlier.info.init) if earlier.info.init else None
+        if (run := getattr(earlier, "run", earlier)) and (resume or not data):
+            validation = validation or _path(run.info.validation)
+            teacher, data = teacher or _path(run.info.teacher), data or run.splits
+            if resume:
+                out, init = run.folder, _path(run.info.init)
+        elif not data:
+            raise MumuError(f"{init} does not say where its data is. Name a split with --data.")
     elif config or model or data or teacher:
         chosen = load_config(config or DEFAULT_CONFIG, model=model, changes=changes_by_key)
     else:
-        _start()
-        chosen = _config_without_arguments(changes_by_key)
-    processes = _start()
+        start(device)
+        chosen, device = _config_without_arguments(changes_by_key), None
+    processes = start(device)
+    if lr is not None:
+        from mumu_baseline.building import learning_rate_key
+
+        chosen = changed(chosen, {"train": {learning_rate_key(chosen, init): lr}}, "--lr")
     if not data and chosen.train.steps != 0:
         data = [_demo().split("train").folder]
         _tell(f"No --data given: using the generated demo set in {data[0]}.")
@@ -195,7 +220,9 @@ def train(
 
 
 def pack(
-    run: Annotated[Path | None, typer.Option(help="A run, or its export. The latest run by default.")] = None,
+    run: Annotated[
+        Path | None, typer.Option(help="A run, its export or a ZIP. The latest run by default.")
+    ] = None,
     images: Annotated[
         Path | None, typer.Option(help="A folder of images, or a split. The demo set by default.")
     ] = None,
@@ -206,6 +233,7 @@ def pack(
     categories: Categories = None,
     changes: Changes = None,
     allow_unreadable: AllowUnreadable = False,
+    device: Device = None,
 ) -> None:
     """Predict, measure the model, pack a submission and validate it."""
     from mumu_baseline.runs import OUTPUTS, latest_run
@@ -214,7 +242,7 @@ def pack(
     chosen = run or latest_run().folder
     if run is None:
         _tell(f"No --run given: using the latest run, {chosen}.")
-    _start()
+    start(device)
     if images is None:
         images = _demo().split("validation").folder
         _tell(f"No --images given: using the generated demo set in {images}.")
@@ -241,48 +269,6 @@ def pack(
         say(f"Wrote {packed.path}, with predictions for {packed.images:,} images.")
 
 
-def ablate(
-    images: Annotated[Path | None, typer.Option(help="The images of a data set in COCO's format.")] = None,
-    instances: Annotated[Path | None, typer.Option(help="Its JSON file of boxes.")] = None,
-    captions: Annotated[Path | None, typer.Option(help="Its JSON file of captions.")] = None,
-    challenge: Annotated[Path | None, typer.Option(help="A challenge to use instead of COCO files.")] = None,
-    config: ConfigName = None,
-    model: ModelName = None,
-    out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("outputs/ablation"),
-    mechanisms: Annotated[str, typer.Option(help="all, none, or names such as flip,int8.")] = "all",
-    changes: Changes = None,
-    rules: RulesFile = None,
-    skip: Skip = None,
-) -> None:
-    """Train, pack and score on held-out images, and measure what each mechanism adds."""
-    from mumu.ablation.mechanisms import choose_mechanisms
-    from mumu_baseline.config import DEFAULT_CONFIG, load_config, parse_changes
-    from mumu_data import load_challenge
-    from mumu_scoring.reference.stored import checked_skip
-    from mumu_scoring.rules import load_rules
-
-    if (images is None) == (challenge is None) or (challenge and (instances or captions)):
-        raise MumuError("Name the data: either --images with --instances and --captions, or --challenge.")
-    chosen = load_config(config or DEFAULT_CONFIG, model=model, changes=parse_changes(changes or ()))
-    wanted, chosen_rules = choose_mechanisms(chosen, mechanisms), load_rules(rules)
-    skipped = checked_skip(skipped_metrics(skip))
-    if _start().join_processes().num_processes > 1:
-        raise MumuError("`mumu ablate` runs in one process. Start it without a launcher.")
-    from mumu.ablation.data import CocoFolder, make_challenge
-    from mumu.ablation.study import RESULTS_FILE, Study
-
-    with show_progress() as progress, Study.claim(out, [images, instances, captions, challenge, rules]):
-        if images is not None:
-            data = make_challenge(CocoFolder(images, instances, captions), out, chosen_rules, progress)
-        elif challenge is not None:
-            data = load_challenge(challenge)
-        training, validation, test = map(data.split, ("train", "validation", "public_test"))
-        study = Study(chosen, training, validation, test, chosen_rules, skipped, out, progress)
-        say(study.write(study.run(wanted)))
-    say(f"Wrote {out / RESULTS_FILE}, and the submission with its scores beside it.")
-
-
 def register(app: typer.Typer) -> None:
     app.command()(train)
     app.command()(pack)
-    app.command()(ablate)

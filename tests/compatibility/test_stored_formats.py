@@ -6,14 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from mumu_baseline import pack
 from mumu_scoring import (
     Detection,
     Prediction,
     Tags,
     load_reference,
     prepare_reference,
-    read_submission,
     score_predictions,
     score_submission,
 )
@@ -54,14 +52,6 @@ def test_the_split_and_the_reference_hold_the_same_labels(stored, java):
     )
     assert old == pytest.approx(new)
     assert [old[name] for name in ("tagging", "map_base", "map_novel")] == pytest.approx([100] * 3)
-
-
-def test_the_run_predicts_what_it_did(stored):
-    again = pack(stored / "run", stored / "split", stored / "again.zip").path
-    old, new = (list(read_submission(path).predictions()) for path in (stored / "submission.zip", again))
-    assert [(p.image_id, p.tags, p.caption) for p in new] == [(p.image_id, p.tags, p.caption) for p in old]
-    boxes = [[(d.label, d.bbox_xyxy) for p in side for d in p.detections] for side in (old, new)]
-    assert boxes[0] == boxes[1]
 
 
 def test_the_verdict_opens(stored):

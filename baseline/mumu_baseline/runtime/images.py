@@ -16,6 +16,7 @@ with suppress(ModuleNotFoundError):
     pillow_heif.register_heif_opener()
 
 Box = tuple[float, float, float, float]
+ImageSource = Path | str | Image.Image | np.ndarray
 
 _JPEG = ("JPEG", "MPO")
 _LARGE_PHOTO = 2_000_000
@@ -23,7 +24,7 @@ _LARGE_PHOTO = 2_000_000
 _DRAFT_MARGIN = 1.5
 
 # For each EXIF orientation, what turns the stored image upright: swap the axes, then mirror x, then mirror y.
-_TURNS = {
+_ORIENTATIONS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (False, True, True),
@@ -39,8 +40,8 @@ class UnreadableImageError(OSError):
     """The message names the file."""
 
 
-def mirrored(box: Box) -> Box:
-    """Mirror a box in unit coordinates from left to right."""
+def flip_box(box: Box) -> Box:
+    """Flip a box in unit coordinates horizontally."""
     return 1 - box[2], box[1], 1 - box[0], box[3]
 
 
@@ -57,19 +58,19 @@ class ImageGeometry:
     orientation: int = 1
 
     def _mirror(self, box: Box) -> Box:
-        _, mirror_x, mirror_y = _TURNS[self.orientation]
-        box = mirrored(box) if mirror_x else box
-        return _swapped(mirrored(_swapped(box))) if mirror_y else box
+        _, mirror_x, mirror_y = _ORIENTATIONS[self.orientation]
+        box = flip_box(box) if mirror_x else box
+        return _swapped(flip_box(_swapped(box))) if mirror_y else box
 
     def to_pixels(self, unit: Box) -> Box:
         unit = self._mirror(unit)
-        x1, y1, x2, y2 = _swapped(unit) if _TURNS[self.orientation][0] else unit
+        x1, y1, x2, y2 = _swapped(unit) if _ORIENTATIONS[self.orientation][0] else unit
         return x1 * self.width, y1 * self.height, x2 * self.width, y2 * self.height
 
     def to_unit(self, pixels: Box) -> Box:
         x1, y1, x2, y2 = pixels
         unit = x1 / self.width, y1 / self.height, x2 / self.width, y2 / self.height
-        return self._mirror(_swapped(unit) if _TURNS[self.orientation][0] else unit)
+        return self._mirror(_swapped(unit) if _ORIENTATIONS[self.orientation][0] else unit)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
@@ -89,44 +90,55 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 def _orientation(image: Image.Image) -> int:
     try:
-        found = image.getexif().get(ExifTags.Base.Orientation)
+        value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Damaged metadata raises all sorts, and the pixels may still be good.
         return 1
-    return found if isinstance(found, int) and found in _TURNS else 1
+    return value if isinstance(value, int) and value in _ORIENTATIONS else 1
 
 
-def open_upright(path: Path | str, size: int | None = None) -> tuple[Image.Image, ImageGeometry]:
-    """With the `size` that it will be resized to, a large JPEG is decoded at a fraction of its resolution."""
+def load_image(source: ImageSource, size: int | None = None) -> tuple[Image.Image, ImageGeometry]:
+    """The upright RGB image. With the `size` that it will be resized to, a large JPEG is decoded smaller."""
+    if isinstance(source, np.ndarray):
+        source = _from_array(source)
     try:
-        with Path(path).open("rb") as file:
-            stored = Image.open(file)
-            # Pillow turns a TIFF upright by itself while loading it, and then forgets the orientation.
-            orientation, turned = _orientation(stored), stored.format == "TIFF"
-            stored_size = stored.size
-            if size and stored.format in _JPEG and stored.width * stored.height > _LARGE_PHOTO:
-                stored.draft(None, (round(_DRAFT_MARGIN * size),) * 2)
-            stored.load()
-            image = as_rgb(stored)
+        if isinstance(source, Image.Image):
+            return _decode(source, None)
+        with Path(source).open("rb") as file:
+            return _decode(Image.open(file), size)
     except Exception as error:  # Pillow's decoders raise more than OSError.
-        reason = (
-            "it is not in a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = "it is not in a known image format" if unknown else getattr(error, "strerror", None) or error
+        raise UnreadableImageError(f"Cannot read the image {source}: {reason}.") from error
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
         raise UnreadableImageError(
-            f"Cannot read the image {path}: {getattr(error, 'strerror', None) or reason}."
-        ) from error
-    turn = _TURNS[orientation]
-    if turned:
-        width, height = image.size[::-1] if turn[0] else image.size
+            "An image array must be uint8, shaped [height, width] or [height, width, 3 or 4], in RGB order. "
+            f"This one is {array.dtype}, shaped {list(array.shape)}."
+        )
+    return Image.fromarray(array)
+
+
+def _decode(stored: Image.Image, size: int | None) -> tuple[Image.Image, ImageGeometry]:
+    orientation, stored_size = _orientation(stored), stored.size
+    if size and stored.format in _JPEG and stored.width * stored.height > _LARGE_PHOTO:
+        stored.draft(None, (round(_DRAFT_MARGIN * size),) * 2)
+    stored.load()
+    image, transposes = as_rgb(stored), _ORIENTATIONS[orientation]
+    # Pillow turns a TIFF upright by itself while loading it.
+    if stored.format == "TIFF":
+        width, height = image.size[::-1] if transposes[0] else image.size
         return image, ImageGeometry(width, height, orientation)
     geometry = ImageGeometry(*(stored_size if stored.format in _JPEG else image.size), orientation)
-    steps = Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
-    for wanted, step in zip(turn, steps, strict=True):
-        image = image.transpose(step) if wanted else image
+    methods = Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
+    for applies, method in zip(transposes, methods, strict=True):
+        image = image.transpose(method) if applies else image
     return image, geometry
 
 
-def to_pixels(image: Image.Image, architecture: Architecture, crop: Box | None = None) -> np.ndarray:
+def to_pixels(image: Image.Image, architecture: Architecture) -> np.ndarray:
     """Resize an RGB image to the model's square. The result is uint8, [3, size, size]."""
     size = architecture.image_size
-    resized = image.resize((size, size), Image.Resampling(architecture.resample), crop, reducing_gap=3)
+    resized = image.resize((size, size), Image.Resampling(architecture.resample), reducing_gap=3)
     return np.array(resized).transpose(2, 0, 1)

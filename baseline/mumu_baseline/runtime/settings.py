@@ -1,14 +1,16 @@
-"""What a package's model/config.yaml holds."""
+"""What a checkpoint's config.yaml holds."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-SETTINGS_FORMAT = 1
+SETTINGS_FORMAT = 2
 SETTINGS_FILE = "config.yaml"
-COUNTED_SIZE = 224
-"""The side of the image that GFLOPs are counted on."""
+GRAPHS_FILE = "graphs.json"
+"""Marks a checkpoint of ONNX graphs, and describes them."""
+GFLOPS_IMAGE_SIZE = 224
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
@@ -24,27 +26,59 @@ class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Category(Section, frozen=True):
-    """A category that free text is mapped to."""
-
     name: str
     synonyms: tuple[str, ...] = ()
 
 
+class Scratch(Section, frozen=True):
+    """A Florence-2 with random weights. `vision` and `text` hold arguments of transformers' configs."""
+
+    vocabulary: Annotated[int, msgspec.Meta(ge=300)]
+    vision: dict[str, Any]
+    text: dict[str, Any]
+
+
+class DecoderConfig(Section, frozen=True):
+    """The caption decoder that a plain image encoder gets."""
+
+    vocabulary: Annotated[int, msgspec.Meta(ge=300)] = 3000
+    width: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)] = 256
+    layers: Count = 3
+
+
+class ModelConfig(Section, frozen=True):
+    """The `model` section of a config. docs/reference/config.md explains each key."""
+
+    name: str | None = None
+    revision: str | None = None
+    scratch: Scratch | None = None
+    image_size: Count | None = None
+    smooth_positions: bool = False
+    location_bins: Annotated[int, msgspec.Meta(ge=8, le=1000)] = 100
+    tag_width: Annotated[int, msgspec.Meta(gt=0, multiple_of=8)] = 256
+    tag_pooling: Pooling = "attention"
+    tag_statistics: bool = False
+    decoder: DecoderConfig = DecoderConfig()
+
+    def __post_init__(self) -> None:
+        if (self.name is None) == (self.scratch is None):
+            raise ValueError("give either name or scratch")
+        if self.scratch is not None and self.image_size is None:
+            raise ValueError("scratch needs an image_size")
+
+
 class PredictOptions(Section, frozen=True):
-    """The `predict` section of a config. docs/participate/baseline.md explains each key."""
+    """The `predict` section of a config."""
 
     precision: Precision = "float32"
     batch_size: Count = 8
     sequences_per_batch: Count = 64
-
     tuned_thresholds: bool = True
     consistent_tags: bool = True
     tag_cues: Literal["none", "untrained", "all"] = "untrained"
     describe_for_cues: bool = False
-
     boxes: Literal["auto", "head", "generated", "fused"] = "auto"
     proposals: Count = 150
-
     detect: bool = True
     box_tokens: Count = 256
     constrained: bool = True
@@ -56,14 +90,13 @@ class PredictOptions(Section, frozen=True):
     categories: tuple[Category, ...] = ()
     phrases_per_prompt: Count = 8
     map_labels: bool = True
-
     caption_tokens: Count = 48
     beams: Count = 1
     agreement_weight: Weight = 0.0
 
 
 class Architecture(Section, frozen=True):
-    """Facts about the backbone that its own config.json does not give."""
+    """Facts about the network that its own config.json does not give."""
 
     family: str
     image_size: Count
@@ -75,20 +108,33 @@ class Architecture(Section, frozen=True):
     feature_width: Count
     tag_width: Count
     tag_pooling: Pooling
+    bgr: bool = False
     chat_template: tuple[str, str, str] = ("", "", "")
     """The text before the image, between image and prompt, and after the prompt."""
     end_token: str = "</s>"
     smooth_positions: bool = False
     """At another size than its own, interpolate the position embeddings, and do not take the nearest."""
     grid_layers: tuple[str, ...] = ()
-    """The layers of the image encoder that make up the grid of features."""
+    """The layers of the image encoder whose outputs make up the feature grid."""
     grid_widths: tuple[int, ...] = ()
     tag_statistics: bool = False
 
     @property
-    def statistics_width(self) -> int:
-        """How many statistics of the grid the tag head reads."""
-        return 2 * sum(self.grid_widths)
+    def gflops_size(self) -> int:
+        """224, or the next larger size that the encoder can take."""
+        return math.ceil(GFLOPS_IMAGE_SIZE / self.size_step) * self.size_step
+
+
+class BoxHeadSettings(Section, frozen=True):
+    width: Count
+    embedding_width: Count
+    dropout: Share
+    text_width: Count
+    classes: tuple[str, ...]
+    base_classes: int
+    """The first classes are those that had training boxes."""
+    listed_classes: int = 0
+    """The last classes are those that the user listed."""
 
 
 class OutputLimits(Section, frozen=True):
@@ -105,14 +151,15 @@ class Settings(Section, frozen=True, kw_only=True):
     limits: OutputLimits
     tags: dict[str, tuple[str, ...]]
     thresholds: dict[str, float] = {}
-    """By `namespace:label`. The head has not learned the labels that are missing here."""
+    """By `namespace:label`. The tag head has not learned the tags that are missing here."""
     contradictions: tuple[tuple[str, str], ...] = ()
     """Pairs of tags that cannot both be true."""
     trained_categories: tuple[Category, ...] = ()
-    heads: dict[str, dict[str, Any]] = {}
-    """The settings of each head other than the tag head."""
-    box_source: BoxSource = "generated"
-    """What validation chose."""
+    box_head: BoxHeadSettings | None = None
+    generates_boxes: bool = True
+    generates_captions: bool = True
+    """False if the language model learned that task neither in pretraining nor in fine-tuning."""
+    validated_box_source: BoxSource | None = None
     predict: PredictOptions = PredictOptions()
 
     @property
@@ -120,11 +167,23 @@ class Settings(Section, frozen=True, kw_only=True):
         """`namespace:label` for each output of the tag head."""
         return [f"{namespace}:{label}" for namespace, labels in self.tags.items() for label in labels]
 
+    @property
+    def box_sources(self) -> list[BoxSource]:
+        """Those that the model has, the fastest first."""
+        if self.box_head is None:
+            return ["generated"] if self.generates_boxes else []
+        return ["head", "generated", "fused"] if self.generates_boxes else ["head"]
+
+    @property
+    def box_source(self) -> BoxSource | None:
+        """The one that predictions use. None if the model never learned to detect."""
+        if self.predict.boxes != "auto":
+            return self.predict.boxes
+        return self.validated_box_source or next(iter(self.box_sources), None)
+
 
 def read_settings(path: Path) -> Settings:
     settings = msgspec.yaml.decode(path.read_bytes(), type=Settings)
-    if settings.format_version > SETTINGS_FORMAT:
-        raise ValueError(
-            f"{path} has format version {settings.format_version}, which is newer than this code."
-        )
+    if settings.format_version != SETTINGS_FORMAT:
+        raise ValueError(f"{path} has format version {settings.format_version}, not {SETTINGS_FORMAT}.")
     return settings

@@ -1,1 +1,0 @@
-"""Generating captions and boxes as tokens."""

@@ -1,1 +1,0 @@
-"""Captions, labels and the little grammar that they need."""

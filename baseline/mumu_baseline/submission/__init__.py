@@ -1,1 +1,0 @@
-"""From a run to a package, its predictions and the ZIP."""

@@ -1,1 +1,0 @@
-"""The half of a task that only training needs. The module NAME defines the `TASK` of the head NAME."""

@@ -1,0 +1,124 @@
+"""The loss of all tasks on one batch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mumu_baseline import losses
+from mumu_baseline.config import Config
+from mumu_baseline.data.batches import Batch
+from mumu_baseline.data.feature_cache import FeatureCache
+from mumu_baseline.runtime.models import UnifiedModel
+from mumu_baseline.runtime.models.base import ModelOutputs
+from mumu_baseline.training.distillation import CropTeacher
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    """Summed over the images or examples."""
+    terms: int
+
+
+class Criterion:
+    def __init__(
+        self,
+        model: UnifiedModel,
+        config: Config,
+        positive_weights: Tensor,
+        teacher: CropTeacher | None = None,
+    ) -> None:
+        self.model, self.train, self.teacher = model, config.train, teacher
+        self.positive_weights = model.to_device(positive_weights)
+        self.weights = {
+            name: getattr(self.train.loss_weights, name) for name in ("tags", "detect", "ground", "caption")
+        }
+        self.weights |= {"proposals": 1, "refinement": 1, "classes": 1}
+        self.weights["distillation"] = config.heads.box.teacher_weight if config.heads.box else 0
+
+    def __call__(self, outputs: ModelOutputs, batch: Batch, *, distill: bool = False) -> dict[str, Loss]:
+        """No term depends on the rest of the batch, so accumulation and more processes change nothing."""
+        sizes = [len(labels) for labels in self.model.settings.tags.values()]
+        by_image = losses.tag_loss(
+            outputs.tag_logits, self.model.to_device(batch.tags), self.positive_weights, sizes
+        )
+        result = {"tags": Loss(by_image.sum(), int((batch.tags >= 0).any(dim=1).sum()))}
+        if outputs.token_logits is not None:
+            result |= self._text_losses(outputs.token_logits, batch)
+        if (boxes := outputs.boxes) and (targets := batch.box_targets) and batch.box_queries:
+            if any(has_boxes := [batch.infos[row].has_boxes for row in batch.box_queries.rows]):
+                mask = self.model.to_device(has_boxes)
+                box_losses = {
+                    "proposals": losses.proposal_loss(
+                        boxes.dense.boxes, boxes.dense.objectness_logits, targets
+                    ),
+                    "refinement": losses.refinement_loss(
+                        boxes.rois, boxes.refined, boxes.iou_logits, targets
+                    ),
+                    "classes": losses.class_loss(boxes.classified, boxes.class_logits, targets),
+                }
+                result |= {
+                    name: Loss((values * mask).sum(), sum(has_boxes)) for name, values in box_losses.items()
+                }
+            if distill and self.teacher and (head := self.model.box_head):
+                crops, teacher_logits = self.teacher(head, boxes.dense, batch)
+                by_image = losses.distillation_loss(head.classify(boxes.dense, crops), teacher_logits)
+                result["distillation"] = Loss(by_image.sum(), len(by_image))
+        return result
+
+    def _text_losses(self, logits: Tensor, batch: Batch) -> dict[str, Loss]:
+        answers = [example.answer for example in batch.examples]
+        targets = self.model.to_device([token for answer in answers for token in answer])
+        by_token = losses.token_loss(logits, targets, self.model.tokens.locations, self.train.location_spread)
+        means: dict[str, list[Tensor]] = {}
+        for name, example in zip(batch.example_losses, by_token.split(list(map(len, answers))), strict=True):
+            means.setdefault(name, []).append(example.mean())
+        return {name: Loss(torch.stack(values).sum(), len(values)) for name, values in means.items()}
+
+
+class ModelWithLoss(nn.Module):
+    """What several processes keep in step, and what runs in mixed precision."""
+
+    def __init__(self, model: UnifiedModel, criterion: Criterion, cache: FeatureCache | None = None) -> None:
+        super().__init__()
+        self.model, self.criterion, self.cache = model, criterion, cache
+
+    def forward(self, step: "StepInput") -> tuple[Tensor, Tensor]:
+        """The loss of the mean image, and [2, losses] with each loss's sum and its count."""
+        model, batch = self.model, step.batch
+        batch = batch._replace(
+            box_queries=self._moved(batch.box_queries), box_targets=self._moved(batch.box_targets)
+        )
+        outputs = model(model_input(model, batch, self.cache), batch.examples, batch.box_queries)
+        by_name, weights = self.criterion(outputs, batch, distill=step.distill), self.criterion.weights
+
+        total = torch.stack([weights[name] * loss.total for name, loss in by_name.items()]).sum()
+        every = [by_name.get(name, Loss(total.new_zeros(()), 0)) for name in weights]
+        sums, counts = torch.stack([loss.total.detach() for loss in every]), [loss.terms for loss in every]
+        return total / len(batch.images), torch.stack([sums, model.to_device(counts).to(sums.dtype)])
+
+    def _moved(self, values: Any) -> Any:
+        return values and values._make(
+            self.model.to_device(v) if isinstance(v, Tensor) else v for v in values
+        )
+
+
+class StepInput:
+    """Not a tuple, or DistributedDataParallel would also move the tensors that the host reads."""
+
+    def __init__(self, batch: Batch, distill: bool = False) -> None:
+        self.batch, self.distill = batch, distill
+
+
+def model_input(model: UnifiedModel, batch: Batch, cache: FeatureCache | None) -> Tensor | Sequence[Any]:
+    """The batch's pixels on the device or, with a cache, its features."""
+    if cache is None:
+        return torch.stack([model.to_device(pixels) for pixels in batch.images])
+    with torch.no_grad():
+        return [
+            model.encode(image[None])[0]  # type: ignore[call-overload]
+            if info.problem
+            else cache.features(model, image, info.path, info.degradation, info.geometry, info.needs_grid)
+            for image, info in zip(batch.images, batch.infos, strict=True)
+        ]

@@ -1,0 +1,228 @@
+"""The model before the first step: a base model or an earlier checkpoint, with heads that fit the data."""
+
+import logging
+import math
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mumu_baseline.building import (
+    adapted_modules,
+    create_model,
+    load_from_folder,
+    model_errors,
+    rule_settings,
+)
+from mumu_baseline.checkpoint import Checkpoint, Provenance, Stage
+from mumu_baseline.classes import choose_classes, embed_categories, find_dual_encoder, general_classes
+from mumu_baseline.config import BoxConfig, Config, TrainConfig, flattened
+from mumu_baseline.data.batches import TrainingDataset, collate
+from mumu_baseline.data.feature_cache import FeatureCache
+from mumu_baseline.data.index import labels_digest
+from mumu_baseline.data.sampler import SampleKey
+from mumu_baseline.devices import distributed_state
+from mumu_baseline.loading import check_box_source
+from mumu_baseline.runs import Plan
+from mumu_baseline.runtime.models import UnifiedModel
+from mumu_baseline.runtime.models.features import concatenate
+from mumu_baseline.runtime.models.pretrained import Pretrained
+from mumu_baseline.runtime.settings import BoxHeadSettings, Category
+from mumu_baseline.training.criterion import model_input
+from mumu_baseline.training.optimizer import training_precision
+from mumu_baseline.training.splits import TrainingData
+from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.progress import Progress
+from mumu_scoring.rules import Rules
+
+logger = logging.getLogger(__name__)
+
+_CALIBRATION_IMAGES = 32
+# The box head's weights depend on these.
+_FIXED_BOX_KEYS = ("heads.box.width", "heads.box.embedding_width", "heads.box.text_encoder")
+_TAG_ROWS = ("classify.1.weight", "classify.1.bias", "classify_statistics.weight")
+
+
+def initial_model(
+    plan: Plan,
+    rules: Rules,
+    data: TrainingData | None,
+    base: Pretrained | None,
+    init: Checkpoint | None,
+    progress: Progress,
+) -> UnifiedModel:
+    config = plan.config
+    if init is None:
+        earlier = create_model(config, rules, base, data.tokenizer_texts() if data else ())
+    else:
+        earlier = _load_earlier(init, plan)
+    if data is None or not plan.steps:
+        check_box_source(earlier.settings, "this model")
+        return earlier
+
+    before, weights, box = earlier.settings, config.train.loss_weights, config.heads.box
+    categories = data.categories if data.teaches("detect") else before.trained_categories or data.categories
+    head, embeddings = None, None
+    if box and (data.teaches("detect") or before.box_head):
+        head, embeddings = _box_head_settings(box, categories, before.box_head, progress)
+    learns_boxes = data.teaches("detect") and bool(earlier.tokens.bins and (weights.detect or weights.ground))
+    tag_names = {":".join(tag) for tag in rules.tag_labels}
+    settings = msgspec.structs.replace(
+        before,
+        thresholds={tag: value for tag, value in before.thresholds.items() if tag in tag_names},
+        trained_categories=categories,
+        box_head=head,
+        generates_boxes=before.generates_boxes or learns_boxes,
+        generates_captions=before.generates_captions or (data.teaches("caption") and bool(weights.caption)),
+        validated_box_source=None,
+        predict=config.predict,
+        **rule_settings(rules),
+    )
+    check_box_source(settings, "this model")
+    torch.manual_seed(config.train.seed)
+    with model_errors(settings.base_model):
+        model = type(earlier)(earlier.network, earlier.processor, settings).eval()
+    if init is not None:
+        _copy_tag_head(earlier, model)
+    if model.box_head and embeddings is not None:
+        _set_classes(model, earlier, embeddings)
+    _calibrate(model, data, tag_head=init is None, box_head=bool(head and not before.box_head))
+    _warn_if_nothing_is_adapted(model, config.train)
+    return model
+
+
+def _load_earlier(init: Checkpoint, plan: Plan) -> UnifiedModel:
+    """Refuse a config in which something that `init` learned would have no place."""
+    config = plan.config
+    if not plan.steps:
+        raise MumuError(f"--init needs steps to train. To use {init.path} as it is, pack it.")
+    if init.is_onnx:
+        raise MumuError(f"{init.path} is an ONNX export, which cannot be trained. Name its run.")
+    ours, theirs = flattened(config.portable()), flattened((init.config or config).portable())
+    fixed = [key for key in ours | theirs if key.startswith("model.") and key != "model.image_size"]
+    if config.heads.box and init.settings.box_head:
+        fixed += _FIXED_BOX_KEYS
+    elif init.settings.box_head:
+        logger.warning("The config has no box head, so that of %s is dropped.", init.path)
+    if different := [key for key in fixed if ours.get(key) != theirs.get(key)]:
+        raise MumuError(
+            f"The weights of {init.path} do not fit a config with another {', '.join(different[:6])}. "
+            "Leave that as it was, or leave out --init."
+        )
+    architecture = init.settings.architecture
+    if (size := config.model.image_size or architecture.image_size) % architecture.size_step:
+        raise MumuError(
+            f"model.image_size must be a multiple of {architecture.size_step} for this model, not {size}."
+        )
+    architecture = msgspec.structs.replace(architecture, image_size=size)
+    logger.info("Starting from the weights of %s.", init.path)
+    return load_from_folder(
+        init.folder, msgspec.structs.replace(init.settings, architecture=architecture), init.path
+    )
+
+
+def _box_head_settings(
+    config: BoxConfig, categories: tuple[Category, ...], earlier: BoxHeadSettings | None, progress: Progress
+) -> tuple[BoxHeadSettings, Tensor]:
+    """With the text embeddings of its classes. It keeps looking for those of an `earlier` head."""
+    if config.distills:
+        find_dual_encoder(config.teacher)
+    others = [*(earlier.classes if earlier else ()), *(general_classes() if config.general_names else ())]
+    classes = choose_classes(categories, others)
+    unboxed = (Category(name=name) for name in classes[len(categories) :])
+    embeddings = embed_categories(config.text_encoder, [*categories, *unboxed], progress)
+    sizes = config.width, config.embedding_width, config.dropout, embeddings.shape[1]
+    return BoxHeadSettings(*sizes, tuple(classes), len(categories)), embeddings
+
+
+@torch.no_grad()
+def _set_classes(model: UnifiedModel, earlier: UnifiedModel, embeddings: Tensor) -> None:
+    head = model.box_head
+    assert head is not None
+    if earlier.box_head:
+        head.load_state_dict(earlier.box_head.state_dict() | {"class_embeddings": embeddings})
+    elif len(embeddings) > 1:
+        # A text encoder's embeddings lie in a narrow cone. Without their mean, they differ.
+        head.text_mean.copy_(embeddings.mean(dim=0))
+    head.class_embeddings.copy_(functional.normalize(embeddings - head.text_mean))
+
+
+def _copy_tag_head(earlier: UnifiedModel, model: UnifiedModel) -> None:
+    """Under other rules, each tag that both have keeps its row."""
+    ours, theirs = model.settings.tag_names, earlier.settings.tag_names
+    shared = [tag for tag in ours if tag in theirs]
+    state, fresh = earlier.tag_head.state_dict(), model.tag_head.state_dict()
+    for name in state.keys() & set(_TAG_ROWS):
+        fresh[name][list(map(ours.index, shared))] = state[name][list(map(theirs.index, shared))]
+        state[name] = fresh[name].clone()
+    model.tag_head.load_state_dict(state)
+
+
+@torch.no_grad()
+def _calibrate(model: UnifiedModel, data: TrainingData, *, tag_head: bool, box_head: bool) -> None:
+    """Fit the new heads' input statistics to a few training images."""
+    if not (box_head or (tag_head and model.settings.architecture.tag_statistics)):
+        return
+    train, device = data.reader.train, distributed_state().device
+    precision = training_precision(train)
+    cache = FeatureCache.of(model, precision) if train.uses_feature_cache else None
+    dataset = TrainingDataset(data.reader, model, cache)
+    pools = [pool for pool in data.pools if pool.task == "detect"] or data.pools
+    stride = math.ceil(sum(len(pool.rows) for pool in pools) / _CALIBRATION_IMAGES)
+    keys = [SampleKey(row, pool.task, (0, 0, row)) for pool in pools for row in pool.rows[::stride].tolist()]
+    images: list[Any] = []
+    with torch.autocast(device.type, getattr(torch, precision), enabled=precision != "float32"):
+        for key in keys:
+            inputs = model_input(model.to(device), collate([dataset[key]]), cache)
+            images += model.encode(inputs) if cache is None else inputs
+    features = concatenate(images, with_grid=box_head)
+    if tag_head:
+        model.tag_head.calibrate(features)
+    if box_head and model.box_head and features.grid is not None:
+        model.box_head.calibrate(features.grid.float())
+    model.cpu()
+
+
+def _warn_if_nothing_is_adapted(model: UnifiedModel, train: TrainConfig) -> None:
+    keys = [
+        f"train.{key}"
+        for key in ("learning_rate", "lora")
+        if getattr(train, key) != getattr(TrainConfig(), key)
+    ]
+    if keys and not adapted_modules(model, train):
+        logger.warning(
+            "%s will have no effect, because train.freeze_image_encoder fixes all pretrained weights. "
+            "The rest learns at train.head_learning_rate.",
+            ", ".join(keys),
+        )
+
+
+def provenance(
+    plan: Plan,
+    model: UnifiedModel,
+    data: TrainingData | None,
+    init: Checkpoint | None,
+    teacher: Checkpoint | None,
+) -> Provenance:
+    config: Config = plan.config
+    earlier = init.provenance if init else Provenance(rules={})
+    if data is None or not plan.steps:
+        return Provenance(config=config.portable(), rules=plan.rules)
+    stage = Stage(
+        steps=plan.steps,
+        images_per_step=plan.images_per_step,
+        lora_rank=config.train.lora.rank if adapted_modules(model, config.train) else 0,
+        generated_data=data.index.split.info.generated,
+        teacher=teacher.settings.base_model if teacher else None,
+    )
+    validation = (data.validation.digest,) if data.has_validation_split else ()
+    return Provenance(
+        config=config.portable(),
+        rules=plan.rules,
+        stages=(*earlier.stages, stage),
+        train_digests=(*earlier.train_digests, *map(labels_digest, data.index.parts)),
+        validation_digests=(*earlier.validation_digests, *validation),
+        description=earlier.description,
+    )

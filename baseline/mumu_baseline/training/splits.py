@@ -1,0 +1,110 @@
+"""A run's data: its training splits, the held-out images, and what they can teach."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mumu_baseline.checkpoint import Checkpoint
+from mumu_baseline.config import TrainConfig
+from mumu_baseline.data.dataset import LabelReader
+from mumu_baseline.data.index import TASKS, SplitIndex, index_split, labels_digest
+from mumu_baseline.data.sampler import Pool, make_pools, validation_rows
+from mumu_baseline.devices import distributed_state, on_main
+from mumu_baseline.runs import digest_of
+from mumu_baseline.runtime.settings import Category
+from mumu_baseline.runtime.vocabulary import Vocabulary
+from mumu_baseline.training.pseudo_labels import PseudoLabeller
+from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.common.progress import Progress
+from mumu_scoring.rules import Rules
+
+logger = logging.getLogger(__name__)
+
+_MAX_TOKENIZER_IMAGES = 20_000
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    reader: LabelReader
+    pools: list[Pool]
+    validation: SplitIndex
+    validation_rows: np.ndarray
+    labels_digest: str
+    """Before any teacher added labels."""
+    images_digest: str
+
+    @property
+    def index(self) -> SplitIndex:
+        return self.reader.index
+
+    @property
+    def has_validation_split(self) -> bool:
+        return self.validation.digest != self.labels_digest
+
+    @property
+    def categories(self) -> tuple[Category, ...]:
+        return tuple(Category(name=c.name, synonyms=c.synonyms) for c in self.reader.categories)
+
+    def teaches(self, task: str) -> bool:
+        """Whether any training image is drawn for `tags`, `detect` or `caption`."""
+        return any(pool.task == task for pool in self.pools) and (
+            task != "detect" or bool(self.reader.categories)
+        )
+
+    @property
+    def learned_tags(self) -> list[str]:
+        tags = zip(self.reader.rules.tag_labels, self.reader.learnable, strict=True)
+        return [":".join(tag) for tag, learnable in tags if learnable and self.reader.train.loss_weights.tags]
+
+    def tokenizer_texts(self) -> Iterator[str]:
+        """The category names, and the captions of an even sample of the training images."""
+        yield from list(map(Vocabulary(self.categories).display_name, (c.name for c in self.categories))) * 20
+        rows = np.unique(np.concatenate([pool.rows for pool in self.pools]))
+        rows = rows[self.index.labelled("caption")[rows]]
+        for row in rows[:: max(1, math.ceil(len(rows) / _MAX_TOKENIZER_IMAGES))].tolist():
+            yield from self.index.record(row).captions or ()
+
+    def report_gaps(self) -> None:
+        reader = self.reader
+        for task in TASKS:
+            if getattr(reader.train.tasks, task) and not self.teaches(task):
+                logger.warning("No training image has labels for the task %s, so it is not trained.", task)
+        tags = zip(reader.rules.tag_labels, reader.without_negatives, strict=True)
+        if masked := [label for (_, label), is_masked in tags if is_masked]:
+            logger.warning(
+                "Not learned, because no image is known to lack them: %s. Add photos of another tag of the "
+                "same namespace, or import with --all-tags-checked.",
+                listed(masked),
+            )
+
+
+def open_data(
+    train: TrainConfig,
+    folders: Sequence[Path],
+    validation: Path | None,
+    rules: Rules,
+    progress: Progress,
+    teacher: Checkpoint | None = None,
+) -> TrainingData:
+    with distributed_state().local_main_process_first():
+        index = index_split(folders, rules, progress)
+        held_out = index if validation is None else index_split(validation, rules, progress)
+    if validation is not None and held_out.digest in map(labels_digest, index.parts):
+        raise MumuError("The validation split is the training split. Leave it out, and images are held out.")
+    splits, digest = [*index.parts, *(held_out.parts if validation else ())], index.digest
+    images = on_main(lambda: digest_of([split.fingerprint(progress) for split in splits]))
+    rows = validation_rows(held_out, train.validation_images, whole_split=validation is not None)
+    not_trained = rows if validation is None else rows[:0]
+    if teacher is not None:
+        if validation is not None and held_out.digest in teacher.provenance.train_digests:
+            logger.warning(
+                "%s was trained on the validation split, which leaks into its student.", teacher.path
+            )
+        index = PseudoLabeller(teacher, index, images, not_trained, train, progress).labelled_index(rules)
+    reader = LabelReader(index, rules, train)
+    pools = make_pools(index, not_trained, train, tag_any_image=reader.assumes_good_quality)
+    return TrainingData(reader, pools, held_out, rows, digest, images)
