@@ -124,10 +124,10 @@ def measure_package(
 
 
 def profile_package(
-    package_folder: Path, images: Sequence[Path], *, python: Path | str | None = None
+    package_folder: Path, images: Sequence[Path], *, python: Path | str | None = None, sandbox: bool = False
 ) -> Profile:
-    """Measure a folder of your own, without a sandbox. It needs no predictions.json."""
-    measured = measure_package(Path(package_folder), list(map(Path, images)), sandbox=False, python=python)
+    """Measure a submission folder, which needs no predictions.json. Pass `sandbox` unless it is your own."""
+    measured = measure_package(Path(package_folder), list(map(Path, images)), sandbox=sandbox, python=python)
     model = measured["model"]
     if model is None or not model["parameters"]:
         cause = "".join(f" It loads {name}." for name in measured["other_runtimes"])

@@ -54,8 +54,8 @@ def build_environment(requirements: Sequence[str], folder: Path) -> tuple[Interp
     log.info(f"Installing {len(requirements)} requirements with {'uv' if uv else 'pip'}.")
     missing: list[str] = []
     if failure := _install(installer, requirements, folder):
-        # Without an index every try fails slowly, and the answer is known.
-        is_unsolvable = re.search("No solution found|No matching distribution", failure)
+        # After a fault of the network, each further try would fail too, and slowly.
+        is_unsolvable = re.search("No solution found|No matching distribution|ResolutionImpossible", failure)
         missing = _without_wheels(installer, requirements, folder) if is_unsolvable else []
         if 0 < len(missing) < len(requirements):
             failure = _install(installer, [line for line in requirements if line not in missing], folder)
@@ -69,8 +69,8 @@ def build_environment(requirements: Sequence[str], folder: Path) -> tuple[Interp
 
 
 def _without_wheels(installer: list[str], requirements: Sequence[str], folder: Path) -> list[str]:
-    """Found by halving, since most have one."""
-    if not _install([*installer, "--dry-run", "--no-deps"], requirements, folder):
+    """Those that lack one, or need a package that does. They are found by halving, since they are few."""
+    if not _install([*installer, "--dry-run"], requirements, folder):
         return []
     if len(requirements) == 1:
         return list(requirements)

@@ -109,7 +109,7 @@ class _Reproduction:
         self.ends_at = time.monotonic() + (math.inf if options.deadline is None else options.deadline)
         self.notes: list[str] = []
         self.is_audit = False
-        self.references = [each.folder for each in (options.reference, options.test_reference) if each]
+        self.references = [labels.folder for labels in (options.reference, options.test_reference) if labels]
         if options.reference and options.rules:
             raise MumuError("A reference brings its own rules. Leave out --rules.")
         if options.rejudge and options.restart:
@@ -174,7 +174,7 @@ class _Reproduction:
         if (test.categories, test.rules) != (reference.categories, reference.rules):
             raise MumuError(
                 f"{reference.folder} and {test.folder} differ in their categories or rules, so their scores "
-                "cannot be compared. Use the audit set of `mumu data split --audit`, and prepare both alike."
+                "cannot be compared. Use the audit set of `mumu data split`, and prepare both alike."
             )
 
     @cached_property
@@ -291,9 +291,8 @@ class _Reproduction:
             verdict = msgspec.structs.replace(verdict, audit=verdict.audit or Audit(reference.digest))
             reference = self.options.test_reference
         verdict = verdict.stamped(digest, Basis.of(self.rules, reference))
-        page = render_verdict(
-            Judgement(verdict, judgement.differences), self.path.resolve().name, self.images
-        )
+        shown = Judgement(verdict, judgement.differences)
+        page = render_verdict(shown, self.path.resolve().name, self.images, reference=reference)
         rows = ({"image_id": key, **one._asdict()} for key, one in sorted(judgement.by_image.items()))
         for earlier in (PAGE_FILE, AGREEMENT_FILE):
             remove(self.out / earlier)

@@ -5,9 +5,11 @@ import shutil
 import socket
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
+from mumu.reproduce import Options, reproduce_submission
 from mumu_ingestion.rerun import shuffled
 from mumu_scoring import MumuError
 from mumu_scoring.reproduction import read_verdict
@@ -185,6 +187,19 @@ def test_answers_are_not_reused_for_other_images_of_the_same_sizes(tmp_path, ima
     for options in ({}, {"rejudge": True}):
         with pytest.raises(MumuError, match=r"differs from this \w+ in: images"):
             rerun(package, copy, **options)
+
+
+def test_a_run_of_version_1_is_judged_again_and_otherwise_run_again(tmp_path, bubblewrap):
+    """Release 80668e7 wrote it. It recorded only the images' sizes."""
+    stored = shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "v1")
+    call, before = (stored / "team.zip", stored / "images", stored / "out"), read_verdict(stored / "out")
+    judged = reproduce_submission(*call, Options(rejudge=True))
+    assert (judged.reasons, judged.agreement) == (before.reasons, before.agreement)
+    assert judged.measurements == before.measurements
+    assert "earlier release" in judged.notes[0]
+    again = reproduce_submission(*call)
+    assert (again.reasons, again.agreement, again.notes) == (before.reasons, before.agreement, [])
+    assert again.run.seed != before.run.seed
 
 
 def test_an_invalid_submission_fails_without_being_run(tmp_path, images):

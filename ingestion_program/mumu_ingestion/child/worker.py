@@ -20,9 +20,9 @@ REPLY_MARK = b"mumu-reply "
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OTHER_RUNTIMES = (
-    "MNN", "ai_edge_litert", "coremltools", "ctranslate2", "executorch", "jax", "llama_cpp", "mlx", "mxnet",
-    "ncnn", "onnxruntime", "onnxruntime_genai", "openvino", "paddle", "tensorflow", "tensorrt",
-    "tflite_runtime", "tvm",
+    "MNN", "ai_edge_litert", "catboost", "coremltools", "ctranslate2", "executorch", "jax", "lightgbm",
+    "llama_cpp", "mediapipe", "mlx", "mxnet", "ncnn", "onnxruntime", "onnxruntime_genai", "openvino",
+    "paddle", "tensorflow", "tensorrt", "tflite_runtime", "tinygrad", "tvm", "xgboost",
 )  # fmt: skip
 
 

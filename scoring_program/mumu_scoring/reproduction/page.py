@@ -6,8 +6,9 @@ from typing import Any
 
 from mumu_scoring.common.images import open_image
 from mumu_scoring.html import render_page, thumbnail_uri
-from mumu_scoring.metrics.totals import SCORE_NAMES
+from mumu_scoring.metrics.totals import SCORE_NAMES, score_names
 from mumu_scoring.predictions import Detection, Prediction
+from mumu_scoring.reference.stored import Reference
 from mumu_scoring.reproduction.judge import Difference, Judgement
 from mumu_scoring.reproduction.similarity import tag_set
 
@@ -19,13 +20,15 @@ def render_verdict(
     name: str,
     images: Mapping[str, Path] | None = None,
     scores: Mapping[str, float] | None = None,
+    reference: Reference | None = None,
 ) -> str:
     """Without `images`, the page tells nothing of single images."""
     gallery = [_entry(one, images[one.rerun.image_id]) for one in judgement.differences] if images else []
     template = Path(__file__).with_name("verdict.html")
-    return render_page(
-        template, name=name, v=judgement.verdict, gallery=gallery, scores=scores, names=SCORE_NAMES
-    )
+    names = SCORE_NAMES
+    if reference is not None:
+        names = score_names(reference.scored_tag_count, len(reference.rules.tag_labels))
+    return render_page(template, name=name, v=judgement.verdict, gallery=gallery, scores=scores, names=names)
 
 
 def _entry(difference: Difference, image: Path) -> dict[str, Any]:
