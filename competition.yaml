@@ -44,27 +44,29 @@ fact_sheet:
     title: Affiliation
     selection: ""
     is_required: "true"
-    is_on_leaderboard: "true"
+    is_on_leaderboard: "false"
 
+# Codabench serves every task's data to anyone. So for a sealed phase, as real tests are by default,
+# reference_data holds only the image ids and the rules. Its storage cuts a name at "private".
 tasks:
   - index: 0
     name: Validation
-    description: Scores predictions.json against the public validation labels.
+    description: Predictions for the validation images.
     scoring_program: scoring_program/
     reference_data: reference_data/validation/
   - index: 1
     name: Public test
-    description: Scores predictions.json against secret labels.
+    description: Predictions for the public test images.
     scoring_program: scoring_program/
     reference_data: reference_data/public_test/
   - index: 2
     name: Private test
-    description: Scores predictions.json against secret labels.
+    description: Predictions for the private test images.
     scoring_program: scoring_program/
-    reference_data: reference_data/private_test/
+    reference_data: reference_data/final_test/
   - index: 3
     name: Reproduction
-    description: Reruns inference.py on private test images and compares it with predictions.json.
+    description: Reruns inference.py on validation images and compares it with predictions.json.
     ingestion_program: ingestion_program/
     input_data: input_data/reproduction/
     scoring_program: scoring_program/
@@ -74,61 +76,58 @@ tasks:
 phases:
   - index: 0
     name: Validation
-    description: Try your pipeline. The labels are public, and the report shows every tag and category.
+    description: Try your pipeline. The labels are public.
     start: "2000-01-01 00:00:00"
     end: "2099-05-31 23:59:59"
     max_submissions_per_day: 10
     max_submissions: 200
-    execution_time_limit: 3600
+    execution_time_limit: 600
     tasks: [0]
     public_data: public_data/validation/
     starting_kit: starting_kit/
   - index: 1
     name: Public test
-    description: The live leaderboard. The labels are secret, and the report shows totals only.
+    description: The live leaderboard. The labels are secret.
     start: "2099-06-01 00:00:00"
     end: "2099-07-31 23:59:59"
     max_submissions_per_day: 2
     max_submissions: 30
-    execution_time_limit: 3600
+    execution_time_limit: 600
     tasks: [1]
     public_data: public_data/public_test/
   - index: 2
     name: Private test
-    description: Decides the prizes. Logs and outputs are hidden, so validate your ZIP before you upload it.
+    description: Decides the prizes. The labels are secret.
     start: "2099-08-01 00:00:00"
     end: "2099-08-07 23:59:59"
     max_submissions_per_day: 1
     max_submissions: 2
-    execution_time_limit: 3600
-    hide_output: true
-    hide_prediction_output: true
-    hide_score_output: true
+    execution_time_limit: 600
     tasks: [2]
-    public_data: public_data/private_test/
+    public_data: public_data/final_test/
   - index: 3
     name: Reproduction
-    description: For finalists. Upload your private test ZIP again to have it rerun. The result is advisory.
+    description: Upload your validation ZIP to have it rerun. The result is advisory.
     start: "2099-08-08 00:00:00"
     end: "2099-08-21 23:59:59"
     max_submissions_per_day: 2
     max_submissions: 3
-    execution_time_limit: 7200
-    hide_prediction_output: true
+    execution_time_limit: 600
     tasks: [3]
 
 # Rows are ordered by the columns from left to right, so the three after the first are the tie-breaks.
+# Titles are short, so that the columns fit the page.
 leaderboards:
   - title: Results (declared model sizes)
     key: results
     submission_rule: Force_Best
     columns:
       - {index: 0, key: final, title: Final, sorting: desc, precision: 4}
-      - {index: 1, key: peak_memory_gb, title: Peak memory (GB), sorting: asc, precision: 2}
-      - {index: 2, key: parameters_m, title: Parameters (M), sorting: asc, precision: 1}
-      - {index: 3, key: detection, title: Detection (B), sorting: desc, precision: 2}
-      - {index: 4, key: tagging, title: Tagging (A), sorting: desc, precision: 2}
-      - {index: 5, key: captioning, title: Captioning (C), sorting: desc, precision: 2}
-      - {index: 6, key: efficiency, title: Efficiency (E), sorting: desc, precision: 4}
+      - {index: 1, key: peak_memory_gb, title: Memory GB, sorting: asc, precision: 2}
+      - {index: 2, key: parameters_m, title: Params M, sorting: asc, precision: 1}
+      - {index: 3, key: detection, title: B, sorting: desc, precision: 2}
+      - {index: 4, key: tagging, title: A, sorting: desc, precision: 2}
+      - {index: 5, key: captioning, title: C, sorting: desc, precision: 2}
+      - {index: 6, key: efficiency, title: E, sorting: desc, precision: 4}
       - {index: 7, key: gflops_224, title: GFLOPs, sorting: asc, precision: 1}
-      - {index: 8, key: reproduced, title: Rerun (1 pass; 0.5 review; 0 fail), sorting: desc, precision: 1}
+      - {index: 8, key: reproduced, title: Rerun, sorting: desc, precision: 1}

@@ -25,6 +25,7 @@ for _module in _NEEDED:
 if not (KIT / "mumu_scoring").is_dir():  # In MUMU's repository, the shared code lies beside the kit.
     sys.path += [str(KIT.parent / "scoring_program"), str(KIT.parent / "ingestion_program")]
 
+from mumu_scoring.common.codabench_worker import storage_name  # noqa: E402
 from mumu_scoring.common.errors import MumuError, explain_fault, machine_fault  # noqa: E402
 from mumu_scoring.common.images import find_images  # noqa: E402
 from mumu_scoring.common.textfiles import read_text  # noqa: E402
@@ -44,9 +45,9 @@ def read_ids(path: Path) -> list[str]:
 
 def phase_ids(phase: str) -> list[str]:
     lists = {path.stem: path for path in sorted((KIT / "image_ids").glob("*.txt"))}
-    if phase not in lists:
+    if storage_name(phase) not in lists:
         raise MumuError(f'This kit has no ids for "{phase}". It has: {", ".join(lists) or "none"}.')
-    return read_ids(lists[phase])
+    return read_ids(lists[storage_name(phase)])
 
 
 def images_of(folder: Path) -> dict[str, Path]:

@@ -19,8 +19,10 @@ from mumu_ingestion.child.loading import load_predictor
 from mumu_ingestion.child.worker import plain
 from mumu_scoring import MumuError, Prediction, Rules, SubmissionError, validate_submission
 from mumu_scoring.common.archives import write_zip
+from mumu_scoring.common.codabench_worker import storage_name_problem
 from mumu_scoring.common.errors import machine_fault
-from mumu_scoring.common.files import file_stamp, is_concealed, value_digest, walk_files
+from mumu_scoring.common.files import is_concealed, value_digest, walk_files
+from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.common.outputs import FileKind, claim_output
 from mumu_scoring.predictions import SCHEMA_VERSION, ModelInfo, write_predictions
 from mumu_scoring.submission.checks import prediction_faults
@@ -74,6 +76,8 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.batch_size < 1:
         parser.error("--batch-size must be 1 or more.")
+    if problem := storage_name_problem(options.out.name):
+        parser.error(problem)
     return options
 
 
@@ -111,7 +115,7 @@ def model_info(
         try:
             profile = profile_package(package, list(islice(images, MEASURED_IMAGES)))
         except RunError as error:
-            raise SubmissionError(f"{error}\nMend that, or declare the figures with {flags}.") from error
+            raise SubmissionError(f"{error}\nFix that, or declare the figures with {flags}.") from error
         found, source = {figure: getattr(profile, figure) for figure in FIGURES}, f"a run on {profile.device}"
     elif isinstance(getattr(predictor, "model_info", None), dict):
         found, source = predictor.model_info, "the predictor's model_info"
@@ -221,8 +225,8 @@ def main() -> int:
         given = {name: getattr(options, name) for name in FIGURES if getattr(options, name) is not None}
         info = checked_model_info(model_info(predictor, package, readable(images), given), rules)
         # Predictions are resumed only for the same model and code.
-        stamps = [file_stamp(path) for path in files.values() if path.suffix != ".md"]
-        journal = output.work_folder / value_digest([stamps, rules])[:16]
+        fingerprints = {name: fingerprint(path) for name, path in files.items() if path.suffix != ".md"}
+        journal = output.work_folder / value_digest([fingerprints, rules])[:16]
         predictions = predict_all(Runner(predictor, rules), images, journal, options)
         write_predictions(journal / PREDICTIONS_FILE, info, predictions)
         with output.replacing() as scratch:
@@ -232,7 +236,9 @@ def main() -> int:
                 raise SubmissionError(f"{validation.report()}\nThe predictions are kept in {journal}.")
     print(validation.report())
     phases = [path.stem for path in kit.KIT.glob("image_ids/*.txt") if set(kit.read_ids(path)) == set(images)]
-    use = f"Upload it to the {phases[0]} phase." if phases else "For an upload, use all of a phase's images."
+    use = (
+        f"Upload it to the phase of {phases[0]}." if phases else "For an upload, use all of a phase's images."
+    )
     print(f"Wrote {out}. {use}")
     return 0
 

@@ -29,6 +29,7 @@ ARGUMENTS = {
     "bundle downloads": "--challenge challenge",
     "bundle try": "submission.zip submission.zip",
     "codabench pull": "--phase 1 --url http://127.0.0.1:{port}",
+    "codabench score": "1 --challenge challenge --url http://127.0.0.1:{port}",
     "data demo": "--train-images 8 --eval-images 6",
     "data import folders": "--images photos",
     "data mappings": "",

@@ -32,7 +32,8 @@ case $source in
     *) requirement="$source${extras:+[$extras]}" ;;
 esac
 "${PYTHON:-python3}" -m venv "$prefix/venv"
-"$python" -m pip install --quiet --constraint "$(dirname "$0")/../constraints.txt" "$requirement"
+# The kit's template imports safetensors.
+"$python" -m pip install --quiet --constraint "$(dirname "$0")/../constraints.txt" "$requirement" safetensors
 
 MUMU_CACHE=$prefix/cache HF_HOME=$prefix/huggingface "$prefix/venv/bin/mumu" setup "$@"
 "$python" -m pip uninstall --quiet --yes mumu

@@ -29,6 +29,10 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Run
 """What zipfile raises for an archive that is damaged, encrypted or compressed in an unknown way."""
 
 
+class DamagedZipError(MumuError):
+    pass
+
+
 @contextmanager
 def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
     if not path.is_file():
@@ -37,4 +41,4 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as archive:
             yield archive
     except ZIP_ERRORS as error:
-        raise MumuError(f"{path} is not a readable ZIP file: {error}.") from error
+        raise DamagedZipError(f"{path} is not a readable ZIP file: {error}.") from error

@@ -9,13 +9,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from uuid import UUID
 
 from mumu.bundle.archive import open_zip
-from mumu.bundle.manifest import Manifest, entry_name, folder_entries, program_command, read_manifest
+from mumu.bundle.manifest import (
+    PHASE_FILES,
+    TASK_FILES,
+    Manifest,
+    entry_name,
+    folder_entries,
+    program_command,
+    read_manifest,
+)
 from mumu.bundle.settings import DOCKER_IMAGE, EMAIL, is_sample
+from mumu_scoring.common.codabench_worker import REPRODUCTION_MARKER, storage_name_problem
 from mumu_scoring.common.errors import MumuError
 
 DEFAULT_TIME_LIMIT_S = 600
@@ -44,6 +53,7 @@ def check_bundle(path: Path | str) -> BundleCheck:
             return BundleCheck((str(error),), ())
         faults = [
             *_archive_faults(bundle),
+            *_name_faults(manifest),
             *_page_faults(manifest, bundle),
             *_setting_faults(manifest),
             *_task_faults(manifest, bundle),
@@ -52,8 +62,14 @@ def check_bundle(path: Path | str) -> BundleCheck:
             *_date_faults(manifest),
             *_leaderboard_faults(manifest),
         ]
+    faults += filter(None, [storage_name_problem(Path(path).name)])
     warnings = [*_sample_warnings(manifest), *_platform_warnings(manifest, Path(path).stat().st_size)]
     return BundleCheck(tuple(dict.fromkeys(faults)), tuple(warnings))
+
+
+def require_acceptable(bundle: Path) -> None:
+    if faults := check_bundle(bundle).faults:
+        raise MumuError("\n  ".join((f"Codabench would not accept {bundle}:", *faults)))
 
 
 def _repeated(values: Iterable[Any]) -> list[Any]:
@@ -65,6 +81,15 @@ def _archive_faults(bundle: zipfile.ZipFile) -> Iterator[str]:
         yield f"The ZIP holds {name} twice."
     if damaged := bundle.testzip():
         yield f"{damaged} is damaged. Build the bundle again."
+
+
+def _name_faults(manifest: Manifest) -> Iterator[str]:
+    """Codabench stores each of these under the last part of its path."""
+    paths = [getattr(task, role) for task in manifest.tasks for role in TASK_FILES]
+    paths += [getattr(phase, role) for phase in manifest.phases for role in PHASE_FILES]
+    for path in filter(None, paths):
+        if problem := storage_name_problem(PurePosixPath(path).name):
+            yield problem
 
 
 def _read(bundle: zipfile.ZipFile, path: str) -> bytes | None:
@@ -165,8 +190,9 @@ def _task_faults(manifest: Manifest, bundle: zipfile.ZipFile) -> Iterator[str]:
             continue
         if task.name is None or task.scoring_program is None:
             yield f"Task {task.index} needs a name and a scoring_program."
-        roles = ("scoring_program", "ingestion_program", "input_data", "reference_data")
-        yield from _data_faults(bundle, f"Task {task.index}", **{role: getattr(task, role) for role in roles})
+        yield from _data_faults(
+            bundle, f"Task {task.index}", **{role: getattr(task, role) for role in TASK_FILES}
+        )
 
 
 def _phase_faults(manifest: Manifest, bundle: zipfile.ZipFile) -> Iterator[str]:
@@ -192,7 +218,8 @@ def _secrecy_faults(manifest: Manifest, bundle: zipfile.ZipFile) -> Iterator[str
         if task.ingestion_program and task.ingestion_only_during_scoring:
             yield f"Task {task.index}: ingestion_only_during_scoring lets an upload's code read the labels."
         is_open = re.search(rb'"hidden":\s*false', _read(bundle, f"{folder}reference.json") or b"")
-        if is_open and any(task.index in phase.tasks for phase in manifest.phases[1:]):
+        reruns = _read(bundle, f"{folder}{REPRODUCTION_MARKER}") is not None
+        if is_open and not reruns and any(task.index in phase.tasks for phase in manifest.phases[1:]):
             yield f"Task {task.index}: {folder} is in a test phase, but was not prepared with --hidden."
 
 
@@ -255,9 +282,11 @@ def _platform_warnings(manifest: Manifest, size: int) -> Iterator[str]:
     longest = max(phase.execution_time_limit or 0 for phase in manifest.phases)
     if longest > DEFAULT_TIME_LIMIT_S and not manifest.queue:
         yield (
-            f"No queue is set. Codabench's default queue stops a job at {DEFAULT_TIME_LIMIT_S} s, "
+            f"Codabench's default queue stops a job at {DEFAULT_TIME_LIMIT_S} s, "
             f"whatever the phase allows (up to {longest} s)."
         )
+    if manifest.queue:
+        yield "Codabench shows every visitor the password of a competition's own queue. Remove `queue`."
     if len(manifest.leaderboards) > 1:
         yield "Codabench uses only the first leaderboard."
     if manifest.accepts_only_result_submissions is not None:

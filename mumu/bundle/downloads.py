@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from mumu.bundle.archive import under
 from mumu_data.challenge import SECRET_SPLITS, Challenge
 from mumu_scoring.common.archives import Files
+from mumu_scoring.common.codabench_worker import storage_name
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress, no_progress
@@ -38,6 +39,10 @@ class Download:
     @property
     def secret(self) -> bool:
         return self.name in SECRET_SPLITS
+
+    @property
+    def folder_name(self) -> str:
+        return storage_name(self.name)
 
     @cached_property
     def pictures(self) -> list[Picture]:
@@ -83,7 +88,7 @@ class Download:
         if not self.secret:
             labels = (self.split.folder / name for name in (ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE))
             files |= {path.name: path for path in labels if path.is_file()}
-        return under(self.name, files)
+        return under(self.folder_name, files)
 
     def sample(self, count: int) -> list[Picture]:
         """The images that the reproduction phase reruns. Sorting by a hash draws the same ones each time."""

@@ -20,6 +20,7 @@ from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category
 from mumu_scoring.submission.schema import json_schema
 
+SAMPLE_SUBMISSION = "sample_submission.zip"
 _SAMPLE_IMAGES = 4
 _TEMPLATE = "template/"
 _TEMPLATE_CONFIG = "template/model/config.yaml"
@@ -48,20 +49,18 @@ def kit_files(rules: Rules, downloads: Mapping[str, Download]) -> Files:
     files = files_in(project_file("starting_kit"))
     files[_TEMPLATE_CONFIG] = _within_vocabulary(read_content(files[_TEMPLATE_CONFIG]), rules)
     validation = downloads["validation"].pictures
-    categories = [{"name": found.name, "synonyms": found.synonyms} for found in base_categories(downloads)]
+    categories = [{"name": base.name, "synonyms": base.synonyms} for base in base_categories(downloads)]
     files |= {
         "rules.yaml": rules_file(rules),
         "tags.json": _json(rules.tags),
         "base_categories.json": _json(categories),
         "predictions.schema.json": _json(json_schema(rules)),
-        "sample_submission.zip": _sample_submission(
-            files, [picture.image_id for picture in validation], rules
-        ),
+        SAMPLE_SUBMISSION: _sample_submission(files, [picture.image_id for picture in validation], rules),
     }
     for picture in validation[:_SAMPLE_IMAGES]:
         files[f"sample_images/{PurePosixPath(picture.name).name}"] = picture.path
     for name in ("validation", "public_test", "private_test"):
-        files[f"image_ids/{name}.txt"] = id_list(downloads[name].pictures)
+        files[f"image_ids/{downloads[name].folder_name}.txt"] = id_list(downloads[name].pictures)
     return under("starting_kit", files | package_files("mumu_scoring") | package_files("mumu_ingestion"))
 
 

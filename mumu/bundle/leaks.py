@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import re
 import unicodedata
 import zipfile
@@ -32,13 +33,18 @@ _SOURCE_CODE = re.compile(
     r"(^|/)mumu_(scoring|ingestion)/(.*\.(py|html|java)|rules\.yaml)$"
     r"|^\w+_program/\w+\.(py|yaml)$|^starting_kit/(rules\.yaml|predictions\.schema\.json)$"
 )
+# A public split's images and captions may show or name anything. Its categories are checked by name.
+_PUBLIC_SPLIT = re.compile(
+    r"(public_data/validation/)?(train|validation)/(images/|annotations\.jsonl$)"
+    r"|(starting_kit/sample_|input_data/reproduction/)?images/"
+)
 # Shorter ones occur in any text by chance.
-_LEAST_CAPTION_WORDS, _LEAST_ID_CHARACTERS, _LEAST_FILE_BYTES = 4, 8, 200
+_MIN_CAPTION_WORDS, _MIN_ID_CHARACTERS, _MIN_FILE_BYTES = 4, 8, 200
 _SHOWN_LEAKS = 12
 
 
 def words_of(text: str) -> Phrase:
-    text = _JSON_ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text)
+    text = _JSON_ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", text)
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -74,10 +80,10 @@ class Secrets:
     def _learn(self, download: Download) -> None:
         for record in download.split.records():
             self._ids.add(record.image_id)
-            if len(record.image_id) >= _LEAST_ID_CHARACTERS and words_of(record.image_id):
+            if len(record.image_id) >= _MIN_ID_CHARACTERS and words_of(record.image_id):
                 self._kinds[words_of(record.image_id)] = _ID
             for caption in map(words_of, record.captions or ()):
-                if len(caption) >= _LEAST_CAPTION_WORDS:
+                if len(caption) >= _MIN_CAPTION_WORDS:
                     self._kinds[caption] = _CAPTION
         for category in self._novel(download):
             for *head, last in _spellings(category):
@@ -113,13 +119,18 @@ class Secrets:
                     if twin := copies.get(picture.sha256):
                         yield f'{public.name}: the labels of "{twin}", which is also an image of {test.name}'
 
-    def in_file(self, name: str, content: Content) -> Iterator[str]:
+    def in_files(self, files: Mapping[str, Content]) -> Iterator[str]:
+        for name, content in files.items():
+            if not _PUBLIC_SPLIT.match(name):
+                yield from self._in_file(name, content)
+
+    def _in_file(self, name: str, content: Content) -> Iterator[str]:
         path = PurePosixPath(name)
         is_image = path.suffix.lower() in IMAGE_SUFFIXES
         data = b"" if is_image else read_content(content)
         if members := _members(name, data):
             for inner, member in members.items():
-                yield from self.in_file(f"{name}/{inner}", member)
+                yield from self._in_file(f"{name}/{inner}", member)
             return
         text = _image_metadata(content) if is_image else data.decode(detect_encoding(data[:4]), "replace")
         kinds = {_CAPTION, _ID} if _SOURCE_CODE.search(name) else {_NAME, _CAPTION, _ID}
@@ -150,7 +161,7 @@ class Secrets:
 
 def copies(files: Mapping[str, Content], of: Iterable[Content], harmless: Iterable[Content]) -> Iterator[str]:
     """The files that equal a part of a hidden reference, whose arrays no search for text would find."""
-    secret = {file_digest(part): size_of(part) for part in of if size_of(part) >= _LEAST_FILE_BYTES}
+    secret = {file_digest(part): size_of(part) for part in of if size_of(part) >= _MIN_FILE_BYTES}
     for digest in map(file_digest, harmless):
         secret.pop(digest, None)
     sizes = set(secret.values())
@@ -194,11 +205,11 @@ def _image_metadata(content: Content) -> str:
     )
 
 
-def refuse_leaks(leaks: Iterable[str]) -> None:
-    found = list(dict.fromkeys(leaks))
-    if not found:
+def refuse_leaks(*searches: Iterable[str]) -> None:
+    leaks = list(dict.fromkeys(itertools.chain(*searches)))
+    if not leaks:
         return
-    lines = found[:_SHOWN_LEAKS] + [f"and {len(found) - _SHOWN_LEAKS} more"] * (len(found) > _SHOWN_LEAKS)
+    lines = leaks[:_SHOWN_LEAKS] + [f"and {len(leaks) - _SHOWN_LEAKS} more"] * (len(leaks) > _SHOWN_LEAKS)
     raise MumuError(
         "\n  ".join(("Participants could read test labels, so nothing was written:", *lines))
         + "\nRemove these. If a novel name is meant to be known, list it under public_names in the settings."

@@ -10,6 +10,8 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import convert
 
 MANIFEST = "competition.yaml"
+TASK_FILES = ("scoring_program", "ingestion_program", "input_data", "reference_data")
+PHASE_FILES = ("public_data", "starting_kit")
 
 Text = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Label = Annotated[str, msgspec.Meta(min_length=1, max_length=36)]

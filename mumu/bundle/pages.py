@@ -22,6 +22,14 @@ from mumu_scoring.rules import Rules
 
 # Codabench renders HTML in Markdown, and takes text between dollar signs for a formula.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|$~#]")
+_TABLE_RULE = re.compile(r"^[ |:-]*-[ :]*\|[ |:-]*$", re.MULTILINE)
+# Codabench styles only its own tables, of class "ui". A style that came first would be dropped with the head.
+TABLE_STYLE = """
+<style>
+table:not(.ui) { border-collapse: collapse; margin: 1em 0; }
+table:not(.ui) th, table:not(.ui) td { border: 1px solid #ccc; padding: 0.4em 0.8em; text-align: left; }
+</style>
+"""
 
 
 def number(value: float) -> str:
@@ -30,7 +38,7 @@ def number(value: float) -> str:
 
 
 def _text(value: object) -> str:
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
 
 
 def _link(url: str) -> str:
@@ -68,25 +76,29 @@ def _sources(settings: Settings) -> Files:
         return sources
     if not Path(settings.pages).is_dir():
         raise MumuError(f"The settings name {settings.pages} as the pages, but that is not a folder.")
-    own = files_in(Path(settings.pages))
-    if unknown := min(own.keys() - sources.keys(), default=None):
+    replacements = files_in(Path(settings.pages))
+    if unknown := min(replacements.keys() - sources.keys(), default=None):
         raise MumuError(f"{settings.pages}: {unknown} is none of the pages: {', '.join(sorted(sources))}.")
-    return sources | own
+    return sources | replacements
 
 
 def page_files(rules: Rules, settings: Settings, facts: Mapping[str, Any]) -> Files:
-    """`facts` holds phases, splits, base_categories, licences and generated."""
+    """`facts` holds phases, sealed, splits, base_categories, licences and generated."""
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters.update(_FILTERS)
     values = {**facts, "rules": rules, "settings": settings, "example": _example(rules, "any name")}
     values |= {"order_rule": order_rule, "award_rule": award_rule}
+    weights = rules.captioning.weights
+    metrics = (weights.cider, "CIDEr"), (weights.spice, "SPICE"), (weights.clipscore, "CLIPScore")
+    values["caption_metrics"] = [(weight, name) for weight, name in metrics if weight]
     pages = _sources(settings)
     for name, source in pages.items():
         if isinstance(source, Path) and source.suffix == ".md":
             try:
-                pages[name] = environment.from_string(read_text(source)).render(values).encode()
+                page = environment.from_string(read_text(source)).render(values)
+                pages[name] = (page + TABLE_STYLE if _TABLE_RULE.search(page) else page).encode()
             except (jinja2.TemplateError, TypeError, ValueError) as error:
                 line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
                 raise MumuError(f"{source}{line} is not a valid Jinja template: {error}") from error

@@ -38,7 +38,3 @@ def scoring_program(deadline_s: int) -> Files:
 def ingestion_program(deadline_s: int, memory_limit_gb: float) -> Files:
     options = f"--deadline {deadline_s} --memory-cap-gb {CAP_OVER_LIMIT * memory_limit_gb:g}"
     return _program("ingestion_program", "ingest.py", "mumu_ingestion", options)
-
-
-def receipt_program() -> Files:
-    return files_in(Path(__file__).with_name("receipt")) | package_files("mumu_scoring")

@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mumu.bundle.archive import under
-from mumu.bundle.downloads import ID_LIST, Download, id_list
+from mumu.bundle.downloads import Download, id_list
 from mumu.bundle.kit import rules_file
-from mumu.bundle.settings import Phases
-from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, VALIDATION
+from mumu.bundle.settings import SCORED_PHASES, Phases
+from mumu_data.challenge import VALIDATION
 from mumu_scoring.common.archives import Files, files_in
+from mumu_scoring.common.codabench_worker import REPRODUCTION_MARKER, SEALED_IDS, SEALED_RULES, storage_name
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
-
-SCORED_SPLITS = (VALIDATION, PUBLIC_TEST, PRIVATE_TEST)
 
 
 def prepare_references(
@@ -22,7 +21,7 @@ def prepare_references(
 ) -> dict[str, Files]:
     """Bring the references in `folder` up to date, and return the files of each."""
     return {
-        name: files_in(_prepare(downloads[name], rules, folder / name, progress)) for name in SCORED_SPLITS
+        name: files_in(_prepare(downloads[name], rules, folder / name, progress)) for name in SCORED_PHASES
     }
 
 
@@ -48,16 +47,17 @@ def _prepare(download: Download, rules: Rules, out: Path, progress: Progress) ->
     return reference.folder
 
 
-def reference_data(references: Mapping[str, Files], private: Download, rules: Rules, phases: Phases) -> Files:
+def reference_data(
+    references: Mapping[str, Files], downloads: Mapping[str, Download], rules: Rules, phases: Phases
+) -> Files:
     by_phase = dict(references)
     if phases.reproduction.enabled:
-        # If the upload could choose the sample, the scores of a single image would tell its labels.
-        sample = [picture.image_id for picture in private.sample(phases.reproduction.images)]
+        sample = [picture.image_id for picture in downloads[VALIDATION].sample(phases.reproduction.images)]
         marker = json.dumps({"format_version": 1, "image_ids": sample}).encode()
-        by_phase["reproduction"] = references[PRIVATE_TEST] | {"reproduction.json": marker}
-    if phases.private_test.sealed:
-        by_phase[PRIVATE_TEST] = {ID_LIST: id_list(private.pictures), "rules.yaml": rules_file(rules)}
+        by_phase["reproduction"] = references[VALIDATION] | {REPRODUCTION_MARKER: marker}
+    for name in phases.sealed():
+        by_phase[name] = {SEALED_IDS: id_list(downloads[name].pictures), SEALED_RULES: rules_file(rules)}
     files: Files = {}
     for phase, content in by_phase.items():
-        files |= under(f"reference_data/{phase}", content)
+        files |= under(f"reference_data/{storage_name(phase)}", content)
     return files

@@ -2,12 +2,14 @@
 
 import datetime
 import re
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
+from msgspec.structs import replace
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
@@ -16,6 +18,7 @@ from mumu_scoring.rules import Count, overlay
 
 PHASES = ("validation", "public_test", "private_test", "reproduction")
 """In the order of the phases and the tasks of competition.yaml."""
+SCORED_PHASES = PHASES[:-1]
 
 _SAMPLE_YEARS = (2000, 2099)
 _SAMPLE_NAME = re.compile(r"(^|[@./])example(\.(org|com|net)\b|/)")
@@ -53,20 +56,18 @@ class PhaseSettings(_Section, frozen=True):
         return keys | {"start": platform_date(self.start), "end": platform_date(self.end)}
 
 
-class PrivateSettings(PhaseSettings, frozen=True):
-    sealed: bool = False
-    """Keeps the private labels and images off the platform, which then only validates uploads."""
+class ScoredPhase(PhaseSettings, frozen=True):
+    sealed: bool | None = None
+    """Codabench gets no reference and only validates, and `mumu codabench score` does the scoring.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.sealed and self.images_uuid:
-            raise ValueError("Codabench would offer the sealed images from the first day, so use images_url")
+    None leaves it to `for_challenge`.
+    """
 
 
 class ReproductionSettings(PhaseSettings, frozen=True):
-    enabled: bool = True
-    images: Count = 200
-    """How many private test images the phase reruns."""
+    enabled: bool | None = None
+    images: Count = 50
+    """How many validation images the phase reruns."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,17 +76,12 @@ class ReproductionSettings(PhaseSettings, frozen=True):
 
 
 class Phases(_Section, frozen=True):
-    validation: PhaseSettings
-    public_test: PhaseSettings
-    private_test: PrivateSettings
+    validation: ScoredPhase
+    public_test: ScoredPhase
+    private_test: ScoredPhase
     reproduction: ReproductionSettings
 
     def __post_init__(self) -> None:
-        if self.private_test.sealed and self.reproduction.enabled:
-            raise ValueError(
-                "the reproduction phase would upload the labels of a sealed private test. "
-                "Set `reproduction: {enabled: false}`, and rerun the finalists with `mumu reproduce`"
-            )
         for (first, earlier), (second, later) in pairwise(self.enabled().items()):
             if later.start <= earlier.end:
                 raise ValueError(
@@ -94,8 +90,11 @@ class Phases(_Section, frozen=True):
                 )
 
     def enabled(self) -> dict[str, PhaseSettings]:
-        names = PHASES if self.reproduction.enabled else PHASES[:-1]
+        names = PHASES if self.reproduction.enabled else SCORED_PHASES
         return {name: getattr(self, name) for name in names}
+
+    def sealed(self) -> list[str]:
+        return [name for name in SCORED_PHASES if getattr(self, name).sealed]
 
 
 class Settings(_Section, frozen=True):
@@ -122,6 +121,40 @@ class Settings(_Section, frozen=True):
         """The top-level keys of competition.yaml that these settings decide."""
         keys = {"title": self.title, "contact_email": self.contact_email, "docker_image": self.docker_image}
         return keys | ({"queue": str(self.queue)} if self.queue else {})
+
+
+def for_challenge(settings: Settings, *, generated: bool, seal_validation: bool = False) -> Settings:
+    """Decide what the settings leave open. Only generated data has nothing to keep secret."""
+    defaults = {"validation": seal_validation, "public_test": not generated, "private_test": not generated}
+    phases = settings.phases
+    decided: dict[str, PhaseSettings] = {
+        name: replace(getattr(phases, name), sealed=default)
+        for name, default in defaults.items()
+        if getattr(phases, name).sealed is None
+    }
+    if phases.reproduction.enabled is None:
+        decided["reproduction"] = replace(phases.reproduction, enabled=generated)
+    try:
+        phases = replace(phases, **decided)
+    except ValueError as error:
+        raise MumuError(f"The settings are wrong: {error}.") from error
+    if phases.private_test.sealed and phases.private_test.images_uuid:
+        raise MumuError(
+            "Codabench serves a data set to anyone from the first day, so the private test takes no "
+            "images_uuid. Use images_url, and put the file there when the phase opens."
+        )
+    return replace(settings, phases=phases)
+
+
+def sample_keys(settings: Settings) -> list[str]:
+    """The keys that still have the sample values of competition.yaml."""
+    values: dict[str, str | datetime.datetime] = {
+        "contact_email": settings.contact_email,
+        "docker_image": settings.docker_image,
+    }
+    for name, phase in settings.phases.enabled().items():
+        values |= {f"phases.{name}.start": phase.start, f"phases.{name}.end": phase.end}
+    return [key for key, value in values.items() if is_sample(value)]
 
 
 def _check_url(key: str, url: str | None) -> None:
@@ -154,6 +187,8 @@ def load_settings(path: Path | str | None = None) -> Settings:
         changes = read_yaml(Path(path))
         if not isinstance(changes, dict | None):
             raise MumuError(f"{path} must hold keys and values, such as `contact_email: you@example.org`.")
+        with suppress(AttributeError, KeyError, TypeError):  # Settings for this phase ask for it.
+            changes["phases"]["reproduction"].setdefault("enabled", True)  # type: ignore[index]
         values = overlay(values, changes or {})
         if isinstance(values.get("pages"), str):
             values["pages"] = str(Path(path).parent / Path(values["pages"]).expanduser())

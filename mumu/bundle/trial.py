@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from mumu.bundle.archive import ZIP_ERRORS, open_zip
-from mumu.bundle.check import DEFAULT_TIME_LIMIT_S, METADATA_NAMES, check_bundle, is_uuid
+from mumu.bundle.check import DEFAULT_TIME_LIMIT_S, METADATA_NAMES, is_uuid, require_acceptable
 from mumu.bundle.container import Container, Job, python_without_mumu
 from mumu.bundle.manifest import (
     Manifest,
@@ -89,8 +89,7 @@ def _try(
     no_sandbox: bool,
     is_reworked: bool,
 ) -> Trial:
-    if faults := check_bundle(bundle).faults:
-        raise MumuError("\n  ".join((f"Codabench would not accept {bundle}:", *faults)))
+    require_acceptable(bundle)
     with open_zip(bundle) as archive, tempfile.TemporaryDirectory(prefix="mumu-try-") as scratch_name:
         scratch = Path(scratch_name).resolve()
         manifest = read_manifest(archive)

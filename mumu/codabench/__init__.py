@@ -1,4 +1,4 @@
-"""Download a phase's submissions and fact sheets from Codabench.
+"""Run a competition on Codabench: upload and verify it, pull its submissions, and post their scores.
 
 The names in `__all__` are the public API. Everything else may change.
 """

@@ -67,9 +67,7 @@ def build(
                 references=references,
                 progress=progress,
             )
-    say(
-        f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB). It holds secret labels: give it only to Codabench."
-    )
+    say(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB). `mumu codabench upload` sends it to Codabench.")
 
 
 def check(bundle: BundleFile, as_json: AsJson = False) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -33,6 +33,8 @@ def run_scoring(
     skip: Collection[str] = (),
     engine: Engine = "fast",
     image_folder: Path | None = None,
+    file_names: Mapping[str, str] | None = None,
+    model: str | None = None,
     time_limit_s: float | None = None,
     needs_final: bool = False,
     progress: Progress = no_progress,
@@ -64,8 +66,10 @@ def run_scoring(
         )
         if not reference.hidden and "detection" in result.scores:
             result = replace(result, notes=result.notes + _unknown_labels(submission, reference))
-        sections = gallery(result, submission, reference, images) if images else ()
-        write_result(result, reference, out, validation.warnings, sections, submission=submission)
+        sections = gallery(result, submission, reference, images, file_names) if images else ()
+        write_result(
+            result, reference, out, validation.warnings, sections, submission=submission, model=model
+        )
         return result
 
 

@@ -4,21 +4,26 @@ import json
 import os
 import shutil
 import zipfile
+from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from msgspec.structs import replace
 
 from mumu.bundle import check_bundle, load_settings, write_downloads
+from mumu.bundle.record import read_competition_record
 from mumu.bundle.settings import platform_date
+from mumu.bundle.time_limit import fits_time_limit
 from mumu_data import make_demo
 from mumu_data.challenge import write_challenge_info
 from mumu_scoring import load_reference, validate_submission
+from mumu_scoring.common.codabench_worker import storage_name
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import rules_with
 from mumu_scoring.split import write_split_files
-from tests.organizer.helpers import QUICK, read_zip, run, settings_from
+from tests.organizer.helpers import QUICK, QUICK_RULES, read_zip, real_settings, run, settings_from
 
 KEY = "0b9e6f0c-5a54-4c57-9d0b-0f6a1d2c3e4f"
 DATED = {
@@ -27,6 +32,7 @@ DATED = {
     "private_test": {"start": "2027-03-01", "end": "2027-03-08 08:00+08:00"},
     "reproduction": {"start": "2027-03-09", "end": "2027-03-20"},
 }
+DATES = [datetime(2027, month, 1, tzinfo=UTC) for month in (1, 2, 3, 4)]
 
 
 def competition_of(path):
@@ -42,7 +48,7 @@ def test_the_command_gives_the_same_bytes_from_a_moved_challenge_and_new_referen
     (tmp_path / "rules.json").write_text(json.dumps(QUICK))
     done = mumu("bundle", "--challenge", moved, "--rules", "rules.json", "--out", "again.zip", cwd=tmp_path)
     assert (tmp_path / "again.zip").read_bytes() == bundle.read_bytes()
-    for setting in ("contact_email still has", "docker_image still has", "sample dates", "No queue"):
+    for setting in ("contact_email still has", "docker_image still has", "sample dates"):
         assert setting in done.stderr
 
 
@@ -57,8 +63,10 @@ def test_phases_tasks_and_leaderboard(bundle, unpacked):
     ]
     assert ["ingestion_program" in task for task in tasks] == [False, False, False, True]
     hidden = [load_reference(unpacked / task["reference_data"]).hidden for task in tasks]
-    assert hidden == [False, True, True, True]
-    assert (phases[2]["hide_output"], phases[2]["max_submissions"]) == (True, 2)
+    assert hidden == [False, True, True, False]
+    assert ("hide_output" in phases[2], phases[2]["max_submissions"]) == (False, 2)
+    assert {phase["execution_time_limit"] for phase in phases} == {600}
+    assert not [name for name in read_zip(bundle) if "private" in name]
     assert competition["registration_auto_approve"] is False
     assert list(competition["fact_sheet"]) == ["team_name", "codabench_username", "affiliation"]
     order = [(column["key"], column["sorting"]) for column in competition["leaderboards"][0]["columns"]]
@@ -72,7 +80,7 @@ def test_phases_tasks_and_leaderboard(bundle, unpacked):
 
 @pytest.mark.parametrize("name", ["validation", "public_test", "private_test"])
 def test_a_download_has_images_ids_and_checksums_and_labels_only_if_public(unpacked, small_challenge, name):
-    folder = unpacked / "public_data" / name / name
+    folder = unpacked / "public_data" / storage_name(name) / storage_name(name)
     ids = sorted(record.image_id for record in small_challenge.split(name).records())
     assert (folder / "image_ids.txt").read_text().split() == ids
     sums = [line.split("  ") for line in (folder / "SHA256SUMS").read_text().splitlines()]
@@ -85,13 +93,12 @@ def test_a_download_has_images_ids_and_checksums_and_labels_only_if_public(unpac
 
 
 def test_settings_reach_the_manifest_and_the_pages_and_end_the_warnings(build, tmp_path):
-    phases = {**DATED, "reproduction": {**DATED["reproduction"], "images": 2, "execution_time_limit": 9000}}
+    phases = {**DATED, "reproduction": {**DATED["reproduction"], "images": 2, "execution_time_limit": 500}}
     settings = settings_from(
         tmp_path,
         title="<b>Défi</b> $1$",
         contact_email="a@uni.test",
         docker_image="uni/w:2",
-        queue=KEY,
         phases=phases,
     )
     out = build(tmp_path / "bundle.zip", settings=settings)
@@ -102,9 +109,11 @@ def test_settings_reach_the_manifest_and_the_pages_and_end_the_warnings(build, t
     assert overview.startswith("# &#60;b&#62;Défi&#60;/b&#62; &#36;1&#36;\n")
     assert "| Validation | 2027-01-01 00:00:00 | 2027-01-31 23:59:59 | 10 | 200 |" in overview
     assert b"<a@uni.test>" in files["pages/terms.md"]
-    assert b"--deadline 8100" in files["ingestion_program/metadata.yaml"]
+    assert b"--deadline 450" in files["ingestion_program/metadata.yaml"]
     sample = json.loads(files["reference_data/reproduction/reproduction.json"])["image_ids"]
-    assert len(sample) == 2
+    assert len(sample) == 2 and set(sample) < set(
+        files["starting_kit/image_ids/validation.txt"].decode().split()
+    )
     assert files["input_data/reproduction/image_ids.txt"].decode().split() == sample
 
 
@@ -131,7 +140,7 @@ def test_the_pages_and_the_kit_take_their_numbers_from_the_rules(build, small_ch
         "| 1 | 12,000 EUR |",
     ):
         assert text in pages
-    for text in ("500 M", "30 tokens", "CNY", "{{", "low_light"):
+    for text in ("500 M", "30 tokens", "CNY", "{{", "low_light", "SPICE", "CLIPScore"):
         assert text not in pages
     assert yaml.safe_load(files["starting_kit/rules.yaml"])["limits"]["caption_tokens"] == 17
     template_tags = yaml.safe_load(files["starting_kit/template/model/config.yaml"])["quality_tags"]
@@ -161,7 +170,7 @@ def test_images_can_be_hosted_elsewhere_or_named_by_uuid(build, small_challenge,
         "train",
         "validation",
         "public_test",
-        "private_test",
+        "final_test",
         "reproduction",
     ]
     hosted, bundled = read_zip(written[2]), read_zip(bundle)
@@ -175,6 +184,55 @@ def test_without_the_reproduction_phase_nothing_runs_a_teams_code(build, tmp_pat
     )
     assert len(competition_of(out)["phases"]) == 3
     assert not [name for name in read_zip(out) if name.startswith(("ingestion_program", "input_data"))]
+
+
+def test_a_real_challenge_is_sealed_and_recorded(build, real_challenge, tmp_path):
+    settings = real_settings(tmp_path, DATES)
+    out = build(tmp_path / "b.zip", challenge=real_challenge, settings=settings)
+    files = read_zip(out)
+    assert check_bundle(out).warnings == () and len(competition_of(out)["phases"]) == 3
+    for folder in ("public_test", "final_test"):
+        held = {name.rpartition("/")[2] for name in files if name.startswith(f"reference_data/{folder}/")}
+        assert held == {"image_ids.txt", "rules.yaml"}
+    offered = {name.rpartition("/")[2] for name in files if name.startswith("public_data/final_test/")}
+    assert offered == {"README.txt", "image_ids.txt"}
+    assert not [name for name, data in files.items() if b"purple triangle" in data or b"blue circle" in data]
+    images = {path.read_bytes() for path in real_challenge.glob("private_test/images/*")}
+    assert images and images.isdisjoint(files.values())
+
+    record = read_competition_record(real_challenge)
+    assert (record.rules, record.settings.phases.private_test.end) == (QUICK_RULES, DATES[-1])
+    assert load_reference(record.reference_folder(real_challenge, "private_test")).hidden
+    written = write_downloads(tmp_path / "downloads", challenge=real_challenge)
+    assert [path.stem for path in written] == ["train", "validation", "public_test", "final_test"]
+
+
+def test_a_real_challenge_refuses_samples_and_what_codabench_would_expose_or_lose(
+    build, real_challenge, tmp_path
+):
+    with pytest.raises(MumuError, match=r"contact_email, docker_image, phases.validation.start"):
+        build(tmp_path / "b.zip", challenge=real_challenge)
+    hosted = real_settings(tmp_path, DATES, private_test={"images_uuid": KEY})
+    with pytest.raises(MumuError, match="from the first day"):
+        build(tmp_path / "b.zip", challenge=real_challenge, settings=hosted)
+    with pytest.raises(MumuError, match=r"Call it final.zip"):
+        build(tmp_path / "private.zip")
+
+
+@pytest.mark.parametrize(
+    ("captioned", "rules", "fits"), [(6667, {}, False), (1000, {}, True), (20_000, QUICK, True)]
+)
+def test_whether_20000_validation_images_fit_the_default_queue(captioned, rules, fits):
+    records = [SimpleNamespace(captions=["A cat."] * (number < captioned)) for number in range(20_000)]
+    split = SimpleNamespace(records=lambda: records)
+    assert fits_time_limit(split, rules_with(rules), load_settings().phases.validation) == fits
+
+
+def test_a_validation_split_that_does_not_fit_is_scored_as_the_tests_are(build, tmp_path):
+    settings = settings_from(tmp_path, phases={"validation": {"execution_time_limit": 10}})
+    files = read_zip(build(tmp_path / "b.zip", settings=settings))
+    assert "reference_data/validation/image_ids.txt" in files
+    assert b"only validates an upload: Validation." in files["pages/evaluation.md"]
 
 
 def test_an_organizers_page_replaces_ours(build, tmp_path):
@@ -229,9 +287,7 @@ def test_dates_become_utc(tmp_path, written, utc):
         ("phases: {validation: {end: 2099-06-01 00:00:00}}", "must start after validation"),
         ("phases: {public_test: {end: 2099-01-01}}", "must end after it starts"),
         ("phases: {private_test: {max_submissions: 0}}", "max_submissions"),
-        ("phases: {private_test: {sealed: true}}", "enabled: false"),
         ("phases: {public_test: {images_url: data.zip}}", "no http"),
-        (f"phases: {{private_test: {{sealed: true, images_uuid: {KEY}}}}}", "from the first day"),
         ("phases: {reproduction: null}", "phases.reproduction"),
         ("- title", "keys and values"),
     ],
@@ -247,14 +303,14 @@ def test_each_phases_scorer_stops_itself_before_that_phases_limit(build, tmp_pat
     files = read_zip(build(tmp_path / "b.zip", settings=settings))
     programs = [task["scoring_program"] for task in competition_of(tmp_path / "b.zip")["tasks"]]
     commands = [yaml.safe_load(files[f"{program}metadata.yaml"])["command"] for program in programs]
-    assert [int(command.split()[-1]) for command in commands] == [3240, 900, 3240, 6480]
+    assert [int(command.split()[-1]) for command in commands] == [540, 900, 540, 540]
 
 
 def test_a_bundle_or_a_download_replaces_only_its_like_and_stays_out_of_git(
     build, small_challenge, uploads, tmp_path
 ):
     run("git", "init", "-q", tmp_path)
-    mine = Path(shutil.copy(uploads["validation"], tmp_path / "private_test.zip"))
+    mine = Path(shutil.copy(uploads["validation"], tmp_path / "final_test.zip"))
     with pytest.raises(MumuError, match="did not write as its bundle"):
         build(mine)
     with pytest.raises(MumuError, match="did not write as its download"):
@@ -267,6 +323,7 @@ def test_a_bundle_or_a_download_replaces_only_its_like_and_stays_out_of_git(
         build(tmp_path / "bundle.zip")
         write_downloads(tmp_path, challenge=small_challenge.folder)
     assert run("git", "ls-files", "-o", "--exclude-standard", cwd=tmp_path).stdout.split() == [
+        "reproduction.zip",
         "train.zip",
         "validation.zip",
     ]

@@ -1,5 +1,6 @@
 import datetime
 import json
+import shutil
 
 import pytest
 
@@ -47,6 +48,7 @@ def setting(path, value):
         ("tasks.1.index", 0, "Two tasks have the index 0"),
         ("tasks.0.scoring_program", REMOVED, "needs a name and a scoring_program"),
         ("tasks.0.reference_data", "reference/", "neither in the ZIP nor a UUID"),
+        ("tasks.2.reference_data", "reference_data/private_test/", "Call it final_test"),
         ("phases.0.tasks", [9], "task 9"),
         ("phases.0.end", REMOVED, "needs an end"),
         ("phases.0.end", "2099-06-01 00:00:00", "at least a second after"),
@@ -96,11 +98,12 @@ def test_a_program_may_be_a_zip(slim, tmp_path):
     assert check_bundle(changed_zip(slim, tmp_path / "b.zip", {"program.zip": program}, change)).ok
 
 
-def test_the_commands_exit_status(bundle, slim, mumu, tmp_path):
-    assert json.loads(mumu("bundle", "check", bundle, "--json").stdout)["ok"] is True
+def test_the_commands_exit_status(bundle, slim, cli, tmp_path):
+    assert json.loads(cli("bundle", "check", bundle, "--json"))["ok"] is True
     write_zip(tmp_path / "outer.zip", {f"bundle/{name}": data for name, data in read_zip(slim).items()})
-    assert (
-        "It is at bundle/competition.yaml" in mumu("bundle", "check", tmp_path / "outer.zip", status=1).stdout
+    assert "It is at bundle/competition.yaml" in cli("bundle", "check", tmp_path / "outer.zip", status=1)
+    assert "Call it final.zip" in cli(
+        "bundle", "check", shutil.copy(slim, tmp_path / "private.zip"), status=1
     )
     (tmp_path / "cut.zip").write_bytes(slim.read_bytes()[:5000])
-    assert "not a readable ZIP" in mumu("bundle", "check", tmp_path / "cut.zip", status=2).stderr
+    assert "not a readable ZIP" in cli("bundle", "check", tmp_path / "cut.zip", status=2)

@@ -10,6 +10,7 @@ from PIL import Image, PngImagePlugin
 from mumu.bundle import write_downloads
 from mumu.bundle.archive import zip_bytes
 from mumu.bundle.leaks import STOCK_WORDS_FILE
+from mumu.bundle.settings import SCORED_PHASES
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from tests.organizer.helpers import read_zip, settings_from, shipped_words
@@ -54,7 +55,7 @@ def test_no_novel_name_of_a_test_is_outside_the_reference_data(bundle, small_cha
     tests = (small_challenge.split(name) for name in ("public_test", "private_test"))
     names = [category.name.encode() for split in tests for category in split.categories if category.novel]
     holders = {name for name, data in read_zip(bundle).items() if any(novel in data for novel in names)}
-    phases = ("public_test", "private_test", "reproduction")
+    phases = ("public_test", "final_test")
     assert {f"reference_data/{phase}/categories.json" for phase in phases} <= holders
     assert all(name.startswith(tuple(f"reference_data/{phase}/" for phase in phases)) for name in holders)
 
@@ -85,7 +86,7 @@ def test_a_test_images_labels_in_the_kit_are_refused(refused, small_challenge, k
 
 
 def test_a_copy_of_a_hidden_references_array_is_refused(refused, unpacked, kit):
-    shutil.copy(unpacked / "reference_data/private_test/labels/object_boxes.npy", kit / "anchors.npy")
+    shutil.copy(unpacked / "reference_data/final_test/labels/object_boxes.npy", kit / "anchors.npy")
     assert "anchors.npy: a copy of a file of a hidden reference" in refused()
 
 
@@ -139,7 +140,9 @@ def test_real_category_names_raise_no_false_alarm(build, challenge, shared_data,
     novel = [{"name": c["name"], "synonyms": c["synonyms"], "novel": True} for c in lvis]
     add_categories(challenge / "private_test", *novel)
     add_categories(challenge / "train", {"name": "very hot dog"})
-    files = read_zip(build(tmp_path / "bundle.zip", challenge=challenge, references=tmp_path / "references"))
+    sealed = settings_from(tmp_path, phases={name: {"sealed": True} for name in SCORED_PHASES})
+    options = {"challenge": challenge, "references": tmp_path / "references", "settings": sealed}
+    files = read_zip(build(tmp_path / "bundle.zip", **options))
     assert b"very hot dog" in files["starting_kit/base_categories.json"]
 
 

@@ -6,8 +6,10 @@ import sys
 import pytest
 
 from mumu.bundle import try_bundle
+from mumu.ranking.order import ORDER
 from mumu_ingestion.sandbox import bubblewrap_problem
 from mumu_scoring import load_reference, score_submission
+from mumu_scoring.common.codabench_worker import LEADERBOARD_COLUMNS, storage_name
 from mumu_scoring.common.errors import MumuError, SubmissionError
 from tests.organizer.helpers import changed_zip, read_zip, run, settings_from
 
@@ -26,7 +28,9 @@ class _WritesWhenUnpickled:
 def test_a_good_upload_gets_the_score_that_the_library_gives(bundle, unpacked, uploads, phase, tmp_path):
     trial = try_bundle(bundle, uploads[phase], phase=phase, out=tmp_path)
     assert (trial.exit_status, trial.failure) == (0, None), trial.jobs
-    expected = score_submission(uploads[phase], load_reference(unpacked / "reference_data" / phase)).scores
+    expected = score_submission(
+        uploads[phase], load_reference(unpacked / "reference_data" / storage_name(phase))
+    ).scores
     assert trial.scores == pytest.approx(expected, abs=1e-4)
     assert [job.name for job in trial.jobs] == ["Scoring"]
     shown = "".join(path.read_text() for path in tmp_path.iterdir())
@@ -39,7 +43,7 @@ def test_the_reproduction_phase_reruns_the_upload_whatever_record_it_brings(
     bundle, uploads, is_reworked, tmp_path
 ):
     brought = {"mumu_rerun/rerun.json": b"{}", "mumu_rerun-0/answers.jsonl": b""}
-    upload = changed_zip(uploads["private_test"], tmp_path / "upload.zip", brought)
+    upload = changed_zip(uploads["validation"], tmp_path / "upload.zip", brought)
     options = {"no_sandbox": bubblewrap_problem() is not None, "reworked_worker": is_reworked}
     trial = try_bundle(bundle, upload, phase="Reproduction", **options)
     assert [(job.name, job.exit_status) for job in trial.jobs] == [("Ingestion", 0), ("Scoring", 0)], (
@@ -49,14 +53,14 @@ def test_the_reproduction_phase_reruns_the_upload_whatever_record_it_brings(
     assert (trial.exit_status, trial.scores["reproduced"]) == (0, 0.5), trial.jobs
 
 
-def test_a_rejected_upload_exits_1_with_the_reason_and_no_scores(bundle, uploads, mumu, tmp_path):
+def test_a_rejected_upload_exits_1_with_the_reason_and_no_scores(bundle, uploads, cli, tmp_path):
     content = json.loads(read_zip(uploads["validation"])["predictions.json"])
     content["predictions"][2]["caption"] = "word " * 34
     upload = changed_zip(
         uploads["validation"], tmp_path / "u.zip", {"predictions.json": json.dumps(content).encode()}
     )
-    done = mumu("bundle", "try", bundle, upload, "--out", tmp_path / "shown", status=1)
-    assert "34 tokens" in done.stdout
+    printed = cli("bundle", "try", bundle, upload, "--out", tmp_path / "shown", status=1)
+    assert "34 tokens" in printed
     assert not (tmp_path / "shown" / "scores.json").exists()
 
 
@@ -124,17 +128,12 @@ def test_an_uploads_code_needs_a_sandbox_or_consent(bundle, uploads, monkeypatch
         try_bundle(bundle, uploads["private_test"], phase="reproduction")
 
 
-def test_a_sealed_phase_validates_and_has_no_labels_or_images(build, small_challenge, uploads, tmp_path):
-    phases = {"private_test": {"sealed": True}, "reproduction": {"enabled": False}}
-    sealed = build(tmp_path / "sealed.zip", settings=settings_from(tmp_path, phases=phases))
-    assert not [name for name, data in read_zip(sealed).items() if b"purple triangle" in data]
-    offered = {name for name in read_zip(sealed) if name.startswith("public_data/private_test/")}
-    assert {name.rpartition("/")[2] for name in offered} == {"README.txt", "image_ids.txt"}
-    images = {path.read_bytes() for path in small_challenge.folder.glob("private_test/images/*")}
-    assert images and images.isdisjoint(read_zip(sealed).values())
+def test_a_sealed_phase_validates_and_leaves_every_column_waiting(build, uploads, tmp_path):
+    settings = settings_from(tmp_path, phases={"private_test": {"sealed": True}})
+    sealed = build(tmp_path / "sealed.zip", settings=settings)
     trial = try_bundle(sealed, uploads["private_test"], phase="private-test", reworked_worker=True)
-    assert trial.scores == {"final": 0}
-    assert try_bundle(sealed, uploads["public_test"], phase="private-test").exit_status == 1
+    assert trial.scores == dict.fromkeys(LEADERBOARD_COLUMNS, -1)
+    assert tuple(key for key, *_ in ORDER) == LEADERBOARD_COLUMNS
 
 
 def test_wrong_calls_are_explained(bundle, uploads, tmp_path):

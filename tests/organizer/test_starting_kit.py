@@ -86,7 +86,11 @@ def test_the_sample_follows_the_schema_and_the_lists_are_the_challenges(kit, sma
 def test_the_validator_rejects_another_phases_upload(python, kit):
     done = run(python, "validate.py", "sample_submission.zip", "--phase", "public_test", cwd=kit, status=1)
     assert "Rejected" in done.stdout
-    assert "private_test" in run(python, "validate.py", "x.zip", "--phase", "test", cwd=kit, status=2).stderr
+    (kit / "sample_submission.zip").rename(kit / "my-private_test.zip")
+    done = run(python, "validate.py", "my-private_test.zip", "--phase", "private_test", cwd=kit, status=1)
+    assert "Call it my-final_test.zip" in done.stdout
+    assert "Call it final.zip" in pack(python, kit, "--out", "private.zip", status=2).stderr
+    assert "final_test" in run(python, "validate.py", "x.zip", "--phase", "test", cwd=kit, status=2).stderr
 
 
 def test_a_missing_install_is_named(kit):
@@ -129,6 +133,8 @@ def test_a_faulty_predictor_is_explained_and_writes_nothing(python, kit, change,
 def test_missing_weights_and_images_are_found_before_predicting(python, kit):
     (kit / "template/model/model.safetensors").unlink()
     assert "model/ holds no weights" in pack(python, kit, status=1).stderr
+    (kit / "template/model/net.onnx").write_text("graph")
+    assert re.search("net.onnx.*save_as_external_data", pack(python, kit, status=1).stderr, re.DOTALL)
     shutil.copy(kit / "image_ids/validation.txt", kit / "sample_images/image_ids.txt")
     assert "lacks 2 image(s)" in pack(python, kit, status=2).stderr
 

@@ -10,9 +10,10 @@ import pytest
 
 from mumu_ingestion import files, program
 from mumu_ingestion.journal import Journal
-from mumu_scoring import OrganizerError, SubmissionError, load_reference
+from mumu_scoring import SubmissionError, load_reference
 from mumu_scoring.common import files as common_files
 from mumu_scoring.common import images as common_images
+from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.journal import read_journal
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.reproduction import read_verdict

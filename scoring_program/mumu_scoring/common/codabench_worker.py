@@ -1,6 +1,23 @@
-"""Where Codabench's worker puts an upload, and which names its storage can keep."""
+"""What the bundle, its scoring program and the kit agree on about Codabench."""
 
 from pathlib import Path
+
+REPRODUCTION_MARKER = "reproduction.json"
+SEALED_IDS, SEALED_RULES = "image_ids.txt", "rules.yaml"
+"""All that the reference data of a sealed phase holds."""
+
+LEADERBOARD_COLUMNS = (
+    "final",
+    "peak_memory_gb",
+    "parameters_m",
+    "detection",
+    "tagging",
+    "captioning",
+    "efficiency",
+    "gflops_224",
+)
+WAITING, OUTSIDE_DATES, OVER_CAP, UNUSABLE = -1.0, -2.0, -3.0, -4.0
+"""Codabench stores only numbers. No score is negative, so these stand in every column of an unscored row."""
 
 _BUCKET_NAME = "private"
 

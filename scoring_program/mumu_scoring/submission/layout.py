@@ -11,6 +11,18 @@ from mumu_scoring.submission.requirements import check_requirements
 REQUIRED_FILES = (PREDICTIONS_FILE, "model/config.yaml", "inference.py", "requirements.txt", "README.md")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 
+_OTHER_WEIGHT_SUFFIXES = (
+    ".onnx",
+    ".ort",
+    ".ckpt",
+    ".gguf",
+    ".h5",
+    ".keras",
+    ".npz",
+    ".pb",
+    ".pte",
+    ".tflite",
+)
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
 _LFS_POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 1024
@@ -71,8 +83,7 @@ def _check_weights(package: Package, folder: str, findings: Findings) -> None:
     in_model = [name for name in package.files if name.startswith(folder)]
     weights = [name for name in in_model if name.lower().endswith(WEIGHT_SUFFIXES)]
     if not weights:
-        advice = f"Put them there as {', '.join(WEIGHT_SUFFIXES)} files."
-        findings.fault("no_weights", "model/ holds no weights.", advice)
+        _explain_no_weights(package, findings)
     for name in weights:
         size = package.size(name)
         if size == 0:
@@ -86,6 +97,23 @@ def _check_weights(package: Package, folder: str, findings: Findings) -> None:
             expected |= _indexed_shards(package, name, weights, findings)
     for name in sorted(expected - package.files.keys()):
         findings.fault("missing_shard", f"The shard {quoted(name)} is missing.", "Include every shard.")
+
+
+def _explain_no_weights(package: Package, findings: Findings) -> None:
+    accepted = ", ".join(WEIGHT_SUFFIXES)
+    unlisted = next((name for name in package.files if name.lower().endswith(_OTHER_WEIGHT_SUFFIXES)), None)
+    if unlisted is None:
+        findings.fault("no_weights", "model/ holds no weights.", f"Put them there as {accepted} files.")
+        return
+    advice = "Save the weights in one of these formats, in model/."
+    if unlisted.lower().endswith((".onnx", ".ort")):
+        advice = (
+            "ONNX models are welcome. Keep the graph, and store its weights beside it in model/: "
+            '`onnx.save(onnx.load("in.onnx"), "model/model.onnx", save_as_external_data=True, '
+            'location="weights.bin", size_threshold=0)`. ONNX Runtime loads it as before.'
+        )
+    example = f"The rules accept weights only as {accepted} files, and {quoted(unlisted)} is not one."
+    findings.fault("no_weights", example, advice)
 
 
 def _numbered_siblings(weights: list[str]) -> set[str]:

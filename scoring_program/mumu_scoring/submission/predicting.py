@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from mumu_scoring.common.errors import MumuError, listed
-from mumu_scoring.common.files import file_stamp
+from mumu_scoring.common.fingerprints import file_fingerprints, fingerprint
 from mumu_scoring.common.images import open_image
 from mumu_scoring.common.journal import append_to_journal, read_journal
 from mumu_scoring.common.progress import Progress, no_progress
@@ -25,18 +25,20 @@ _READING_THREADS = 4
 
 
 class _Line(msgspec.Struct):
-    stamp: tuple[str, int, int]
+    stamp: str
     prediction: Prediction
 
 
 def finished_predictions(journal: Path, images: Mapping[str, Path]) -> Iterator[Prediction]:
     """The predictions in a journal folder, once each, without those of images that have changed since."""
-    waiting = {name for name, path in images.items() if path.is_file()}
-    for part in sorted(journal.glob("*.jsonl")):
+    parts = sorted(journal.glob("*.jsonl"))
+    present = {name: path for name, path in images.items() if parts and path.is_file()}
+    waiting = dict(zip(present, file_fingerprints(list(present.values())), strict=True))
+    for part in parts:
         for line in read_journal(part, _Line):
             name = line.prediction.image_id
-            if name in waiting and line.stamp == file_stamp(images[name]):
-                waiting.remove(name)
+            if line.stamp == waiting.get(name):
+                del waiting[name]
                 yield line.prediction
 
 
@@ -54,7 +56,7 @@ def recording_predictions(
 ) -> Iterator[Callable[[Prediction], None]]:
     """Yield a function that adds a prediction to the journal folder, which several processes may share."""
     with append_to_journal(journal / f"{secrets.token_hex(8)}.jsonl") as append:
-        yield lambda prediction: append(_Line(file_stamp(images[prediction.image_id]), prediction))
+        yield lambda prediction: append(_Line(fingerprint(images[prediction.image_id]), prediction))
 
 
 def predict_into(
@@ -108,7 +110,7 @@ def empty_prediction(image_id: str) -> Prediction:
 
 
 def check_unreadable(unreadable_ids: Sequence[str], total: int, allowed: bool) -> None:
-    """Refuse to go on without some images, unless that is `allowed` and others could be read."""
+    """Refuse to continue without some images, unless that is `allowed` and others could be read."""
     if not unreadable_ids:
         return
     count, some_readable = len(unreadable_ids), len(unreadable_ids) < total

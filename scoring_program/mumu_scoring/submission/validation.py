@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from mumu_scoring.common.codabench_worker import storage_name_problem
 from mumu_scoring.predictions import Prediction
 from mumu_scoring.rules import Rules, UploadLimits, load_rules
 from mumu_scoring.submission.checks import check_contents
@@ -60,18 +61,27 @@ class Validation:
 
 
 def validate_submission(
-    path: Path | str, *, image_ids: Collection[str] | None = None, rules: Rules | None = None
+    path: Path | str,
+    *,
+    image_ids: Collection[str] | None = None,
+    rules: Rules | None = None,
+    check_name: bool = False,
 ) -> Validation:
-    """Check a ZIP, a folder or a bare predictions.json. With `image_ids`, exactly those must appear."""
+    """Check a ZIP, a folder or a bare predictions.json. With `image_ids`, exactly those must appear.
+
+    `check_name` is for a ZIP that is yet to be uploaded.
+    """
     rules = rules or load_rules()
     findings = Findings()
+    name = Path(path).name
+    if check_name and name.lower().endswith(".zip") and (problem := storage_name_problem(name)):
+        findings.fault("zip_name", problem, "Rename the ZIP.")
     submission = None
     try:
         with open_package(Path(path), rules.upload, findings) as package:
             _check_upload_size(Path(path), package, findings)
-            name = check_layout(package, findings)
-            if name is not None:
-                document = read_document(package, name, rules.upload, findings)
+            if (predictions := check_layout(package, findings)) is not None:
+                document = read_document(package, predictions, rules.upload, findings)
                 submission = _check_document(document, image_ids, rules, findings)
     except Unreadable as fault:
         findings.fault(fault.kind, fault.example, fault.advice)

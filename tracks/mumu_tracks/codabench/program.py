@@ -93,7 +93,7 @@ def _grade_run(found: AnswerSet, columns: Sequence[Column]) -> Result | None:
         )
     for column in columns:
         if column.track.name == found.track.name and column.variant.setting == variant.setting:
-            return grade(found, column.questions, compare_extractions=False)
+            return grade(found, column.questions)
     return None
 
 

@@ -1,1 +1,0 @@
-command: python3 /app/program/receipt.py /app/input /app/output

@@ -1,0 +1,21 @@
+"""Whether Codabench's worker can score a split within a phase's time limit."""
+
+from mumu.bundle.settings import PhaseSettings
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import Split
+
+# CPU seconds for the slowest legal upload, rounded up from docs/results/codabench.md.
+_START_S, _IMAGE_S = 30, 0.006
+_CAPTION_S = {"cider": 0.001, "clipscore": 0.04, "spice": 0.16}
+
+
+def deadline_s(limit_s: int) -> int:
+    """The worker can miss its own alarm, so each program stops itself a little earlier."""
+    return max(1, limit_s * 9 // 10)
+
+
+def fits_time_limit(split: Split, rules: Rules, phase: PhaseSettings) -> bool:
+    """Counts on one core, since the workers of the default queue are shared."""
+    caption_s = sum(cost for metric, cost in _CAPTION_S.items() if metric not in rules.unweighted_metrics)
+    total_s = _START_S + sum(_IMAGE_S + caption_s * bool(record.captions) for record in split.records())
+    return total_s <= deadline_s(phase.execution_time_limit)
