@@ -1,8 +1,8 @@
+import logging
+
 import pytest
 
-from mumu_baseline import pack, train
-from mumu_data import make_demo
-from tests.baseline.helpers import quick_config, train_tiny_mobile
+from tests.baseline.fixtures import demo, mobile_run, packed, quick_run  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +11,7 @@ def cache_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def own_cache(cache_folder):
+def private_cache(cache_folder):
     """Indexes and features of test data stay out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MUMU_CACHE", str(cache_folder))
@@ -19,31 +19,19 @@ def own_cache(cache_folder):
 
 
 @pytest.fixture(scope="session")
-def demo(tmp_path_factory):
-    return make_demo(tmp_path_factory.mktemp("demo") / "data", train_images=80, eval_images=10)
+def train_split(demo):  # noqa: F811
+    return demo.split("train").folder
 
 
-@pytest.fixture(scope="session")
-def quick_run(demo, cache_folder, tmp_path_factory):
-    """Trained just enough to write boxes and words."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MUMU_CACHE", str(cache_folder))
-        return train(
-            quick_config("train.steps=40"), demo.split("train").folder, tmp_path_factory.mktemp("run")
-        )
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """`caplog` with the baseline's messages, also after a command has set up its own logging."""
+    monkeypatch.setattr(logging.getLogger("mumu_baseline"), "propagate", True)
+    caplog.set_level(logging.INFO, "mumu_baseline")
+    return caplog
 
 
-@pytest.fixture(scope="session")
-def packed(quick_run, demo, tmp_path_factory):
-    return pack(
-        quick_run.folder, demo.split("validation").folder, tmp_path_factory.mktemp("zip") / "submission.zip"
-    )
-
-
-@pytest.fixture(scope="session")
-def mobile_run(demo, cache_folder, tmp_path_factory):
-    """Trained just enough to end its captions."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MUMU_CACHE", str(cache_folder))
-        changes = "train.steps=40", "predict.caption_tokens=32"
-        return train_tiny_mobile(demo, tmp_path_factory.mktemp("mobile"), "vit", *changes)
+@pytest.fixture
+def unmeasured(packed, monkeypatch):  # noqa: F811
+    """Packing takes the figures of `packed`: measuring starts a process that imports torch again."""
+    monkeypatch.setattr("mumu_baseline.packing.profile_package", lambda *_: packed.profile)

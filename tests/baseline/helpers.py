@@ -1,20 +1,17 @@
 """Small models with random weights, of each family."""
 
-from pathlib import Path
+import json
 
 import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from mumu_baseline import train
+import mumu_baseline
+from mumu_baseline.building import create_model, find_base_model
 from mumu_baseline.config import load_config, parse_changes
-from mumu_baseline.families.checkpoints import Checkpoint
-from mumu_baseline.families.florence2 import florence_base
-from mumu_baseline.families.florence2.scratch import build_from_scratch
-from mumu_baseline.families.loading import load_base
-from mumu_baseline.families.tokenizers import BART_SPECIAL_TOKENS, learn_tokenizer
-from mumu_baseline.runs import BEST_FILE, Plan, Run, RunInfo
+from mumu_baseline.runtime.models.pretrained import train_tokenizer, wrap_tokenizer
+from mumu_scoring.rules import load_rules
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUICK = (
@@ -32,17 +29,30 @@ def quick_config(*changes, model=None):
     return load_config("florence2-tiny", model=model, changes=parse_changes([*QUICK, *changes]))
 
 
-def unsaved_run(config, folder=Path()):
-    """Enough of a run to build a task from."""
-    plan = Plan(
-        config=config, rules={}, data_digest=None, validation_digest=None, steps=10, images_per_step=1
-    )
-    nothing = dict.fromkeys(("base_model", "base_revision", "data", "validation"))
-    return Run(folder, RunInfo(plan=plan, generated=True, categories=(), **nothing))
+def mobile_config(encoder, *changes):
+    """The mobile config at a tiny size, with nothing to download."""
+    box = "{width: 16, embedding_width: 64, text_encoder: spelling, general_names: false, teacher_crops: 0}"
+    small = [
+        "model.image_size=128",
+        "model.decoder={vocabulary: 400, width: 96, layers: 2}",
+        f"heads.box={box}",
+    ]
+    quick = [*QUICK, "model.tag_statistics=false", "train.cache_features=false", "predict.proposals=20"]
+    return load_config("mobile", model=str(encoder), changes=parse_changes([*quick, *small, *changes]))
 
 
-def best_weights(folder):
-    return load_file(folder / BEST_FILE)
+def best_weights(run_folder):
+    """Every tensor of a run's checkpoint, as `FILE/NAME`: tag_head/classify.1.bias, vision/model/..."""
+    folder = run_folder / "model"
+    return {
+        f"{file.relative_to(folder).with_suffix('').as_posix()}/{name}": tensor
+        for file in folder.rglob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
+
+
+def logged_losses(run_folder):
+    return json.loads((run_folder / "history.json").read_text())["losses"]
 
 
 def largest_difference(first, second):
@@ -50,21 +60,24 @@ def largest_difference(first, second):
     return max(float((first[name] - second[name]).abs().max()) for name in first)
 
 
+def untrained_model(config):
+    """A UnifiedModel without a box head."""
+    return create_model(config, load_rules(), find_base_model(config), TEXTS)
+
+
 def tiny_florence(*changes):
-    model = quick_config(*changes).model
-    network, processor = build_from_scratch(model, model.scratch, TEXTS, seed=1)
-    return florence_base(network, processor, model)
+    return untrained_model(quick_config("train.seed=1", *changes))
 
 
 def save_tiny_chat(folder, family):
     """A random Idefics3 or LLaVA with SmolVLM's chat template."""
     torch.manual_seed(0)
     template = transformers.AutoProcessor.from_pretrained(SMOLVLM).chat_template
-    backend = learn_tokenizer(TEXTS, 330)
+    backend = train_tokenizer(TEXTS, 330)
     # As in real chat models, a word's token carries the space before it.
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.add_special_tokens(["<image>", "<end_of_utterance>", "<|im_start|>", "<global-img>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **BART_SPECIAL_TOKENS)
+    tokenizer = wrap_tokenizer(backend)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     text = {"model_type": "llama", "vocab_size": len(tokenizer) + 8, "num_key_value_heads": 2, **sizes}
     text |= {"initializer_range": 0.3, "pad_token_id": 1}
@@ -108,19 +121,10 @@ def save_tiny_encoder(folder, kind):
     return folder
 
 
-def tiny_chat(folder):
-    return load_base(Checkpoint(str(folder)), quick_config(model=str(folder)).model)
+def tiny_chat(folder, *changes):
+    return untrained_model(quick_config(*changes, model=str(folder)))
 
 
 def train_tiny_mobile(demo, folder, kind, *changes):
-    """The mobile config on a random encoder, with nothing to download."""
-    box = "{width: 16, embedding_width: 64, text_encoder: spelling, general_names: false, teacher_crops: 0}"
-    small = [
-        "model.image_size=128",
-        "model.decoder={vocabulary: 400, width: 96, layers: 2}",
-        f"heads.box={box}",
-    ]
-    quick = [*QUICK, "model.tag_statistics=false", "train.cache_features=false", "predict.proposals=20"]
-    model = str(save_tiny_encoder(folder / "encoder", kind))
-    config = load_config("mobile", model=model, changes=parse_changes([*quick, *small, *changes]))
-    return train(config, demo.split("train").folder, folder / "run")
+    config = mobile_config(save_tiny_encoder(folder / "encoder", kind), *changes)
+    return mumu_baseline.train(config, demo.split("train").folder, folder / "run")
