@@ -4,30 +4,59 @@ import importlib
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from mumu.console import note, say, show_notices, tolerate_any_text
 from mumu_scoring.common.errors import NOT_TO_BLAME, MumuError, OrganizerError, explain_fault, machine_fault
 from mumu_scoring.version import __version__
 
-# Only the module of the command that was called is imported, so that each starts at once.
-_COMMANDS_BY_MODULE = {
-    "scoring": ("validate", "prepare", "score"),
-    "engines": ("setup",),
-    "doctor": ("doctor",),
-    "baseline": ("train", "pack", "ablate"),
-    "evaluating": ("predict", "evaluate"),
-    "export": ("export",),
-    "reproduce": ("profile", "reproduce"),
-    "data": ("data",),
-    "bundle": ("bundle",),
-    "codabench": ("codabench",),
-    "rank": ("rank", "publish"),
-    "qa": ("qa",),
-    "demo": ("demo",),
+# Each command's module, in the order of --help. Only the called one is imported, so that it starts at once.
+_SECTIONS = {
+    "Commands for participants": {
+        "train": "baseline",
+        "predict": "evaluating",
+        "evaluate": "evaluating",
+        "ablate": "baseline",
+        "profile": "reproduce",
+        "pack": "baseline",
+        "export": "export",
+    },
+    "Commands for organizers": {
+        "bundle": "bundle",
+        "codabench": "codabench",
+        "publish": "rank",
+        "rank": "rank",
+        "reproduce": "reproduce",
+    },
+    "Commands for both": {
+        "demo": "demo",
+        "doctor": "doctor",
+        "setup": "engines",
+        "data": "data",
+        "validate": "scoring",
+        "prepare": "scoring",
+        "score": "scoring",
+        "qa": "qa",
+    },
 }
+_MODULES = {command: module for section in _SECTIONS.values() for command, module in section.items()}
+
+
+class _CommandsByUser(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        name_width = max(map(len, _MODULES))
+        summary_width = formatter.width - name_width - 6
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [
+                        (name.ljust(name_width), self.commands[name].get_short_help_str(summary_width))
+                        for name in names
+                    ]
+                )
 
 
 def _show_version(wanted: bool) -> None:
@@ -46,11 +75,14 @@ def _root(
 
 def _build_app(command: str | None) -> typer.Typer:
     app = typer.Typer(
-        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+        cls=_CommandsByUser,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
     app.callback()(_root)
-    called = [module for module, commands in _COMMANDS_BY_MODULE.items() if command in commands]
-    for module in called or _COMMANDS_BY_MODULE:
+    for module in [_MODULES[command]] if command in _MODULES else dict.fromkeys(_MODULES.values()):
         importlib.import_module(f"mumu.commands.{module}").register(app)
     return app
 
