@@ -1,57 +1,62 @@
-"""Whether `mumu rank` takes two honest fine-tunings of one baseline for copies."""
+"""Whether the ranking passes two fine-tunings of one model, and flags a disguised copy."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
 from benchmarks.measure import print_table
-from mumu.ranking.copies import Sketch, copied_parts, found_boxes
-from mumu.ranking.rank import RankingOptions, rank_submissions
-from mumu.ranking.score_cache import ScoreCache
-from mumu_baseline import load_config, pack, train
-from mumu_baseline.config import parse_changes
-from mumu_scoring import prepare_reference
-from mumu_scoring.rules import rules_with
+from mumu.ranking.answer_sketch import shared_answers
+from mumu.ranking.score_cache import ScoreCache, upload_digest
+from mumu.ranking.weight_sketch import OwnWeights, WeightSketch, sketch_weights, tensors_held
+from mumu_scoring import load_reference
+from mumu_scoring.submission.package import unpack
 
-RULES = rules_with({"captioning": {"weights": {"cider": 1, "spice": 0, "clipscore": 0}}})
-SEEDS = (1, 2)
+DISGUISES = {
+    "a row less in each tensor": lambda values: values[:-1].clone(),
+    "rows permuted": lambda values: values[torch.randperm(len(values))],
+    "float16": torch.Tensor.half,
+    "bfloat16": torch.Tensor.bfloat16,
+    "noise of 1e-6": lambda values: values + 1e-6 * torch.randn(values.shape),
+    "noise of 1e-4": lambda values: values + 1e-4 * torch.randn(values.shape),
+}
 
 
-def likeness(one: Sketch, other: Sketch) -> tuple[str, str]:
-    boxes = max(found_boxes(a, b, len(a.captions))[1].mean() for a, b in ((one, other), (other, one)))
-    return f"{(one.captions == other.captions).mean():.0%}", f"{boxes:.0%}"
+def compare_weights(first: WeightSketch, second: WeightSketch) -> tuple[str, bool]:
+    ours, theirs = OwnWeights(first, ()), OwnWeights(second, ())
+    share = np.average(tensors_held(first, second), weights=first.sizes)
+    return f"{share:.1%}", ours.are_in(theirs) or theirs.are_in(ours)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("challenge", type=Path, help="what `mumu data split` wrote")
-    parser.add_argument("--config", default="mobile")
-    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--steps", type=int, default=10, help="the length of a fine-tuning")
-    parser.add_argument("--rates", type=float, nargs="+", default=[2e-3, 1e-4, 1e-5], help="of the heads")
-    parser.add_argument("--out", type=Path, default=Path("outputs/fine-tunings"))
+    parser.add_argument("reference", type=Path, help="what `mumu prepare` wrote")
+    parser.add_argument("submissions", type=Path, nargs="+", help="pairs of ZIPs with safetensors weights")
     arguments = parser.parse_args()
-    challenge, out = arguments.challenge, arguments.out
-
-    def submission(name: str, *changes: str, init: Path | None = None) -> Path:
-        config = load_config(arguments.config, changes=parse_changes([*arguments.set, *changes]))
-        if not (path := out / f"{name}.zip").exists():
-            train(config, challenge / "train", out / name, validation=challenge / "validation", init=init)
-            pack(out / name, challenge / "private_test", path)
-        return path
-
-    reference = prepare_reference(challenge / "private_test", out / "reference", rules=RULES, hidden=True)
-    cache, baseline, rows = ScoreCache(out / "cache", reference), submission("baseline"), []
-    options = RankingOptions(cache.folder, resamples=20, baselines=[baseline])
-    for rate in arguments.rates:
-        tuning = f"train.steps={arguments.steps}", f"train.head_learning_rate={rate:f}"
-        pair = [submission(f"{rate:g}-{n}", *tuning, f"train.seed={n}", init=out / "baseline") for n in SEEDS]
-        uploads = rank_submissions(pair, reference, options).uploads
-        is_flagged = any(one.id.startswith("same_") for upload in uploads for one in upload.questions)
-        one, other = (cache.sketch(upload.sha256) for upload in uploads)
-        rows.append((f"two fine-tunings at {rate:g}", *likeness(one, other), is_flagged))
-    moved = one._replace(boxes=one.boxes + 0.1)
-    rows.append(("a copy, moved by 0.1 px", *likeness(one, moved), "boxes" in copied_parts(one, moved)))
-    print_table(("Pair", "Same captions", "Same boxes", "Flagged"), rows)
+    reference, paths, rows = load_reference(arguments.reference), arguments.submissions, []
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = ScoreCache(Path(scratch, "cache"), reference)
+        weights, answers = [], []
+        for path in paths:
+            cache.score(path, digest := upload_digest(path))
+            weights.append(cache.weights(path, digest))
+            answers.append(cache.answers(digest))
+        for first in range(0, len(paths) - 1, 2):
+            shares = shared_answers(*answers[first : first + 2], min_share=0)
+            name = f"{paths[first].name} and {paths[first + 1].name}"
+            alike = (f"{share:.0%}" for share in shares.values())
+            rows.append((name, *compare_weights(*weights[first : first + 2]), *alike))
+        unpack(paths[0], package := Path(scratch, "package"), reference.rules)
+        tensors = [values for file in package.rglob("*.safetensors") for values in load_file(file).values()]
+        for name, disguise in DISGUISES.items():
+            copy = [disguise(v) if v.is_floating_point() and v.ndim and len(v) > 9 else v for v in tensors]
+            torch.save(copy, file := Path(scratch, "copy.pt"))
+            rows.append((name, *compare_weights(weights[0], sketch_weights(file)), "", "", ""))
+    print_table(("Pair", "Same weights", "Flagged for them", "Captions", "Boxes", "Wrong tags"), rows)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ _SECTIONS = {
     "Commands for organizers": {
         "bundle": "bundle",
         "codabench": "codabench",
+        "finals": "finals",
         "publish": "rank",
         "rank": "rank",
         "reproduce": "reproduce",

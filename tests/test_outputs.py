@@ -38,6 +38,7 @@ ARGUMENTS = {
     "demo": "",
     "evaluate": "run --data split --skip spice,clipscore",
     "export": "run --images split",
+    "finals": "submission.zip --challenge challenge --rules rules.yaml --no-sandbox",
     "pack": "--run run --images split",
     "predict": "run photos",
     "prepare": "split --skip spice,clipscore",

@@ -13,6 +13,16 @@ if TYPE_CHECKING:
     from mumu.ranking.results import Ranking
 
 
+Baselines = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH", help="A public model, which is no copy: a ZIP, folder or file. Repeatable."),
+]
+IncludeUnfinished = Annotated[
+    bool, typer.Option("--include-unfinished", help="Also rank uploads that did not finish on Codabench.")
+]
+DEFAULT_RANKING = Path("outputs/ranking")
+
+
 def register(app: typer.Typer) -> None:
     app.command()(rank)
     app.command()(publish)
@@ -35,15 +45,8 @@ def rank(
         typer.Option(metavar="FILE", help="The bundle's settings, for the title, deadline and caps."),
     ] = None,
     phase: Annotated[str, typer.Option(metavar="NAME", help="The phase in --settings.")] = "private_test",
-    baseline: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="PATH", help="A public model, which is no copy: a ZIP, folder or file. Repeatable."
-        ),
-    ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the JSON, CSV and page.")] = Path(
-        "outputs/ranking"
-    ),
+    baseline: Baselines = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the JSON, CSV and page.")] = DEFAULT_RANKING,
     cache: Annotated[Path, typer.Option(metavar="DIR", help="Keeps scores. Secret.")] = Path(
         "outputs/rank-cache"
     ),
@@ -52,40 +55,48 @@ def rank(
     efficiency_floor: Annotated[
         float | None, typer.Option(min=0, max=1, help="Replaces the rules' prizes.efficiency_floor.")
     ] = None,
-    include_unfinished: Annotated[
-        bool, typer.Option("--include-unfinished", help="Also rank uploads that did not finish on Codabench.")
-    ] = False,
+    include_unfinished: IncludeUnfinished = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score submissions on this machine and rank them, with intervals, checks and prizes."""
+    """Score submissions on this machine and rank them.
+
+    It gives intervals, findings and prizes, and runs no model.
+    """
+    from mumu.bundle.settings import load_settings
+    from mumu.ranking.jury_forms import TEMPLATE_FILE, check_template, write_template
     from mumu.ranking.rank import RankingOptions, rank_submissions
-    from mumu.ranking.writing import PAGE_FILE, RANKING, TEMPLATE_FILE, check_template, write_ranking
+    from mumu.ranking.writing import RANKING, write_ranking
     from mumu_scoring import load_reference
     from mumu_scoring.common.outputs import claim_output
 
     options = RankingOptions(
-        *(cache, teams, verdicts, resamples, seed, efficiency_floor, include_unfinished),
-        *(jury, settings, phase, baseline or ()),
+        cache=cache,
+        teams=teams,
+        verdicts=verdicts,
+        resamples=resamples,
+        seed=seed,
+        efficiency_floor=efficiency_floor,
+        include_unfinished=include_unfinished,
+        jury=jury,
+        settings=load_settings(settings) if settings else None,
+        phase=phase,
+        baselines=baseline or (),
     )
     inputs = [*submissions, reference, teams, verdicts, jury, settings, *options.baselines]
     check_template(out)
     with claim_output(out, RANKING, inputs) as output, show_progress() as progress:
         ranking = rank_submissions(submissions, load_reference(reference), options, progress)
         ranking = write_ranking(ranking, output.path)
-    if as_json:
-        say_json(msgspec.to_builtins(ranking))
-    else:
-        _say_standings(ranking)
-        _say_outcome(ranking)
-    note(f"The page is {out / PAGE_FILE}, with ranking.json and ranking.csv beside it.")
+        write_template(ranking, output.path)
+    say_ranking(ranking, out, as_json)
     if any(one.provisional for one in ranking.honours):
         note(f"The open questions are in {out / TEMPLATE_FILE}. Answer them in a file for --jury.")
 
 
 def publish(
-    ranking: Annotated[Path, typer.Argument(metavar="RANKING", help="The --out of `mumu rank`.")] = Path(
-        "outputs/ranking"
-    ),
+    ranking: Annotated[
+        Path, typer.Argument(metavar="RANKING", help="The --out of `mumu finals` or `rank`.")
+    ] = DEFAULT_RANKING,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the site and the reports.")] = Path(
         "outputs/results"
     ),
@@ -93,13 +104,24 @@ def publish(
         bool, typer.Option("--draft", help="Mark it as a draft. Prizes may be provisional.")
     ] = False,
 ) -> None:
-    """Write the results for the public, and a private report for each team."""
+    """Write the public results, and a private report for each team."""
     from mumu.ranking.publishing import PUBLIC_FOLDER, TEAMS_FOLDER, publish_ranking
 
     publish_ranking(ranking, out, draft=draft)
     kind = "draft" if draft else "final"
     say(f"Wrote the {kind} results. Put {out / PUBLIC_FOLDER} on the web, and nothing else.")
     say(f"Send each team its own report from {out / TEAMS_FOLDER}.")
+
+
+def say_ranking(ranking: "Ranking", out: Path, as_json: bool) -> None:
+    from mumu.ranking.writing import PAGE_FILE
+
+    if as_json:
+        say_json(msgspec.to_builtins(ranking))
+    else:
+        _say_standings(ranking)
+        _say_outcome(ranking)
+    note(f"The page is {out / PAGE_FILE}, with ranking.json and ranking.csv beside it.")
 
 
 def _say_standings(ranking: "Ranking") -> None:

@@ -1,121 +1,146 @@
-"""Who gets each prize and award, and who would if an open question went the other way."""
+"""Who gets each prize and award. One is provisional while any contender for it has an open question."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from mumu.ranking.criteria import BEST_ARCHITECTURE, BEST_EFFICIENCY, BEST_STUDENT_TEAM, award_rule
-from mumu.ranking.entries import NOT_AUDITED, Entry
-from mumu.ranking.jury import Decision
-from mumu.ranking.order import Contender, best_of_each_team, by_efficiency
+from mumu.ranking.entries import SEVERAL_RERUNS, Entry, known
+from mumu.ranking.jury import NOT_RERUN, Decision
+from mumu.ranking.order import Contender, best_of_each_team, by_efficiency, in_order
 from mumu.ranking.results import Alternative, Award, Candidate, Prize, Standing
 from mumu_scoring.rules import Prizes
 
 _CANDIDATES = 3
-_NO_AUDIT = "It was not run on an audit set, so fitting to the test images would not show."
 
 
-@dataclass(frozen=True)
-class Awarding:
-    prizes: Prizes
-    student_teams: set[str]
-    jury_awards: dict[str, Decision]
-
-    def candidates(self, ranked: Sequence[Contender], settled: set[Entry]) -> dict[str, list[Contender]]:
-        """For the awards that a rule decides, the winner first. Only a settled upload sets the floor."""
-        best = best_of_each_team(ranked)
-        top = max((one.before_efficiency for one in ranked if one.entry in settled), default=0)
-        good_enough = [one for one in best if one.before_efficiency >= self.prizes.efficiency_floor * top]
-        return {
-            BEST_EFFICIENCY: by_efficiency(good_enough),
-            BEST_STUDENT_TEAM: [one for one in best if one.entry.team in self.student_teams],
-        }
-
-    def winners(self, ranked: Sequence[Contender], settled: set[Entry]) -> dict[str, Entry | None]:
-        best, candidates = best_of_each_team(ranked), self.candidates(ranked, settled)
-        lists = {f"Prize {place + 1}": best[place:] for place in range(len(self.prizes.amounts))}
-        for name in self.prizes.awards:
-            if decision := self.jury_awards.get(name):
-                lists[name] = [one for one in ranked if decision in one.entry.decisions]
-            else:
-                lists[name] = candidates.get(name, [])
-        return {name: own[0].entry if own else None for name, own in lists.items()}
+class _Race(NamedTuple):
+    order: list[Contender]
+    """The teams' ranked uploads that are eligible, the winner first."""
+    contenders: list[Entry]
+    """The uploads whose open questions keep it provisional."""
+    fallback: Entry | None = None
+    """Who wins if every upload in doubt drops out."""
 
 
-def _scenarios(
-    ordered: Sequence[Contender], ranked: list[Contender], settled: set[Entry]
-) -> Iterator[tuple[Entry, str, list[Contender], set[Entry]]]:
-    """Each way in which one upload's open questions can end: the upload, words for it, and the outcome."""
-    counting, best = set(ranked), set(best_of_each_team(ranked))
-    for contender in (one for one in ordered if one.entry.open_questions):
-        entry = contender.entry
-        if contender in counting:
-            rest = [one for one in ranked if one.entry is not entry]
-            yield entry, f"{entry} drops out", rest, settled
-        if contender in best:
-            rest = [one for one in ranked if one.entry.team != entry.team or one.entry in settled]
-            yield entry, f'the unsettled uploads of "{entry.team}" drop out', rest, settled
-        cleared = [one for one in ordered if one is contender or (one in counting and one.entry is not entry)]
-        yield entry, f"{entry} {contender.condition or 'is cleared'}", cleared, settled | {entry}
+class _Field:
+    """The ranked uploads, and each upload with an open question at the lowest costs that it may end with."""
+
+    def __init__(self, ranked: Sequence[Contender], entries: Sequence[Entry]) -> None:
+        self.best = best_of_each_team(ranked)
+        self.undoubted = {contender for contender in ranked if not contender.entry.is_in_doubt}
+        self.unscored = [entry for entry in entries if entry.open_questions and not entry.scored]
+        shares = _lowest_measured_shares(ranked)
+        best_cases = [
+            Contender(entry, entry.model_info(_lowest_costs(entry, shares)), ranked[0].rules)
+            for entry in entries
+            if entry.open_questions and entry.scored
+        ]
+        self.everyone = in_order([*best_cases, *ranked])
+
+    def race(self, eligible: Sequence[Contender], place: int = 1) -> _Race:
+        """The contenders for a place are all who come before that many teams are beyond doubt."""
+        counting = {c.entry.team: c for c in reversed(self.everyone) if c in self.undoubted}
+        position = {contender: number for number, contender in enumerate(self.everyone)}
+        last_reached, passed = dict[str, int](), list[Entry]()
+        for contender in eligible:
+            team = contender.entry.team
+            if len(passed) < place and position[contender] <= position[counting.get(team, contender)]:
+                last_reached[team] = max(last_reached.get(team, 0), position[contender])
+                passed += [contender.entry] * (contender in self.undoubted)
+        # A team's better upload decides whether the one that was reached counts.
+        reached = [c.entry for c in self.everyone if position[c] <= last_reached.get(c.entry.team, -1)]
+        order = [contender for contender in eligible if contender in self.best][place - 1 :]
+        return _Race(order, [*reached, *self.unscored], next(iter(passed[place - 1 :]), None))
+
+    def efficiency_race(self, floor: float) -> _Race:
+        top = max((contender.before_efficiency for contender in self.undoubted), default=0)
+        race = self.race(by_efficiency(c for c in self.everyone if c.before_efficiency >= floor * top))
+        floor_setters = (c.entry for c in self.everyone if c.before_efficiency >= top)
+        return race._replace(contenders=[*race.contenders, *floor_setters])
+
+
+def _lowest_measured_shares(ranked: Sequence[Contender]) -> dict[str, float]:
+    """For each cost, the lowest share of its declared figure that a rerun has measured."""
+    shares = dict[str, float]()
+    for entry in (contender.entry for contender in ranked):
+        for name, value in entry.measured.items():
+            shares[name] = min(shares.get(name, 1), value / getattr(entry.declared, name))
+    return shares
+
+
+def _lowest_costs(entry: Entry, shares: dict[str, float]) -> dict[str, float]:
+    """Nobody may win for being the only one who was measured."""
+    options = [known(entry.model_info())]
+    if entry.rerun:
+        options.append(known(entry.rerun.verdict.estimated))
+    if entry.is_asked(NOT_RERUN):
+        options.append({name: share * getattr(entry.declared, name) for name, share in shares.items()})
+    if entry.is_asked(SEVERAL_RERUNS):
+        options += [known(rerun.verdict.measured) for rerun in entry.reruns if not rerun.verdict.audit]
+    return {name: min(option[name] for option in options if name in option) for name in options[0]}
 
 
 def give_honours(
-    ordered: Sequence[Contender], standings: Sequence[Standing], awarding: Awarding
+    ranked: Sequence[Contender],
+    entries: Sequence[Entry],
+    standings: Sequence[Standing],
+    student_teams: set[str],
+    jury_awards: dict[str, Decision],
 ) -> tuple[list[Prize], list[Award], dict[Entry, list[str]]]:
-    """The prizes, the awards, and which of them each upload holds up. `ordered` has every contender."""
-    ranked = [one for one in ordered if not one.condition and one.entry.is_ranked]
-    settled = {one.entry for one in ranked if not one.entry.open_questions}
-    winners, rules = awarding.winners(ranked, settled), awarding.prizes
-    doubts: dict[str, dict[Entry, None]] = defaultdict(dict)
-    otherwise: dict[str, dict[str | None, str]] = defaultdict(dict)
-    for entry, condition, other_order, other_settled in _scenarios(ordered, ranked, settled):
-        for name, winner in awarding.winners(other_order, other_settled).items():
-            if winner is not winners[name]:
-                doubts[name][entry] = None
-                otherwise[name].setdefault(winner.team if winner else None, condition)
+    """The prizes, the awards, and which of them each upload holds up."""
+    field, rules = _Field(ranked, entries), ranked[0].rules.prizes
+    holds_up = defaultdict(list)
 
-    def state(name: str, remarks: list[str], more: Sequence[str] = ()) -> dict[str, Any]:
-        winner, questions = winners[name], list(more)
-        if winner and winner in doubts[name]:
-            questions += [finding.text for finding in winner.open_questions]
-        questions += [
-            f"It depends on the open questions about {one}." for one in doubts[name] if one is not winner
-        ]
-        if winner and winner.rerun and not winner.is_audited and not winner.is_asked(NOT_AUDITED):
-            remarks = [*remarks, _NO_AUDIT]
-        team = winner.team if winner else None
-        others = [Alternative(other, words) for other, words in otherwise[name].items() if other != team]
+    def state(name: str, race: _Race, remarks: list[str], more: Sequence[str] = ()) -> dict[str, Any]:
+        winner, questions = race.order[0].entry if race.order else None, list(more)
+        for entry in dict.fromkeys(entry for entry in race.contenders if entry.open_questions):
+            holds_up[entry].append(name)
+            if entry is winner:
+                questions += [finding.text for finding in entry.open_questions]
+            else:
+                questions.append(f"It depends on the open questions about {entry}.")
+        team, otherwise = winner.team if winner else None, []
+        if questions and race.fallback and race.fallback.team != team:
+            otherwise = [Alternative(race.fallback.team, "the uploads in doubt drop out")]
         return {
             "team": team,
             "open_questions": questions,
             "provisional": bool(questions),
-            "otherwise": others,
-            "remarks": remarks,
+            "otherwise": otherwise,
+            "remarks": [*remarks, *(winner.waivers if winner else ())],
         }
 
-    prizes = [
-        Prize(place, amount=amount, currency=rules.currency, **state(name, _remarks(standings, place)))
-        for place, amount in enumerate(rules.amounts, start=1)
-        if winners[name := f"Prize {place}"] or doubts[name]
-    ]
-    candidates, awards = awarding.candidates(ranked, settled), []
+    possible_teams = {entry.team for entry in (*(c.entry for c in field.everyone), *field.unscored)}
+    prizes = []
+    for place, amount in enumerate(rules.amounts[: len(possible_teams)], start=1):
+        outcome = state(f"Prize {place}", field.race(field.everyone, place), _remarks(standings, place))
+        prizes.append(Prize(place, amount=amount, currency=rules.currency, **outcome))
+    awards = []
     for name in rules.awards:
-        decision = awarding.jury_awards.get(name)
-        more = [] if decision or name in candidates else ["The jury has not decided yet."]
-        if decision and decision.decision == "award" and not winners[name]:
-            more = ["The upload that the jury chose is not ranked. It must decide again."]
-        shown = candidates[name][:_CANDIDATES] if name in candidates else best_of_each_team(ranked)
-        listed = [
-            Candidate(one.entry.team, text) for one in shown if (text := _evidence(name, one, standings))
-        ]
+        race, decision = _award_race(name, field, rules, student_teams), jury_awards.get(name)
+        shown = race.order[:_CANDIDATES] if race else field.best
+        candidates = [Candidate(c.entry.team, text) for c in shown if (text := _evidence(name, c, standings))]
+        more = [] if race else ["The jury has not decided yet."]
+        if decision:
+            chosen = [contender for contender in ranked if decision in contender.entry.decisions]
+            race = _Race(chosen, [contender.entry for contender in chosen])
+            is_gone = decision.decision == "award" and not chosen
+            more = ["The upload that the jury chose is not ranked. It must decide again."] * is_gone
         remarks = [f"The jury: {decision.reason}"] if decision else []
-        awards.append(Award(name, award_rule(name, rules), listed, **state(name, remarks, more)))
-    holds_up = defaultdict(list)
-    for name, entries in doubts.items():
-        for entry in entries:
-            holds_up[entry].append(name)
+        outcome = state(name, race or _Race([], []), remarks, more)
+        awards.append(Award(name, award_rule(name, rules), candidates, **outcome))
     return prizes, awards, holds_up
+
+
+def _award_race(name: str, field: _Field, rules: Prizes, student_teams: set[str]) -> _Race | None:
+    """None for an award that the jury decides."""
+    if name == BEST_EFFICIENCY:
+        return field.efficiency_race(rules.efficiency_floor)
+    if name == BEST_STUDENT_TEAM:
+        race = field.race([c for c in field.everyone if c.entry.team in student_teams])
+        return race._replace(contenders=[entry for entry in race.contenders if entry.team in student_teams])
+    return None
 
 
 def _remarks(standings: Sequence[Standing], place: int) -> list[str]:

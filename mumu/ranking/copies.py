@@ -1,130 +1,96 @@
 """Finding uploads of different teams that have the same weights, or nearly the same predictions."""
 
-import hashlib
-import zlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from itertools import combinations
+from pathlib import Path
 
-import numpy as np
+from mumu.ranking.answer_sketch import AnswerSketch, shared_answers
+from mumu.ranking.entries import Entry
+from mumu.ranking.score_cache import ScoreCache, upload_digest
+from mumu.ranking.weight_sketch import OwnWeights, WeightSketch
+from mumu_scoring import MumuError, SubmissionError
+from mumu_scoring.common.progress import Progress
+from mumu_scoring.submission.package import PREDICTIONS_FILE
 
-from mumu_ingestion.weight_headers import STORED_SUFFIXES
-from mumu_scoring import MumuError, Reference, Rules, Submission, SubmissionError, read_submission
-from mumu_scoring.common.files import file_digest
-from mumu_scoring.metrics.matching import label_categories
-from mumu_scoring.submission.findings import Findings
-from mumu_scoring.submission.package import PREDICTIONS_FILE, open_package
-from mumu_scoring.text_rules import caption_tokens
-
-_NEARLY_ALL = 0.9
-_IMAGES, _FIRST_IMAGES = 256, 32
-# The best few boxes of one upload are looked for among more of the other's, in case scores were shuffled.
-_BOXES_SOUGHT, _BOXES_KEPT = 5, 20
-_EDGE_PIXELS, _EDGE_SHARE = 1.0, 0.02
-# Two models that give every image the same few answers are no copies of each other.
-_FEWEST_DISTINCT = 20
-# Files such as training_args.bin have a weights file's suffix, and are the same for many teams.
-_LEAST_SHARE_OF_WEIGHTS = 0.01
+SAME_WEIGHTS = "same_weights"
 
 
-class Sketch(NamedTuple):
-    """An upload's answers on a sample of the images, in about 100 KB."""
+class PublicModels:
+    """What any team may build on: submissions, folders and weights files."""
 
-    captions: np.ndarray  # (images,): a hash of the words
-    categories: np.ndarray  # (images, boxes)
-    boxes: np.ndarray  # (images, boxes, 4): the best first, and then NaN
-
-
-def sketch_predictions(submission: Submission, reference: Reference) -> Sketch:
-    # The reference's hash chooses the images, so that a team cannot change just those.
-    generator = np.random.default_rng(int(reference.digest, 16))
-    position_of = {image_id: position for position, image_id in enumerate(submission.image_ids)}
-    rows = generator.permutation(len(reference.image_ids))[:_IMAGES].tolist()
-    positions = [position_of[reference.image_ids[row]] for row in rows]
-    named = label_categories(submission.labels, reference.categories)
-    categories = np.zeros((len(rows), _BOXES_KEPT), np.int32)
-    boxes = np.full((len(rows), _BOXES_KEPT, 4), np.nan, np.float32)
-    for row, position in enumerate(positions):
-        start, end = submission.starts[position : position + 2]
-        best = start + np.argsort(-submission.scores[start:end], kind="stable")[:_BOXES_KEPT]
-        categories[row, : len(best)] = named[submission.label_numbers[best]]
-        boxes[row, : len(best)] = submission.boxes[best].clip(-1e9, 1e9)
-    words = (" ".join(caption_tokens(submission.captions[position])) for position in positions)
-    return Sketch(np.array([zlib.crc32(text.encode()) for text in words]), categories, boxes)
+    def __init__(self, paths: Sequence[Path], cache: ScoreCache) -> None:
+        self.weights: list[WeightSketch] = []
+        self.answers: list[AnswerSketch] = []
+        for path in paths:
+            if not path.exists():
+                raise MumuError(f"There is no baseline at {path}.")
+            digest = upload_digest(path)
+            try:
+                self.weights.append(cache.weights(path, digest))
+            except SubmissionError as error:
+                raise MumuError(f"The baseline {path} cannot be read: {error}") from error
+            if not len(self.weights[-1].sizes):
+                raise MumuError(
+                    f"The baseline {path} holds no weights. Name its ZIP, folder or weights file."
+                )
+            if path.suffix.lower() == ".zip" or (path / PREDICTIONS_FILE).is_file():
+                with suppress(SubmissionError):  # It may be a submission for other images.
+                    cache.score(path, digest)
+                    self.answers.append(cache.answers(digest))
 
 
-def shared_answers(one: Sketch, other: Sketch) -> dict[str, float]:
-    """The shares of the boxes and of the captions that are the same, where there are enough to tell."""
-    same = one.captions == other.captions
-    shares = {"captions": float(same.mean())} if len(set(one.captions[same])) >= _FEWEST_DISTINCT else {}
-    for sought, kept in ((one, other), (other, one)):
-        _, found = found_boxes(sought, kept, _FIRST_IMAGES)
-        if found.sum() < len(found) / 4:  # Most pairs end here, which keeps a hundred teams quick.
+def check_copies(
+    entries: Sequence[Entry], cache: ScoreCache, public: PublicModels, progress: Progress
+) -> None:
+    """`entries` are scored, and the earliest comes first."""
+    twins: dict[tuple[Entry, str], list[tuple[Entry, str]]] = defaultdict(list)
+    for earlier, later, code, words in _matches(entries, cache, public, progress):
+        twins[earlier, code].append((later, words))
+        twins[later, code].append((earlier, words))
+    for (entry, code), others in twins.items():
+        first, words = others[0]
+        ours, theirs = entry.upload.place, first.upload.place
+        # The first to upload is cleared when all who came after it are disqualified.
+        if ours < theirs and not entry.disqualification and all(twin.disqualification for twin, _ in others):
             continue
-        boxes, found = found_boxes(sought, kept, _IMAGES)
-        if len(np.unique(boxes[found], axis=0)) >= _FEWEST_DISTINCT:
-            shares["boxes"] = max(shares.get("boxes", 0), float(found.mean()))
-    return shares
+        is_known = entry.upload.uploaded and first.upload.uploaded and ours[0] != theirs[0]
+        when = f", which came {'later' if ours < theirs else 'earlier'}" if is_known else ""
+        more = f" {len(others) - 1} more uploads of other teams match it too." if others[1:] else ""
+        more += " Disqualifying every later one clears this." * (ours < theirs)
+        key = [twin.digest for twin, _ in (others if ours < theirs else others[:1])]
+        entry.find(code, f"{words} of {first}{when}.{more}", key=key)
 
 
-def copied_parts(one: Sketch, other: Sketch) -> dict[str, float]:
-    return {part: share for part, share in shared_answers(one, other).items() if share >= _NEARLY_ALL}
-
-
-def found_boxes(sought: Sketch, kept: Sketch, images: int) -> tuple[np.ndarray, np.ndarray]:
-    """The best boxes of `sought`, and whether `kept` has each."""
-    rows, places = np.nonzero(~np.isnan(sought.boxes[:images, :_BOXES_SOUGHT, 0]))
-    boxes = sought.boxes[rows, places]
-    slack = np.maximum(np.tile(boxes[:, 2:] - boxes[:, :2], 2) * _EDGE_SHARE, _EDGE_PIXELS)
-    is_near = (np.abs(kept.boxes[rows] - boxes[:, None]) <= slack[:, None]).all(axis=2)
-    return boxes, (is_near & (kept.categories[rows] == sought.categories[rows, places, None])).any(axis=1)
-
-
-def weight_files(path: Path, rules: Rules) -> dict[str, int]:
-    """The size of each weights file in a submission or a folder, by its SHA-256."""
-    sizes = {}
-    with open_package(path, rules.upload, Findings()) as package:
-        for name in package.files:
-            if PurePosixPath(name).suffix.lower() in STORED_SUFFIXES:
-                digest = hashlib.sha256()
-                for chunk in package.chunks(name):
-                    digest.update(chunk)
-                sizes[digest.hexdigest()] = package.size(name)
-    return sizes
-
-
-def public_weights(paths: Iterable[Path], rules: Rules) -> set[str]:
-    """The hashes of the weights in these submissions, folders and weights files."""
-    digests: set[str] = set()
-    for path in paths:
-        try:
-            if path.is_dir():  # A model in the hub's cache consists of links, which no submission may hold.
-                files = (file for file in path.rglob("*") if file.suffix.lower() in STORED_SUFFIXES)
-                found = set(map(file_digest, filter(Path.is_file, files)))
-            elif path.suffix.lower() in STORED_SUFFIXES:
-                found = {file_digest(path)}
-            else:
-                found = set(weight_files(path, rules))
-        except SubmissionError as error:
-            raise MumuError(f"The baseline {path} cannot be read: {error}") from error
-        if not found:
-            raise MumuError(f"The baseline {path} holds no weights. Name its ZIP, folder or weights file.")
-        digests |= found
-    return digests
-
-
-def public_answers(paths: Iterable[Path], reference: Reference) -> list[Sketch]:
-    """The predictions of those baselines that are submissions for the reference's images."""
-    sketches = []
-    for path in paths:
-        if path.suffix.lower() == ".zip" or (path / PREDICTIONS_FILE).is_file():
-            with suppress(SubmissionError):
-                submission = read_submission(path, image_ids=reference.image_ids, rules=reference.rules)
-                sketches.append(sketch_predictions(submission, reference))
-    return sketches
-
-
-def own_weights(sizes: dict[str, int], public: set[str]) -> set[str]:
-    own = {digest: size for digest, size in sizes.items() if digest not in public}
-    return {digest for digest, size in own.items() if size > _LEAST_SHARE_OF_WEIGHTS * sum(own.values())}
+def _matches(
+    entries: Sequence[Entry], cache: ScoreCache, public: PublicModels, progress: Progress
+) -> Iterator[tuple[Entry, Entry, str, str]]:
+    answers, weights, unchanged = {}, {}, {}
+    for done, entry in enumerate(entries, start=1):
+        path, answers[entry] = entry.upload.path, cache.answers(entry.digest)
+        weights[entry] = OwnWeights(cache.weights(path, entry.digest), public.weights)
+        # Two teams that leave a task to the baseline give the same answers, and neither has copied the other.
+        unchanged[entry] = {
+            part for sketch in public.answers for part in shared_answers(answers[entry], sketch)
+        }
+        progress("Reading weights", done, len(entries))
+    for earlier, later in combinations(entries, 2):
+        if earlier.team == later.team:
+            continue
+        if earlier.digest == later.digest:
+            yield earlier, later, "same_file", "It is the same file as that"
+            continue
+        if weights[earlier].are_in(weights[later]) or weights[later].are_in(weights[earlier]):
+            yield earlier, later, SAME_WEIGHTS, "Its weights have the values of those"
+        shares, excused = (
+            shared_answers(answers[earlier], answers[later]),
+            unchanged[earlier] & unchanged[later],
+        )
+        if alike := [f"{share:.0%} of its {part}" for part, share in shares.items() if part not in excused]:
+            yield (
+                earlier,
+                later,
+                "same_predictions",
+                f"On a sample of images, {' and '.join(alike)} are those",
+            )

@@ -4,16 +4,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from mumu.ranking.jury import Decision
+from mumu.ranking.jury import NOT_AUDITED, NOT_RERUN, SMALL_SAMPLE, TIME_UNKNOWN, Decision, code_of
 from mumu.ranking.score_cache import Scored
 from mumu.ranking.uploads import Upload
 from mumu_scoring import ModelInfo
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.reproduction.verdict import Figures, Verdict
 
-NOT_RERUN = "not_rerun"
-NOT_AUDITED = "not_audited"
-SMALL_SAMPLE = "small_sample"
 STALE_VERDICT = "stale_verdict"
 SEVERAL_RERUNS = "several_reruns"
 LOWER_IN_RERUN = "lower_in_rerun"
@@ -21,25 +18,15 @@ COST_ESTIMATED = "cost_estimated"
 DAMAGED_RECORD = "damaged_record"
 OUTDATED = "decision_outdated"
 TIE = "tie"
-PROCEDURAL = (
-    NOT_RERUN,
-    NOT_AUDITED,
-    SMALL_SAMPLE,
-    STALE_VERDICT,
-    SEVERAL_RERUNS,
-    OUTDATED,
-    TIE,
-    LOWER_IN_RERUN,
-)
+NOT_SCORED = "not_scored"
+PENDING_CHECKS = (NOT_RERUN, NOT_AUDITED, SMALL_SAMPLE, TIME_UNKNOWN, STALE_VERDICT)
+"""These say nothing against an upload."""
+PROCEDURAL = (*PENDING_CHECKS, SEVERAL_RERUNS, OUTDATED, TIE, LOWER_IN_RERUN)
 """These come and go with the organizer's work, so no decision rests on them."""
 ANSWERED_ONLY_BY = {SEVERAL_RERUNS: "choose", COST_ESTIMATED: "correct"}
 
 
-def code_of(finding_id: str) -> str:
-    return finding_id.rpartition("-")[0]
-
-
-def known(figures: Figures) -> dict[str, float]:
+def known(figures: Figures | ModelInfo) -> dict[str, float]:
     return {name: value for name in ModelInfo.__struct_fields__ if (value := getattr(figures, name))}
 
 
@@ -71,6 +58,10 @@ class Rerun:
             return run.answered_images, audit.images
         return (coverage.rerun, coverage.submitted) if coverage else None
 
+    @property
+    def has_answers(self) -> bool:
+        return self.coverage[0] > 0 if self.coverage else self.verdict.verdict == "pass"
+
 
 @dataclass(eq=False)
 class Entry:
@@ -100,7 +91,7 @@ class Entry:
         self.findings.append(Finding(f"{code}-{mark}", text, excludes, from_rerun))
 
     def latest(self, *kinds: str) -> Decision | None:
-        return next((one for one in reversed(self.decisions) if one.decision in kinds), None)
+        return next((ruling for ruling in reversed(self.decisions) if ruling.decision in kinds), None)
 
     @property
     def disqualification(self) -> Decision | None:
@@ -129,16 +120,34 @@ class Entry:
             return unanswered
         if self.disqualification:
             return [finding for finding in unanswered if finding.code in (OUTDATED, SEVERAL_RERUNS)]
-        if self.scored and all(one.from_rerun or one.code == DAMAGED_RECORD for one in self.exclusions):
-            return [one for one in unanswered if one.code in (DAMAGED_RECORD, SEVERAL_RERUNS, STALE_VERDICT)]
+        if not self.scored:
+            return [finding for finding in unanswered if finding.code == NOT_SCORED and not self.exclusions]
+        if all(finding.from_rerun or finding.code == DAMAGED_RECORD for finding in self.exclusions):
+            codes = DAMAGED_RECORD, SEVERAL_RERUNS, STALE_VERDICT
+            return [finding for finding in unanswered if finding.code in codes]
         return []
 
     @property
-    def is_audited(self) -> bool:
-        return any(rerun.verdict.audit for rerun in self.reruns)
+    def is_in_doubt(self) -> bool:
+        return any(finding.code not in PENDING_CHECKS for finding in self.open_questions)
+
+    @property
+    def waivers(self) -> list[str]:
+        """A sentence for each decision that spares it a check."""
+        standing = {finding.id for finding in self.findings}
+        return [
+            f"The jury waived {decision.waived}: {decision.reason}"
+            for decision in self.decisions
+            if decision.waived and standing.intersection(decision.questions)
+        ]
 
     def is_asked(self, code: str) -> bool:
         return any(finding.code == code for finding in self.open_questions)
+
+    @property
+    def declared(self) -> ModelInfo:
+        assert self.scored is not None
+        return self.scored.declared
 
     @property
     def measured(self) -> dict[str, float]:
@@ -150,7 +159,4 @@ class Entry:
 
     def model_info(self, figures: dict[str, float] | None = None) -> ModelInfo:
         """The jury's figures, else `figures`, else the measured ones, else the declared ones."""
-        assert self.scored is not None
-        return msgspec.structs.replace(
-            self.scored.declared, **self.measured | (figures or {}) | self.corrected
-        )
+        return msgspec.structs.replace(self.declared, **self.measured | (figures or {}) | self.corrected)

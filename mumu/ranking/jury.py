@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from ruamel.yaml import YAML, MappingNode, ScalarNode
 
 from mumu.bundle.leaks import words_of
 from mumu_data.tables import parse_number
@@ -16,6 +17,22 @@ from mumu_scoring.common.textfiles import convert, did_you_mean, parse_yaml, rea
 Kind = Literal["accept", "disqualify", "settle", "correct", "choose", "award", "withhold"]
 HASH_LENGTH = 12
 
+NOT_RERUN, NOT_AUDITED, SMALL_SAMPLE, TIME_UNKNOWN = (
+    "not_rerun",
+    "not_audited",
+    "small_sample",
+    "time_unknown",
+)
+WAIVABLE = {
+    NOT_RERUN: "the rerun",
+    NOT_AUDITED: "the audit",
+    SMALL_SAMPLE: "running every image",
+    TIME_UNKNOWN: "the check of its upload time",
+}
+"""What the jury goes without when it closes one of these questions."""
+
+_TEXT_KEYS = ("reason", "team", "award", "rerun")
+_PREFILLED_KEYS = {"team", "upload", "questions", "award"}
 _NEEDS: dict[Kind, tuple[str, ...]] = {
     "accept": ("team",),
     "disqualify": ("team",),
@@ -25,6 +42,10 @@ _NEEDS: dict[Kind, tuple[str, ...]] = {
     "award": ("team", "upload", "award"),
     "withhold": ("award",),
 }
+
+
+def code_of(finding_id: str) -> str:
+    return finding_id.rpartition("-")[0]
 
 
 class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -53,11 +74,18 @@ class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             )
 
     @property
+    def waived(self) -> str:
+        codes = set(map(code_of, self.questions)) if self.decision in ("settle", "accept", "correct") else ()
+        return " and ".join(check for code, check in WAIVABLE.items() if code in codes)
+
+    @property
     def summary(self) -> str:
         """What was decided, in words that name no upload, rerun or account."""
         figures = ", ".join(f"{name} to {value:g}" for name, value in self.figures.items())
         subject = f"upload {self.upload[:HASH_LENGTH]}" if self.upload else "the team"
-        return {
+        if self.decision == "settle" and all(code_of(question) in WAIVABLE for question in self.questions):
+            return f"Waived {self.waived} for {subject}"
+        decided = {
             "accept": f"Accepted {subject}",
             "disqualify": f"Disqualified {subject}",
             "settle": f"Settled a question about {subject}",
@@ -66,21 +94,53 @@ class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             "award": f"Gave {self.award} to {subject}",
             "withhold": f"Withheld {self.award}",
         }[self.decision]
+        return f"{decided}, and waived {self.waived}" if self.waived else decided
 
 
 def read_jury(path: Path) -> list[Decision]:
     """The decisions by date, and then in the file's order. An entry that is not filled in is passed over."""
-    # As text, because a hash may look like a number and a team may be called "No".
-    entries = parse_yaml(read_text(path).replace("\N{NO-BREAK SPACE}", " "), path, as_text=True) or []
+    decisions = []
+    for number, entry in enumerate(parse_entries(read_text(path), path), start=1):
+        if not is_blank(entry):
+            where = f"{path}, entry {number}"
+            decisions.append(convert(_typed(entry, where), Decision, where))
+    return sorted(decisions, key=lambda decision: decision.date)
+
+
+def is_blank(entry: dict[str, Any]) -> bool:
+    return entry.keys() <= _PREFILLED_KEYS
+
+
+def parse_entries(text: str, path: Path) -> list[dict[str, Any]]:
+    """The entries without their empty keys. All is text: a hash may look like a number, or a team be "No"."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    entries = parse_yaml(text, path, as_text=True) or []
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise MumuError(f"{path} must be a list of decisions, each starting with `- `, as in the template.")
-    decisions = []
-    for number, entry in enumerate(entries, start=1):
-        given = {str(key).lower(): value for key, value in entry.items() if value}
-        if given.keys() - {"team", "upload", "questions", "award"}:
-            where = f"{path}, entry {number}"
-            decisions.append(convert(_typed(given, where), Decision, where))
-    return sorted(decisions, key=lambda decision: decision.date)
+    for node in YAML(typ="base", pure=True).compose(text).value if entries else ():
+        _refuse_lost_text(node, text, path)
+    return [{str(key).lower(): value for key, value in entry.items() if value} for entry in entries]
+
+
+def _refuse_lost_text(entry: MappingNode, text: str, path: Path) -> None:
+    """YAML drops what follows a number sign, and in braces what follows a comma, unless it is in quotes."""
+    seen = set()
+    for key, value in entry.value:
+        name, where = str(key.value).lower(), f"{path}, line {key.start_mark.line + 1}"
+        if name in seen:
+            raise MumuError(f"{where}: `{name}` is repeated. Start each entry with `- `.")
+        seen.add(name)
+        if name not in Decision.__struct_fields__ and not value.value:
+            raise MumuError(f'{where}: "{key.value}" is no key of a decision. Put a text in quotes.')
+        if name in _TEXT_KEYS and isinstance(value, ScalarNode) and not value.style:
+            # A comment below the text is a part of it if it is indented like one.
+            below = rf"\n {{{key.start_mark.column + 1},}}"
+            cut = re.compile(rf"(?:[ \t]*|[ \t]*{below})(#.*)").match(text, value.end_mark.index)
+            if cut := cut or re.compile(r"(!\S*)").match(text, value.start_mark.index):
+                raise MumuError(
+                    f'{where}: YAML would drop "{cut[1]}" from the {name}. Put the whole text in quotes, '
+                    "and a comment on a line of its own."
+                )
 
 
 def _typed(given: dict[str, Any], where: str) -> dict[str, Any]:

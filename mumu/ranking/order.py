@@ -34,8 +34,6 @@ class Contender:
     entry: Entry
     model: ModelInfo
     rules: Rules
-    condition: str = ""
-    """What would have to happen for these costs to count. It is empty for those that do."""
 
     @cached_property
     def scores(self) -> dict[str, float]:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import msgspec
 
+from mumu.ranking.jury import read_jury
 from mumu.ranking.results import NO_REGISTRATION, Ranking, read_ranking
-from mumu.ranking.writing import render
+from mumu.ranking.writing import UNFINISHED_FILE, render
 from mumu_scoring import ModelInfo, MumuError
 from mumu_scoring.common.atomic import write_text
 from mumu_scoring.common.files import value_digest
@@ -18,7 +19,7 @@ PUBLICATION = FolderKind("publication")
 
 
 def publish_ranking(source: Path, out: Path, *, draft: bool = False) -> Ranking:
-    ranking = read_ranking(source)
+    ranking = _read_current_ranking(source)
     # The first release did not say whether a team's name came from an account.
     has_accounts = not ranking.uploads or any(upload.account for upload in ranking.uploads)
     if NO_REGISTRATION in ranking.notes and has_accounts:
@@ -27,7 +28,8 @@ def publish_ranking(source: Path, out: Path, *, draft: bool = False) -> Ranking:
         stale = ["This ranking is from before the jury's file. Run `mumu rank` again."]
         lines = "".join(f"\n  {one.name}: {' '.join(one.open_questions or stale)}" for one in held)
         raise MumuError(
-            f"These are still provisional:{lines}\nSettle them with `mumu rank --jury`, or pass --draft."
+            f"These are still provisional:{lines}\nAnswer them in the jury's file and run `mumu finals` "
+            "again, or pass --draft."
         )
     unlisted = {upload.team for upload in ranking.uploads if upload.account and not upload.is_registered}
     decisions = [
@@ -49,6 +51,18 @@ def publish_ranking(source: Path, out: Path, *, draft: bool = False) -> Ranking:
                 folder / TEAMS_FOLDER / report_name(team),
                 render("team.html", ranking, draft=draft, team=team),
             )
+    return ranking
+
+
+def _read_current_ranking(source: Path) -> Ranking:
+    if ((source if source.is_dir() else source.parent) / UNFINISHED_FILE).exists():
+        raise MumuError(f"The last `mumu finals` in {source} did not finish. Run it again.")
+    ranking = read_ranking(source)
+    jury = Path(ranking.jury_file or "")
+    if jury.is_file() and value_digest(read_jury(jury)) != ranking.jury_sha256:
+        raise MumuError(
+            f"{jury} has decisions that this ranking lacks. Run `mumu finals` or `mumu rank` again."
+        )
     return ranking
 
 

@@ -7,27 +7,29 @@ from pathlib import Path
 
 import msgspec
 
-from mumu.bundle.settings import Settings, load_settings
+from mumu.bundle.settings import Settings, is_sample, load_settings
 from mumu.ranking import admission
-from mumu.ranking.awards import Awarding, give_honours
-from mumu.ranking.copies import public_answers, public_weights
+from mumu.ranking.awards import give_honours
+from mumu.ranking.copies import SAME_WEIGHTS, PublicModels, check_copies
 from mumu.ranking.criteria import ranking_rules
 from mumu.ranking.entries import Entry
-from mumu.ranking.jury import Decision, read_jury, refuse_secrets
+from mumu.ranking.jury import HASH_LENGTH, Decision, read_jury, refuse_secrets
+from mumu.ranking.order import Contender, in_order
 from mumu.ranking.registration import Registration, comparable, read_registration
 from mumu.ranking.reruns import read_reruns, weigh_audits, weigh_reruns
 from mumu.ranking.results import NO_REGISTRATION, LeftOut, Question, Ranking, RerunRow, UploadRow
 from mumu.ranking.score_cache import ScoreCache
-from mumu.ranking.standings import list_contenders, list_standings
-from mumu.ranking.uploads import find_uploads, passed_over
+from mumu.ranking.standings import list_standings
+from mumu.ranking.uploads import find_uploads, lost_uploads, passed_over
 from mumu_scoring import MumuError, Reference, Rules, SubmissionError
 from mumu_scoring.common.errors import listed
+from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.text_rules import normalize_label, without_qualifier
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RankingOptions:
     cache: Path
     teams: Path | None = None
@@ -37,7 +39,7 @@ class RankingOptions:
     efficiency_floor: float | None = None
     include_unfinished: bool = False
     jury: Path | None = None
-    settings: Path | None = None
+    settings: Settings | None = None
     phase: str = "private_test"
     baselines: Sequence[Path] = ()
 
@@ -49,52 +51,60 @@ def rank_submissions(
         raise MumuError(
             f"Ranking needs a final score, which the reference cannot give: {'; '.join(reference.gaps)}."
         )
-    settings = load_settings(options.settings)
+    with ScoreCache(options.cache, reference).held() as cache:
+        return _rank(paths, cache, options, progress)
+
+
+def _rank(paths: Sequence[Path], cache: ScoreCache, options: RankingOptions, progress: Progress) -> Ranking:
+    reference, settings = cache.reference, options.settings or load_settings()
     if options.phase not in (phases := settings.phases.enabled()):
         raise MumuError(f'The phase "{options.phase}" is none of {", ".join(phases)}.')
+    phase = None if is_sample(phases[options.phase].end) else phases[options.phase]
     rules, notes = _rules_in_force(reference, options)
     registration = read_registration(options.teams) if options.teams else None
     notes += registration.notes if registration else [NO_REGISTRATION]
     reruns = read_reruns(options.verdicts) if options.verdicts else {}
-    public = public_weights(options.baselines, rules)
-    cache = ScoreCache(options.cache, reference)
-    uploads = find_uploads(paths)
+    uploads = sorted([*find_uploads(paths), *lost_uploads(paths)], key=lambda upload: upload.place)
     if others := passed_over(paths, uploads):
         notes.append(f"These are no ZIP and no record of one, so they were not ranked: {listed(others)}.")
-    entries = admission.make_entries(uploads, registration, cache)
-    if registration and (strangers := {one.team for one in entries if one.unscored_because}):
+    entries = admission.make_entries(uploads, registration, phase)
+    if registration and (strangers := {entry.team for entry in entries if entry.unscored_because}):
         notes.append(f"These accounts are not in the registration list: {listed(sorted(strangers))}.")
-    decisions = read_jury(options.jury) if options.jury else []
-    _check_reasons(decisions, entries, registration, reference, settings, options.jury)
-    decisions = _assign(decisions, entries, rules, options.jury, notes)
+    as_written = read_jury(options.jury) if options.jury else []
+    _check_reasons(as_written, entries, registration, reference, settings, options.jury)
+    decisions = [_assign(decision, entries, rules, options.jury) for decision in as_written]
+    public = PublicModels(options.baselines, cache)
 
     distinct = [entry for entry in entries if not entry.repeats and not entry.unscored_because]
     admission.score_entries(distinct, cache, options.include_unfinished, progress)
-    admission.check_conduct(entries, registration, phases[options.phase] if options.settings else None)
+    admission.check_conduct(entries, registration, phase)
     scored = [entry for entry in entries if entry.scored]
     for entry in scored:
         entry.reruns = reruns.get(entry.digest, [])
         weigh_reruns(entry, reference)
+        weigh_audits(entry, reference)
         admission.check_sizes(entry, rules)
-    weigh_audits(scored, reference)
-    admission.check_copies(scored, cache, public, public_answers(options.baselines, reference))
+    check_copies(scored, cache, public, progress)
     admission.check_teams(scored)
     admission.check_decisions(scored)
     left_out = [
-        LeftOut(one.team, one.upload.name, _why_left_out(one)) for one in entries if not one.is_ranked
+        LeftOut(entry.team, entry.upload.name, _why_left_out(entry))
+        for entry in entries
+        if not entry.is_ranked
     ]
     if len(left_out) == len(entries):
         reasons = "".join(f"\n{left.submission}: {left.reason}" for left in left_out)
         raise SubmissionError(f"No submission can be ranked.{reasons}")
 
-    ordered = list_contenders(scored, rules)
-    standings = list_standings(ordered, cache, options.resamples, options.seed)
+    contenders = {entry: Contender(entry, entry.model_info(), rules) for entry in scored}
+    ranked = in_order(contenders[entry] for entry in scored if entry.is_ranked)
+    standings = list_standings(ranked, cache, options.resamples, options.seed)
     for row in standings:
         row.affiliation = registration.affiliation_of(row.team) if registration else ""
-    students = {row.team for row in standings if registration and registration.is_student_team(row.team)}
-    awarding = Awarding(rules.prizes, students, {one.award: one for one in decisions if one.award})
-    prizes, awards, holds_up = give_honours(ordered, standings, awarding)
-    finals = {one.entry: one.scores["final"] for one in ordered if not one.condition}
+    students = {entry.team for entry in entries if registration and registration.is_student_team(entry.team)}
+    jury_awards = {decision.award: decision for decision in decisions if decision.award}
+    prizes, awards, holds_up = give_honours(ranked, entries, standings, students, jury_awards)
+    finals = {entry: contender.scores["final"] for entry, contender in contenders.items()}
     ranks = {row.submission: row.rank for row in standings}
     if unused := reruns.keys() - {entry.digest for entry in entries}:
         notes.append(
@@ -111,12 +121,14 @@ def rank_submissions(
             for one in entries
         ],
         decisions=decisions,
+        jury_file=str(options.jury.resolve()) if options.jury else None,
+        jury_sha256=value_digest(as_written),
         notes=[*notes, *_notes(scored, options)],
         rules=ranking_rules(rules),
         preset=rules.efficiency.preset,
         resamples=options.resamples,
         seed=options.seed,
-        signature=next(one.entry.scored.signature for one in ordered if one.entry.scored),
+        signature=next(entry.scored.signature for entry in scored if entry.scored),
     )
 
 
@@ -155,31 +167,27 @@ def _check_reasons(
         refuse_secrets(decisions, "account", accounts, public, path)
 
 
-def _assign(
-    decisions: Sequence[Decision], entries: Sequence[Entry], rules: Rules, path: Path | None, notes: list[str]
-) -> list[Decision]:
-    """Give each upload its decisions. Returns those that apply, with names spelled as in the ranking."""
-    teams = {comparable(entry.team): entry.team for entry in entries}
-    awards = {comparable(name): name for name in rules.prizes.awards}
-    applied = []
-    for given in decisions:
-        spelled = {}
-        for key, known in (("team", teams), ("award", awards)):
-            if (name := getattr(given, key)) and comparable(name) not in known:
-                raise MumuError(f'{path}: there is no {key} "{name}".{did_you_mean(name, known.values())}')
-            spelled[key] = known.get(comparable(name), "")
-        decision = msgspec.structs.replace(given, **spelled)
-        own = [one for one in entries if one.team == decision.team and one.digest.startswith(decision.upload)]
-        for entry in own:
-            entry.decisions.append(decision)
-        if own or not decision.team:
-            applied.append(decision)
-        else:
-            notes.append(
-                f"The decision of {decision.date} to {decision.decision} does not apply: "
-                f'"{decision.team}" has no upload whose hash starts with {decision.upload}.'
-            )
-    return applied
+def _assign(given: Decision, entries: Sequence[Entry], rules: Rules, path: Path | None) -> Decision:
+    """Give a decision to the uploads that it is about, with its names spelled as in the ranking."""
+    names = {"team": [entry.team for entry in entries], "award": rules.prizes.awards}
+    spelled = {}
+    for key, choices in names.items():
+        name, spellings = getattr(given, key), {comparable(choice): choice for choice in choices}
+        if name and comparable(name) not in spellings:
+            raise MumuError(f'{path}: there is no {key} "{name}".{did_you_mean(name, choices)}')
+        spelled[key] = spellings.get(comparable(name), "")
+    decision = msgspec.structs.replace(given, **spelled)
+    of_team = [entry for entry in entries if entry.team == decision.team]
+    subjects = [entry for entry in of_team if entry.digest.startswith(decision.upload)]
+    if decision.team and not subjects:
+        hashes = listed(f"{entry.digest[:HASH_LENGTH]} (upload {entry.upload.name})" for entry in of_team)
+        raise MumuError(
+            f"{path}: the decision of {decision.date} to {decision.decision} names the upload "
+            f'{decision.upload}, but "{decision.team}" has only {hashes}. Correct the entry, or remove it.'
+        )
+    for entry in subjects:
+        entry.decisions.append(decision)
+    return decision
 
 
 def _why_left_out(entry: Entry) -> str:
@@ -223,19 +231,13 @@ def _notes(scored: Sequence[Entry], options: RankingOptions) -> Iterator[str]:
                 f"The decision of {decision.date} to {decision.decision} answers nothing that was found "
                 f"about {entry}. Copy the line `questions` from the template."
             )
-    if timeless := sum(entry.upload.uploaded is None for entry in scored) if options.settings else 0:
-        yield f"{timeless} uploads have no time, so the deadline and the caps were not checked for them."
     if not options.settings:
-        yield "No --settings were given, so the deadline and the caps on uploads were not checked."
-    if not options.baselines and any(
-        one.code == "same_weights" for entry in scored for one in entry.findings
-    ):
-        yield "No --baseline was given, so the public baseline's weights count as a team's own."
+        yield "The phase's dates and caps are not known. Name the bundle's settings with --settings."
+    if not options.baselines and any(entry.is_asked(SAME_WEIGHTS) for entry in scored):
+        yield "No --baseline was given, so a public model that a team left unchanged counts as its own."
     audits = (rerun.verdict.audit for entry in scored for rerun in entry.reruns)
     if len({audit.reference_sha256 for audit in audits if audit}) > 1:
         yield "The audits were not all scored against one reference. After a correction, judge each again."
     devices = {entry.rerun.verdict.measured.device for entry in scored if entry.rerun} - {None}
     if len(devices) > 1:
         yield f"Memory figures differ by device, and these come from {', '.join(sorted(map(str, devices)))}."
-    if len({msgspec.json.encode(entry.scored.signature) for entry in scored if entry.scored}) > 1:
-        yield "The cache holds scores from different engine versions. Empty it and rank again."

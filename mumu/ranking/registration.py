@@ -73,6 +73,14 @@ class Registration:
         return "; ".join(dict.fromkeys(filter(None, (one.affiliation for one in self._members_of(team)))))
 
 
+def default_registration() -> Path | None:
+    """The list in the working folder, for a command that was given none."""
+    files = [path for path in map(Path, ("teams.csv", "teams.xlsx")) if path.is_file()]
+    if len(files) > 1:
+        raise MumuError("Both teams.csv and teams.xlsx are here. Name the registration list with --teams.")
+    return files[0] if files else None
+
+
 def read_registration(path: Path) -> Registration:
     rows = read_table(path, _REQUIRED, _OPTIONAL)
     if not rows:

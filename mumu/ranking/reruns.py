@@ -3,29 +3,13 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-import numpy as np
-
-from mumu.ranking.entries import (
-    COST_ESTIMATED,
-    NOT_AUDITED,
-    NOT_RERUN,
-    SEVERAL_RERUNS,
-    SMALL_SAMPLE,
-    STALE_VERDICT,
-    Entry,
-    Rerun,
-    known,
-)
+from mumu.ranking.entries import COST_ESTIMATED, SEVERAL_RERUNS, STALE_VERDICT, Entry, Rerun, known
+from mumu.ranking.jury import NOT_AUDITED, NOT_RERUN, SMALL_SAMPLE
 from mumu_scoring import MumuError, Reference
 from mumu_scoring.common.errors import listed
 from mumu_scoring.metrics.efficiency import efficiency
-from mumu_scoring.metrics.matching import IOU_THRESHOLDS
-from mumu_scoring.metrics.per_image import PerImageStats
-from mumu_scoring.metrics.totals import POINTS
 from mumu_scoring.reproduction.verdict import VERDICT_FILE, Verdict, read_verdict
 
 logger = logging.getLogger(__name__)
@@ -87,6 +71,14 @@ def weigh_reruns(entry: Entry, reference: Reference) -> None:
         told = reason.message.partition("\n")[0]
         text = f"The rerun {'failed' if fails else 'needs review'}: {told}"
         entry.find(reason.code, text, excludes=fails, from_rerun=True)
+    run, size = entry.rerun.coverage or (0, 0)
+    if not entry.rerun.has_answers:
+        entry.find(
+            NOT_RERUN, "Its rerun answered no image, so nothing shows that its model gave its answers."
+        )
+    elif run < size:
+        text = f"The rerun covers {run:,} of {size:,} images, so other answers may have been replaced."
+        entry.find(SMALL_SAMPLE, f"{text} Run all of them.", key=verdict.coverage)
     _check_basis(entry, entry.rerun, reference)
     if estimates := known(verdict.estimated):
         declared, costs = entry.model_info(), reference.rules.efficiency.coefficients
@@ -119,46 +111,19 @@ def _check_basis(entry: Entry, rerun: Rerun, reference: Reference) -> None:
         entry.find(STALE_VERDICT, text, key=[rerun.name, rerun.verdict.basis, reference.digest])
 
 
-def weigh_audits(entries: Sequence[Entry], reference: Reference) -> None:
-    """Add the audits' findings. Once one upload has had an audit, every winner needs one."""
-    has_audit_set = any(entry.is_audited for entry in entries)
-    for entry in entries:
-        if has_audit_set and not entry.is_audited:
-            entry.find(NOT_AUDITED, "It has not been run on the audit set yet.")
-        audits = [rerun for rerun in entry.reruns if rerun.verdict.audit]
-        run, size = max(filter(None, (audit.coverage for audit in audits)), default=(0, 0))
-        if 0 < run < size:
-            text = f"The audit covers {run:,} of {size:,} images, so it can miss a drop. Run all of them."
-            entry.find(SMALL_SAMPLE, text)
-        for audit in audits:
-            _check_basis(entry, audit, reference)
-            for reason in audit.verdict.reasons:
-                # Other messages can quote the team's code, which saw the audit images. Teams get this text.
-                told = reason.message if reason.code == "audit_drop" else f"its report has {reason.code}."
-                entry.find(reason.code, f"The audit {audit.name} needs review: {told}", key=["audit", reason])
-
-
-def points_at_stake(stats: PerImageStats, reference: Reference, images: int) -> float:
-    """What the answers on the `images` most valuable images add to the score before E, to first order."""
-    truth, rules, matches = reference.truth, reference.rules, stats.matches
-    positive = truth.tags == 1
-    counts = positive.sum(axis=0) + (stats.tags & (truth.tags >= 0)).sum(axis=0)
-    tagging = (stats.tags & positive) @ (2 / counts.clip(1)) / max(positive.any(axis=0).sum(), 1)
-
-    objects = np.bincount(
-        truth.object_categories[~truth.object_is_crowd], minlength=len(reference.categories)
-    )
-    is_novel = np.array([category.novel for category in reference.categories], int)
-    group_sizes = np.bincount(is_novel[objects > 0], minlength=2)
-    novel_weight = rules.detection.novel_weight
-    group_weights = np.array([1 - novel_weight, novel_weight] if group_sizes.all() else [1, 1])
-    worth = (group_weights / group_sizes.clip(1))[is_novel] / objects.clip(1) / len(IOU_THRESHOLDS)
-    hits = np.bitwise_count(matches.hit_bits) * worth[matches.categories]
-    detection = np.bincount(matches.rows, hits, minlength=len(tagging))
-
-    shares = msgspec.structs.asdict(rules.captioning.weights)
-    captions = sum(shares[metric] * np.nan_to_num(values) for metric, values in stats.captions.items())
-    captioning = captions / max(len(truth.captioned_rows), 1)
-    weights = rules.weights
-    by_image = weights.tagging * tagging + weights.detection * detection + weights.captioning * captioning
-    return POINTS * float(np.sort(by_image)[::-1][:images].sum())
+def weigh_audits(entry: Entry, reference: Reference) -> None:
+    """Add the audits' findings. One that answered no image gives way to any that did."""
+    audits = [rerun for rerun in entry.reruns if rerun.verdict.audit]
+    answered = [audit for audit in audits if audit.has_answers]
+    if not answered:
+        entry.find(NOT_AUDITED, "It has not been run on the audit set yet.")
+    run, size = max(filter(None, (audit.coverage for audit in answered)), default=(0, 0))
+    if run < size:
+        text = f"The audit covers {run:,} of {size:,} images, so it can miss a drop. Run all of them."
+        entry.find(SMALL_SAMPLE, text)
+    for audit in answered or audits:
+        _check_basis(entry, audit, reference)
+        for reason in audit.verdict.reasons:
+            # Other messages can quote the team's code, which saw the audit images. Teams get this text.
+            told = reason.message if reason.code == "audit_drop" else f"its report has {reason.code}."
+            entry.find(reason.code, f"The audit {audit.name} needs review: {told}", key=["audit", reason])

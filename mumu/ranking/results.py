@@ -1,4 +1,4 @@
-"""The content of ranking.json. Fields with a default are those that the first release lacks."""
+"""The content of ranking.json. Fields with a default are those that an earlier release lacks."""
 
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +9,7 @@ from mumu.ranking.jury import Decision
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 
-RANKING_FORMAT = 1
+RANKING_FORMAT = 2
 RANKING_FILE = "ranking.json"
 NO_REGISTRATION = "No registration list was given, so no fact sheet was checked and each account is a team."
 
@@ -147,6 +147,9 @@ class Ranking(msgspec.Struct, kw_only=True):
     left_out: list[LeftOut]
     uploads: list[UploadRow] = []
     decisions: list[Decision] = []
+    jury_file: str | None = None
+    jury_sha256: str | None = None
+    """Of the decisions that this file held."""
     earlier: str | None = None
     """The file name, without its suffix, under which the ranking before this one is kept."""
     changes: list[Change] = []

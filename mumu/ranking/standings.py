@@ -6,9 +6,9 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 
-from mumu.ranking.entries import LOWER_IN_RERUN, NOT_AUDITED, NOT_RERUN, SMALL_SAMPLE, TIE, Entry, known
+from mumu.ranking.entries import LOWER_IN_RERUN, TIE, known
+from mumu.ranking.jury import NOT_AUDITED, NOT_RERUN
 from mumu.ranking.order import PUBLISHED_TIE_BREAKS, Contender, best_of_each_team, compare, in_order
-from mumu.ranking.reruns import points_at_stake
 from mumu.ranking.results import Lead, Standing
 from mumu.ranking.score_cache import ScoreCache
 from mumu_scoring import ModelInfo, Rules
@@ -17,38 +17,14 @@ from mumu_scoring.metrics.totals import cost_scores
 from mumu_scoring.scoring import DECIMALS
 
 _FIXED = {"efficiency", *ModelInfo.__struct_fields__}
-_BY_ESTIMATE = "counts with the rerun's estimate of its costs"
-_MEMORY = "peak_memory_gb"
-_BY_RERUN = "is rerun, and its memory measures as far below the declared figure as another upload's did"
-
-
-def list_contenders(entries: Sequence[Entry], rules: Rules) -> list[Contender]:
-    """In order: every upload with the costs that count, and with those that an open question could bring."""
-    # Memory depends on the device, so those who were measured can gain on those who were not.
-    declared = {one: one.scored.declared.peak_memory_gb for one in entries if one.scored}
-    shares = [one.measured[_MEMORY] / declared[one] for one in entries if _MEMORY in one.measured]
-    lowest_share, contenders = min([1, *shares]), []
-    for entry in entries:
-        figures = {} if entry.rerun else {_BY_RERUN: {_MEMORY: lowest_share * declared[entry]}}
-        for rerun in entry.reruns:
-            if rerun is entry.rerun:
-                figures[_BY_ESTIMATE] = known(rerun.verdict.estimated)
-            elif not rerun.verdict.audit:
-                figures[f"counts with the rerun {rerun.name}"] = known(rerun.verdict.measured)
-        contenders.append(own := Contender(entry, entry.model_info(), rules))
-        others = (Contender(entry, entry.model_info(each), rules, words) for words, each in figures.items())
-        contenders += [other for other in others if other.model != own.model]
-    return in_order(contenders)
 
 
 def list_standings(
-    ordered: Sequence[Contender], cache: ScoreCache, resamples: int, seed: int
+    ranked: Sequence[Contender], cache: ScoreCache, resamples: int, seed: int
 ) -> list[Standing]:
-    ranked = [one for one in ordered if not one.condition and one.entry.is_ranked]
     best, rules = best_of_each_team(ranked), ranked[0].rules
     for place, own in enumerate(ranked):
         below = next((one for one in ranked[place:] if one.entry.team != own.entry.team), None)
-        _check_sample(own, below, cache)
         _check_rerun_scores(own, below)
     tie_breaks = [compare(higher, lower)[1] for higher, lower in pairwise(best)]
     for pair, tie_break in zip(pairwise(best), tie_breaks, strict=True):
@@ -70,9 +46,12 @@ def list_standings(
         differences = samples[place]["final"] - samples[place + 1]["final"]
         standings[place].lead = _lead(standings[place], standings[place + 1], differences, tie_break)
     for row, own in zip(standings, best, strict=True):
-        for estimate in (one for one in ordered if one.entry is own.entry and one.condition == _BY_ESTIMATE):
-            rest = (one for one in ordered if one is estimate or (one in ranked and one is not own))
-            row.rank_by_estimate = _team_ranks(list(rest))[row.team]
+        if rerun := own.entry.rerun:
+            model = own.entry.model_info(known(rerun.verdict.estimated))
+            if model != own.model:
+                others = (other for other in ranked if other is not own)
+                estimated = in_order([Contender(own.entry, model, rules), *others])
+                row.rank_by_estimate = _team_ranks(estimated)[row.team]
     return standings
 
 
@@ -87,23 +66,6 @@ def _other_presets(rules: Rules) -> dict[str, Rules]:
         for name, coefficients in own.presets.items()
         if coefficients != own.coefficients
     }
-
-
-def _check_sample(own: Contender, below: Contender | None, cache: ScoreCache) -> None:
-    """A rerun of a sample is too small if the images that it cannot vouch for could decide something."""
-    entry, final, tolerances = own.entry, own.scores["final"], own.rules.reproduction
-    coverage = entry.rerun.verdict.coverage if entry.rerun else None
-    if not coverage or not coverage.rerun or not (unseen := coverage.unseen_differences()):
-        return
-    at_stake = own.scores["efficiency"] * points_at_stake(cache.stats(entry.digest), cache.reference, unseen)
-    lead = final - (below.scores["final"] if below else 0)
-    if at_stake >= min(lead, tolerances.score_points, tolerances.score_share * final):
-        text = (
-            f"The rerun covers {coverage.rerun:,} of {coverage.submitted:,} images. It cannot rule out "
-            f"that {unseen:,} answers were replaced, which are worth up to {min(at_stake, final):.2f} "
-            "points and could change its rank. Rerun more images."
-        )
-        entry.find(SMALL_SAMPLE, text, key=coverage)
 
 
 def _check_rerun_scores(own: Contender, below: Contender | None) -> None:
@@ -135,7 +97,6 @@ def _standing(
     rank: int, contender: Contender, samples: dict[str, np.ndarray], by_preset: dict[str, dict[str, int]]
 ) -> Standing:
     entry, scores = contender.entry, contender.scores
-    assert entry.scored is not None
     return Standing(
         rank=rank,
         team=entry.team,
@@ -145,7 +106,7 @@ def _standing(
         intervals={
             name: _rounded(*interval(scores[name], samples[name])) for name in scores if name not in _FIXED
         },
-        declared=msgspec.structs.asdict(entry.scored.declared),
+        declared=msgspec.structs.asdict(entry.declared),
         measured=[name for name in entry.measured if name not in entry.corrected],
         verdict=entry.rerun.verdict.verdict if entry.rerun else None,
         flags=[one.text for one in entry.open_questions if one.code not in (NOT_RERUN, NOT_AUDITED)],

@@ -5,28 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
-
-from mumu.codabench.pulling import RECORD_FORMAT
+from mumu.codabench.records import PlatformRecord, parse_record
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import read_json
 from mumu_scoring.submission.package import PREDICTIONS_FILE
-
-
-class FactSheet(msgspec.Struct, frozen=True):
-    team_name: str = ""
-    codabench_username: str = ""
-    affiliation: str = ""
-
-
-class PlatformRecord(msgspec.Struct, frozen=True):
-    """The `<name>.json` that `mumu codabench pull` writes beside `<name>.zip`."""
-
-    owner: str = ""
-    created_when: datetime | None = None
-    status: str = "Finished"
-    phase: int | None = None
-    fact_sheet: FactSheet | None = None
 
 
 @dataclass(frozen=True)
@@ -39,8 +21,7 @@ class Upload:
 
     @property
     def uploaded(self) -> datetime | None:
-        when = self.record.created_when
-        return when.replace(tzinfo=when.tzinfo or UTC).astimezone(UTC) if when else None
+        return self.record.uploaded
 
     @property
     def place(self) -> tuple[datetime, str]:
@@ -50,29 +31,37 @@ class Upload:
 
 def find_uploads(paths: Sequence[Path]) -> list[Upload]:
     """Each path is a submission, or a folder of ZIPs. The earliest upload comes first."""
-    found: dict[Path, Path] = {}
+    by_target: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
             raise MumuError(f"There is no submission at {path}.")
         is_collection = path.is_dir() and not (path / PREDICTIONS_FILE).exists()
         members = sorted(path.glob("[!.]*.[zZ][iI][pP]")) if is_collection else []
         for member in members or [path]:
-            found.setdefault(member.resolve(), member)
+            by_target.setdefault(member.resolve(), member)
     # Teams all call their file submission.zip, so a shared name gives way to the path.
-    stems = [resolved.stem for resolved in found]
+    stems = [resolved.stem for resolved in by_target]
     uploads = [
         _read_upload(path, stem if stems.count(stem) == 1 else str(path))
-        for stem, path in zip(stems, found.values(), strict=True)
+        for stem, path in zip(stems, by_target.values(), strict=True)
     ]
     if len(phases := {upload.record.phase for upload in uploads} - {None}) > 1:
         raise MumuError(f"The uploads come from {len(phases)} phases. Rank one phase at a time.")
     return sorted(uploads, key=lambda upload: upload.place)
 
 
+def lost_uploads(paths: Sequence[Path]) -> list[Upload]:
+    """Those of which `mumu codabench pull` left a record, but no ZIP."""
+    records = (record for path in paths for record in path.glob("*.json") if record.stem.isdecimal())
+    files = (record.with_suffix(".zip") for record in records)
+    uploads = (_read_upload(file, file.stem) for file in files if not file.exists())
+    return [upload for upload in uploads if upload.record.owner]
+
+
 def passed_over(paths: Sequence[Path], uploads: Sequence[Upload]) -> list[str]:
-    """What else lies in the folders of ZIPs, such as a RAR file or a record whose ZIP is gone."""
+    """What else lies in the folders of ZIPs, such as a RAR file."""
     taken = {one.path.resolve() for one in uploads}
-    taken |= {one.path.with_suffix(".json").resolve() for one in uploads if one.path.is_file()}
+    taken |= {one.path.with_suffix(".json").resolve() for one in uploads if not one.path.is_dir()}
     folders = (path for path in paths if path.is_dir() and path.resolve() not in taken)
     return sorted(str(one) for path in folders for one in path.glob("[!.]*") if one.resolve() not in taken)
 
@@ -84,8 +73,6 @@ def _read_upload(path: Path, name: str) -> Upload:
         content = read_json(beside)
         if isinstance(content, dict) and "predictions" in content:
             return Upload(path, name, PlatformRecord())
-        version = content.get("format_version") if isinstance(content, dict) else None
-        check_format_version(version, RECORD_FORMAT, beside)
-        return Upload(path, name, convert(content, PlatformRecord, beside))
+        return Upload(path, name, parse_record(content, beside))
     except MumuError as error:
         return Upload(path, name, PlatformRecord(), str(error))

@@ -1,10 +1,7 @@
-"""The organizer's folder: the ranking as JSON, CSV and a page, the jury's template, and earlier rankings."""
+"""The organizer's folder: the ranking as JSON, CSV and a page, and earlier rankings."""
 
-import json
 import os
 import shutil
-import textwrap
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,12 +9,10 @@ from urllib.parse import quote
 
 import msgspec
 
-from mumu.ranking.entries import COST_ESTIMATED, NOT_AUDITED, NOT_RERUN, SEVERAL_RERUNS, code_of
 from mumu.ranking.history import list_changes
-from mumu.ranking.jury import HASH_LENGTH, read_jury
-from mumu.ranking.results import RANKING_FILE, Question, Ranking, UploadRow, read_ranking
+from mumu.ranking.jury_forms import TEMPLATE_FILE
+from mumu.ranking.results import RANKING_FILE, Ranking, read_ranking
 from mumu.ranking.scatter import place_points
-from mumu_scoring import MumuError
 from mumu_scoring.common.atomic import atomic_file, write_json, write_text
 from mumu_scoring.common.outputs import SharedFolderKind, json_has
 from mumu_scoring.common.tables import csv_writer
@@ -26,7 +21,8 @@ from mumu_scoring.metrics.totals import SCORE_NAMES
 
 PAGE_FILE = "ranking.html"
 TABLE_FILE = "ranking.csv"
-TEMPLATE_FILE = "jury-template.yaml"
+UNFINISHED_FILE = ".unfinished"
+"""There from the start of `mumu finals` until it has written its ranking."""
 _EARLIER = "earlier-[0-9][0-9][0-9]"
 
 RANKING = SharedFolderKind(
@@ -35,32 +31,10 @@ RANKING = SharedFolderKind(
     members=(RANKING_FILE, PAGE_FILE, TABLE_FILE, TEMPLATE_FILE, f"{_EARLIER}.json", f"{_EARLIER}.html"),
 )
 
-_INSTRUCTIONS = """\
-# The open questions. `mumu rank` writes this file anew, so copy an entry to the end of the jury's own file.
-# Fill in its decision, its reason and its date (2027-03-01). The reason is published.
-#   settle      closes the question, and the upload stays
-#   accept      the same; it also brings back an upload that was left out or disqualified
-#   disqualify  takes out the upload, or the whole team if you remove the `upload` line
-#   correct     sets `figures`, such as {gflops_224: 0.716}
-#   choose      names the `rerun` that counts
-#   award       gives the `award` to a team's upload; `withhold` gives it to nobody
-"""
-
 
 def render(template: str, ranking: Ranking, **values: Any) -> str:
     path = Path(__file__).with_name("templates") / template
     return render_page(path, result=ranking, names=SCORE_NAMES, place_points=place_points, **values)
-
-
-def check_template(folder: Path) -> None:
-    """Refuse to write over decisions that someone typed into the template."""
-    path = folder / TEMPLATE_FILE
-    try:
-        is_blank = not path.exists() or not read_jury(path)
-    except MumuError:
-        is_blank = False
-    if not is_blank:
-        raise MumuError(f"{path} was filled in, and would be replaced. Move it, and name it with --jury.")
 
 
 def write_ranking(ranking: Ranking, folder: Path) -> Ranking:
@@ -80,7 +54,7 @@ def write_ranking(ranking: Ranking, folder: Path) -> Ranking:
     }
     write_text(folder / PAGE_FILE, render(PAGE_FILE, ranking, links=links))
     _write_csv(ranking, folder / TABLE_FILE)
-    write_text(folder / TEMPLATE_FILE, "\n".join([_INSTRUCTIONS, *_template_entries(ranking)]))
+    (folder / UNFINISHED_FILE).unlink(missing_ok=True)
     return ranking
 
 
@@ -106,37 +80,3 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
             checks = " ".join(row.measured), row.verdict or "", " ".join(row.flags)
             more = row.affiliation, row.uploaded.isoformat() if row.uploaded else "", (row.coverage or [0])[0]
             write(row.rank, row.team, row.submission, *figures, *checks, *more)
-
-
-def _template_entries(ranking: Ranking) -> Iterator[str]:
-    """What holds up a prize comes first. A rerun that no prize needs is no question."""
-    for upload in sorted(ranking.uploads, key=lambda upload: not upload.holds_up):
-        for question in upload.questions:
-            is_needed = upload.holds_up or code_of(question.id) not in (NOT_RERUN, NOT_AUDITED)
-            can_appeal = question.excludes and not question.is_answered and upload.outcome == "left out"
-            if (question.is_open and is_needed) or can_appeal:
-                yield _question_entry(upload, question)
-    for award in (one for one in ranking.awards if one.provisional and not one.team):
-        hashes = {row.team: row.sha256[:HASH_LENGTH] for row in ranking.ranking}
-        lines = [f"{one.team}, upload {hashes[one.team]}: {one.evidence}" for one in award.candidates]
-        yield _entry([f"{award.name}. {award.rule}", *lines], award=award.name, team="", upload="")
-
-
-def _question_entry(upload: UploadRow, question: Question) -> str:
-    weight = f"It holds up {', '.join(upload.holds_up)}." if upload.holds_up else "No prize depends on it."
-    needs = {SEVERAL_RERUNS: {"rerun": ""}, COST_ESTIMATED: {"figures": {}}}.get(code_of(question.id), {})
-    heading = f"Upload {upload.submission} ({upload.outcome}). {weight}"
-    subject = {"team": upload.team, "upload": upload.sha256[:HASH_LENGTH], "questions": [question.id]}
-    return _entry([heading, question.text], **subject, **needs)  # type: ignore[arg-type]
-
-
-def _entry(comments: list[str], **values: object) -> str:
-    def printable(text: str, spell: Any) -> str:
-        return "".join(letter if letter.isprintable() else spell(ord(letter)) for letter in text)
-
-    # A team chooses some of this text, and must not be able to start a line of its own.
-    lines = [f"# {line}" for text in comments for line in textwrap.wrap(printable(text, lambda _: " "), 108)]
-    for number, (key, value) in enumerate({**values, "decision": "", "reason": "", "date": ""}.items()):
-        quoted = printable(json.dumps(value, ensure_ascii=False), "\\U{:08x}".format)
-        lines.append(f"{'  ' if number else '- '}{key}: {quoted}")
-    return "\n".join(lines) + "\n"

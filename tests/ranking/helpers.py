@@ -1,7 +1,10 @@
 import json
 import struct
 
-IMAGES = [f"{number:02}" for number in range(60)]
+from tests.scoring.samples import record
+
+PARKS = [f"{number:02}" for number in range(60)]
+IMAGES = [*PARKS, "99"]
 HOSTILE = '=HYPERLINK("x") <img src=x> [red]'
 TEAMS = f"""Registrations 2026;;;
 
@@ -10,6 +13,12 @@ Team Name;Codabench Username;Affiliation;Student team
 Bees;bob;MIT;yes
 {HOSTILE};eve;Lab;
 """
+
+
+def park_records(labels=lambda image_id: {}):
+    """A tag is scored only if some image is without it."""
+    parks = [record(image_id, tags={"scene": ["park"]}, **labels(image_id)) for image_id in PARKS]
+    return [*parks, record("99", tags={"scene": []})]
 
 
 def safetensors(seed, size=1000):

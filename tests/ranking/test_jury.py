@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from mumu.ranking.jury import read_jury
-from mumu.ranking.writing import TEMPLATE_FILE, check_template, write_ranking
+from mumu.ranking.jury_forms import TEMPLATE_FILE, add_questions, check_template, write_template
 from mumu_scoring import MumuError
 from mumu_scoring.reproduction.record import Isolation
 from mumu_scoring.reproduction.verdict import Audit, Coverage, Figures, Run, fail, review
@@ -26,7 +28,6 @@ def test_a_review_holds_the_prizes_and_sets_no_floor(field, upload, judge, rank,
         ["silver"],
         ["bronze"],
     ]
-    assert [other.team for other in ranking.awards[0].otherwise] == ["pasted"]
     decide(jury, ranking, "pasted", "disqualify")
     decide(jury, ranking, "bronze", "award", award="best unified architecture")
     assert list(holders(rank()).values()) == ["gold", "silver", "bronze", "silver", "bronze", "None"]
@@ -37,13 +38,34 @@ def test_a_question_that_no_prize_depends_on_holds_nothing(field, upload, judge,
     assert not any(prize.provisional for prize in rank().prizes)
 
 
+def test_only_contenders_hold_a_prize(upload, judge, rank):
+    for right in (60, 55, 50, 40, 35):
+        upload(str(right), range(right), peak_memory_gb=right / 10)
+    assert [row.submission for row in rank().uploads if row.holds_up] == ["50", "55", "60"]
+    judge(upload("60", range(60)), "review", BROKEN)
+    assert [row.submission for row in rank().uploads if row.holds_up] == ["40", "50", "55", "60"]
+
+
+def test_best_efficiency_waits_for_the_upload_that_sets_its_floor(field, upload, judge, rank):
+    heavy = upload("heavy", range(60), gflops_224=5000)
+    assert list(holders(rank()).values())[:4] == ["gold", "silver", "bronze", "heavy?"]
+    judge(heavy, "fail", [fail("scores_differ", "B fell.")])
+    assert holders(rank())["Best Efficiency"] == "silver"
+
+
+def test_best_efficiency_waits_for_a_doubt_that_hides_a_teams_lighter_upload(field, upload, judge, rank):
+    judge(upload("1", range(29), "both", gflops_224=10), "review", BROKEN)
+    judge(upload("2", range(25), "both", gflops_224=0.5))
+    assert holders(rank())["Best Efficiency"] == "silver?"
+
+
 def test_two_doubtful_uploads_of_one_team_hold_the_places_below(field, upload, rank):
     upload("1", range(60), "twice")
     upload("2", range(50), "twice")
     assert list(holders(rank()).values())[:3] == ["twice?", "gold?", "silver?"]
 
 
-def test_a_new_finding_or_a_new_file_opens_a_decision_again(field, upload, judge, rank, jury):
+def test_a_new_finding_opens_a_decision_again(field, upload, judge, rank, jury):
     memory = review("memory_understated", "Peak memory is 6 GB.")
     path = judge(upload("big", range(60)), "review", [memory])
     decide(jury, rank(), "big", "accept", questions=[])
@@ -53,9 +75,18 @@ def test_a_new_finding_or_a_new_file_opens_a_decision_again(field, upload, judge
     judge(path, "review", [memory, review("independent_models", "3 encoders.")])
     assert codes(rank(), "big") == ["independent_models"]
     judge(upload("big", range(59)), "review", [memory])
-    ranking = rank()
-    assert codes(ranking, "big") == ["memory_understated"]
-    assert ranking.decisions == [] and any("does not apply" in note for note in ranking.notes)
+    with pytest.raises(MumuError, match='"big" has only'):
+        rank()
+
+
+def test_a_decision_about_no_upload_is_an_error(field, rank, jury):
+    gold, silver = (row.sha256[:12] for row in rank().ranking[:2])
+    for wrong in (f"{int(gold, 16) ^ 1:012x}", silver):
+        jury.write_text(
+            f"- {{team: gold, upload: {wrong}, decision: disqualify, reason: r, date: 2026-08-01}}"
+        )
+        with pytest.raises(MumuError, match=f'names the upload {wrong}, but "gold" has only {gold}'):
+            rank()
 
 
 def test_an_appeal_stands_beside_the_first_rerun(field, upload, judge, rank, jury):
@@ -64,7 +95,7 @@ def test_an_appeal_stands_beside_the_first_rerun(field, upload, judge, rank, jur
     assert holders(rank())["Prize 1"] == "gold"
     judge(path, folder="second")
     ranking = rank()
-    assert (holders(ranking)["Prize 1"], ranking.prizes[0].otherwise[0].team) == ("gold?", "appellant")
+    assert holders(ranking)["Prize 1"] == "gold?" and "appellant" in ranking.prizes[0].open_questions[0]
     decide(jury, ranking, "appellant", "choose", rerun="second", date="2026-08-02")
     ranking = rank()
     assert codes(ranking, "appellant") == ["decision_outdated"]
@@ -121,7 +152,7 @@ def test_an_estimated_cost_stays_open_until_the_jury_sets_it(field, upload, judg
     judge(path, "review", [review("no_forward_224", "It is missing.")], estimated=Figures(gflops_224=71.6))
     ranking = rank()
     assert (ranking.ranking[0].team, ranking.ranking[0].rank_by_estimate) == ("modest", 3)
-    assert "its rank is 3" in ranking.prizes[0].remarks[-2]
+    assert "its rank is 3" in ranking.prizes[0].remarks[-1]
     decide(jury, ranking, "modest", "accept")
     ranking = rank()
     assert codes(ranking, "modest") == ["cost_estimated"]
@@ -137,12 +168,12 @@ def test_an_estimated_cost_stays_open_until_the_jury_sets_it(field, upload, judg
 
 
 def test_a_drop_on_the_audit_set_is_a_question_and_every_winner_needs_an_audit(field, upload, judge, rank):
-    path = judge(upload("fitted", range(60)))
-    assert "not run on an audit set" in rank().prizes[0].remarks[-1]
+    path = judge(upload("fitted", range(60)), audited=False)
+    assert (codes(rank(), "fitted"), holders(rank())["Prize 1"]) == (["not_audited"], "fitted?")
     reasons = [review("audit_drop", "A fell from 100 to 31."), review("crashed", "Image 17 shows a quokka.")]
-    judge(path, "review", reasons, folder="audit", audit=Audit("0" * 64), coverage=None)
+    judge(path, "review", reasons, folder="audit", audit=Audit("0" * 64))
     ranking = rank()
-    assert (codes(ranking, "fitted"), codes(ranking, "gold")) == (["audit_drop", "crashed"], ["not_audited"])
+    assert codes(ranking, "fitted") == ["audit_drop", "crashed"]
     assert "fell from 100" in ranking.prizes[0].open_questions[0] and "quokka" not in str(ranking)
     assert ranking.ranking[0].verdict == "pass"
 
@@ -153,7 +184,8 @@ def test_an_audit_of_a_few_images_stays_open(upload, judge, rank):
         judge(path, folder=folder, audit=Audit(folder, images=40), run=run, coverage=None)
         return rank()
 
-    path = judge(upload("sampled", range(60)))
+    path = judge(upload("sampled", range(60)), audited=False)
+    assert codes(audit("none", 0), "sampled") == ["not_audited"]
     ranking = audit("few", 2)
     assert codes(ranking, "sampled") == ["small_sample"] and ranking.prizes[0].provisional
     assert (2, 40) in [rerun.coverage for rerun in ranking.uploads[0].reruns]
@@ -181,7 +213,7 @@ def test_an_award_falls_with_its_upload_or_is_withheld(field, rank, jury):
 def test_the_template_is_a_jury_file_that_no_team_can_write_into(tmp_path, upload, judge, rank, jury):
     forged = "\n- {team: No, decision: accept, reason: r, date: 2026-08-01}\u2028- x\x85\x00"
     judge(upload("1", range(60), 'No: "#1" 😀\x7f'), "review", [review("load_failed", forged)])
-    write_ranking(ranking := rank(), tmp_path / "out")
+    write_template(ranking := rank(), tmp_path / "out")
     template = tmp_path / "out" / TEMPLATE_FILE
     assert read_jury(template) == [] and open_ids(ranking, "1")[0] in template.read_text()
     filled = template.read_text()
@@ -193,6 +225,47 @@ def test_the_template_is_a_jury_file_that_no_team_can_write_into(tmp_path, uploa
     template.write_text(filled)
     with pytest.raises(MumuError, match="was filled in"):
         check_template(tmp_path / "out")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_new_questions_are_added_to_the_jurys_file_once(upload, judge, rank, jury, encoding):
+    judge(upload("1", range(60)), "review", [*BROKEN, review("memory_cap", "Stopped.")])
+    jury.write_text(
+        typed
+        := "# Notes by Zoë\n- {decision: withhold, award: Best Efficiency, reason: r, date: 2026-08-01}",
+        encoding,
+    )
+    assert add_questions(ranking := rank(), jury) and add_questions(ranking, jury)
+    text = jury.read_text(encoding="utf-8")
+    assert (
+        text.startswith(typed)
+        and text.count('decision: ""') == 2
+        and json.dumps(open_ids(ranking, "1")) in text
+    )
+    jury.write_text("[]")
+    assert not add_questions(ranking, jury) and jury.read_text() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("typed", "reason"),
+    [
+        ("Breaks rule # 3", None),
+        ("Breaks rule #3", None),
+        ("3 of its files break rule  # 3", None),
+        ("Breaks rule\n    # 3 of the terms", None),
+        ("!Breaks rule 3", None),
+        ("Breaks rule#3\n  # A comment.", "Breaks rule#3"),
+        ('"Breaks rule # 3"  # A comment.', "Breaks rule # 3"),
+        (">\n    Breaks rule\n    # 3", "Breaks rule # 3"),
+    ],
+)
+def test_no_part_of_a_reason_is_lost(jury, typed, reason):
+    jury.write_text(f"- team: Bees\n  decision: accept  # at last\n  reason: {typed}\n  date: 2026-08-01\n")
+    if reason:
+        assert read_jury(jury)[0].reason == reason
+    else:
+        with pytest.raises(MumuError, match="line 3: YAML would drop"):
+            read_jury(jury)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +281,8 @@ def test_the_template_is_a_jury_file_that_no_team_can_write_into(tmp_path, uploa
         ("decision: settle, team: Bees, reason: r, date: 2026-08-01", "needs `questions`"),
         ("decision: accept, team: Bees, figures: {gflops_224: 1}, reason: r, date: 2026-08-01", "takes no"),
         ("decision: correct, figures: {gflops_224: 0,7}, reason: r, date: 2026-08-01", "not a comma"),
+        ("decision: accept, team: Bees, reason: Late, but fine, date: 2026-08-01", '"but fine" is no key'),
+        ("decision: accept, team: Bees, Team: Ants, reason: r, date: 2026-08-01", "`team` is repeated"),
         ("decision: correct, figures: {gflops_224: -1}, reason: r, date: 2026-08-01", "above zero"),
         ("decision: accept, team: Bees, reason: Bob explained it., date: 2026-08-01", 'account "bob"'),
         ("decision: accept, team: Bees, reason: It found Quokkas., date: 2026-08-01", "hidden category"),

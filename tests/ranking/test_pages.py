@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from mumu.ranking.publishing import publish_ranking, report_name
+from mumu.ranking.rank import RankingOptions, rank_submissions
 from mumu.ranking.results import read_ranking
-from mumu.ranking.writing import write_ranking
-from mumu_scoring import MumuError
+from mumu.ranking.writing import render, write_ranking
+from mumu_scoring import MumuError, load_reference
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.reproduction.verdict import review
 from mumu_scoring.rules import rules_with
@@ -109,6 +111,14 @@ def test_the_public_gets_no_account_label_or_finding(tmp_path, upload, judge, ra
     assert not any(word in reports[report_name("Bees")] for word in ("anna", "quokka", "mallory"))
 
 
+def test_what_the_second_release_stored_opens(tmp_path):
+    stored = read_ranking(RELEASED / "ranking")
+    assert re.search("<b>No team</b>.*Withheld Best Student Team", render("ranking.html", stored, links={}))
+    options = RankingOptions(cache=tmp_path / "cache", jury=RELEASED / "jury.yaml", resamples=20)
+    ranking = rank_submissions([RELEASED / "pulled"], load_reference(RELEASED / "reference"), options)
+    assert [row.scores for row in ranking.ranking] == [row.scores for row in stored.ranking]
+
+
 def test_the_rules_of_the_first_release_keep_their_hash():
     stored = json.loads((RELEASED / "reference/reference.json").read_text())["rules"]
     signature = read_ranking(FIRST_RELEASE).signature["rules"]
@@ -129,6 +139,6 @@ def test_a_ranking_and_a_verdict_of_the_first_release_open(tmp_path, upload, ran
     (tmp_path / "reruns").mkdir()
     write_json(tmp_path / "reruns/verdict.json", verdict | {"submission_sha256": digest})
     ranking = write_ranking(rank(), out)
-    assert (ranking.ranking[0].verdict, codes(ranking, "First team")) == ("pass", ["stale_verdict"])
+    assert ranking.ranking[0].verdict == "pass" and "stale_verdict" in codes(ranking, "First team")
     assert "from rank 1 with 28.6747" in ranking.changes[-1].what
     assert (out / "earlier-001.json").read_bytes() == (FIRST_RELEASE / "ranking.json").read_bytes()

@@ -1,10 +1,17 @@
+import errno
+import shutil
+from datetime import UTC, datetime
+
 import pytest
 import yaml
 
+from mumu import cli
+from mumu.bundle.settings import load_settings
+from mumu.codabench.records import PlatformRecord, write_record
 from mumu.ranking import score_cache
 from mumu.ranking.order import ORDER
 from mumu.ranking.rank import RankingOptions, rank_submissions
-from mumu_scoring import SubmissionError
+from mumu_scoring import MumuError, SubmissionError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.reproduction.verdict import (
     Basis,
@@ -17,8 +24,8 @@ from mumu_scoring.reproduction.verdict import (
     write_verdict,
 )
 from mumu_scoring.rules import rules_with
-from tests.ranking.helpers import HOSTILE, IMAGES, TEAMS, codes, teams
-from tests.scoring.samples import box, document, make_reference, prediction, record, write_json
+from tests.ranking.helpers import HOSTILE, IMAGES, TEAMS, codes, decide, holders, park_records, teams
+from tests.scoring.samples import box, document, make_reference, prediction, write_json
 
 
 def test_the_order_is_the_leaderboards():
@@ -57,13 +64,13 @@ def test_a_lead_is_told_from_noise_by_pairing(upload, rank):
 
 def test_a_lead_that_rests_on_one_rare_object_is_noise(tmp_path, reference):
     names = {image: "quokka" if image == "00" else "dog" for image in IMAGES}
-    records = [record(i, tags={"scene": ["park"]}, objects=[box(names[i], 0, 0, 9, 9)]) for i in IMAGES]
+    records = park_records(lambda image: {"objects": [box(names[image], 0, 0, 9, 9)]})
     rare = make_reference(tmp_path, [{"name": "dog"}, {"name": "quokka"}], records, rules=reference.rules)
     files = []
     for team, labels in (("lucky", names), ("plain", dict.fromkeys(IMAGES, "dog"))):
-        rows = [prediction(i, [box(labels[i], 0, 0, 9, 9, score=int(i) / 60)]) for i in IMAGES]
+        rows = [prediction(i, [box(labels[i], 0, 0, 9, 9, score=int(i) / 99)]) for i in IMAGES]
         files.append(write_json(tmp_path / f"{team}.json", document(rows)))
-    lead = rank_submissions(files, rare, RankingOptions(tmp_path / "cache")).ranking[0].lead
+    lead = rank_submissions(files, rare, RankingOptions(cache=tmp_path / "cache")).ranking[0].lead
     assert lead.points > 10 and lead.within_noise and lead.interval[0] == 0
     assert lead.share_ahead == pytest.approx(1 - (59 / 60) ** 60, abs=0.04)
 
@@ -141,18 +148,43 @@ def test_the_cache_is_used_and_never_stale(tmp_path, upload, rank, monkeypatch):
     upload("a", range(30))
     first = rank()
     assert (rank(), calls) == (first, ["score_validated", "scores_on_draws"])
-    for file in (tmp_path / "cache").glob("*.npz"):
+    for file in (tmp_path / "cache").rglob("*.npz"):
         file.write_bytes(b"damaged")
     assert (rank(), len(calls)) == (first, 4)
     upload("b", range(20))
     assert (teams(rank()), len(calls)) == (["a", "b"], 6)
     upload("a", range(60))
     assert rank().ranking[0].scores["tagging"] == 100
-    assert (tmp_path / "cache" / ".gitignore").is_file()
+    assert [(folder / ".gitignore").is_file() for folder in (tmp_path / "cache").iterdir()] == [True]
     for name in "ab":
         upload(name, range(60), parameters_m=501)
     with pytest.raises(SubmissionError, match="No submission can be ranked"):
         rank()
+
+
+def test_the_cache_drops_what_kills_and_earlier_labels_left(tmp_path, upload, rank, reference):
+    upload("a", range(30))
+    for tags in (["park"], ["beach"]):
+        shutil.rmtree(tmp_path / "split", ignore_errors=True)
+        records = [{**park_records()[0], "tags": {"scene": tags}}, *park_records()[1:]]
+        rules = rules_with({"weights": {"tagging": 1, "detection": 0, "captioning": 0}})
+        rank(against=(corrected := make_reference(tmp_path, [], records, rules=rules)))
+    [folder] = (tmp_path / "cache").iterdir()
+    (leftover := folder / ".scores.npz.0123abcd.partial").touch()
+    rank(against=corrected)
+    assert not leftover.exists()
+    rank()
+    assert folder.is_dir() and len(list(folder.parent.iterdir())) == 2
+
+
+def test_a_full_disk_is_blamed_on_the_cache(tmp_path, upload, reference, monkeypatch):
+    def fail(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(score_cache, "ignore_in_git", fail)
+    with pytest.raises(MumuError, match=r"Cannot write \S+rank-cache: No space"):
+        cli.run(["rank", str(upload("a", range(30))), "--reference", str(reference.folder)])
 
 
 @pytest.mark.parametrize("preset", ["compute", "memory"])
@@ -160,7 +192,7 @@ def test_the_noise_of_measuring_memory_decides_no_tie(tmp_path, upload, judge, r
     rules = rules_with(
         {"weights": {"tagging": 1, "detection": 0, "captioning": 0}, "efficiency": {"preset": preset}}
     )
-    own = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in IMAGES], rules=rules)
+    own = make_reference(tmp_path, [], park_records(), rules=rules)
     for name, day, memory in (("first", 1, 0.5207), ("second", 2, 0.5196), ("lighter", 3, 0.49)):
         judge(upload(name, range(30), name, day=day), measured=Figures(0.001, 18.5, memory), against=own)
     ranking = rank(against=own)
@@ -173,7 +205,7 @@ def test_the_noise_of_measuring_memory_decides_no_tie(tmp_path, upload, judge, r
 def test_the_noise_of_measuring_memory_outweighs_no_score_and_wins_no_award(tmp_path, upload, judge, rank):
     weights = {"tagging": 1, "detection": 0, "captioning": 0}
     rules = rules_with({"weights": weights, "efficiency": {"preset": "memory", "alpha": 1}})
-    own = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in IMAGES], rules=rules)
+    own = make_reference(tmp_path, [], park_records(), rules=rules)
     for name, right, memory in (("better", 60, 4.07), ("lucky", 59, 4)):
         judge(upload(name, range(right), name), measured=Figures(0.001, 18.5, memory), against=own)
     ranking = rank(against=own)
@@ -182,13 +214,14 @@ def test_the_noise_of_measuring_memory_outweighs_no_score_and_wins_no_award(tmp_
     assert not ranking.prizes[0].provisional
 
 
-def test_being_the_only_one_whose_memory_was_measured_wins_no_prize(upload, judge, rank):
-    judge(upload("measured", range(30), peak_memory_gb=4), measured=Figures(0.001, 18.5, 1))
-    lighter = upload("lighter", range(30), peak_memory_gb=3)
-    prize = rank().prizes[0]
-    assert (prize.team, prize.provisional, prize.otherwise[0].team) == ("measured", True, "lighter")
-    judge(lighter, measured=Figures(0.001, 18.5, 2))
-    assert not rank().prizes[0].provisional
+@pytest.mark.parametrize("cost", ["peak_memory_gb", "gflops_224"])
+def test_being_the_only_one_who_was_measured_wins_no_prize(upload, judge, rank, cost):
+    judge(upload("measured", range(30), **{cost: 4}), measured=Figures(**{cost: 1}))
+    lighter = upload("lighter", range(30), **{cost: 3})
+    ranking = rank()
+    assert holders(ranking)["Prize 1"] == "measured?" and "Prize 1" in ranking.uploads[0].holds_up
+    judge(lighter, measured=Figures(**{cost: 2}))
+    assert holders(rank())["Prize 1"] == "measured"
 
 
 def test_a_rerun_that_is_too_small_or_stale_stays_open(upload, judge, rank):
@@ -196,22 +229,9 @@ def test_a_rerun_that_is_too_small_or_stale_stays_open(upload, judge, rank):
     judge(upload("nearly all", range(40)), coverage=Coverage(60, 59, 0))
     judge(upload("old", range(20)), against=None)
     ranking = rank()
-    assert [codes(ranking, team) for team in teams(ranking)] == [["small_sample"], [], ["stale_verdict"]]
-    assert [row.coverage for row in ranking.ranking] == [(2, 60), (59, 60), (60, 60)]
+    assert [codes(ranking, team) for team in teams(ranking)] == [["small_sample"]] * 2 + [["stale_verdict"]]
+    assert [row.coverage for row in ranking.ranking] == [(2, 60), (59, 60), (61, 61)]
     assert all(prize.provisional for prize in ranking.prizes)
-
-
-def test_a_sample_suffices_only_for_a_lead_that_it_protects(tmp_path, judge, rank):
-    ids = [f"{number:04}" for number in range(3000)]
-    rules = rules_with({"weights": {"tagging": 1, "detection": 0, "captioning": 0}})
-    large = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in ids], rules=rules)
-    (tmp_path / "pulled").mkdir()
-    for name, right in (("clear", 2000), ("close", 1002), ("next", 1000)):
-        rows = [prediction(i, scene=["park"] * (int(i) < right)) for i in ids]
-        path = write_json(tmp_path / "pulled" / f"{name}.json", document(rows))
-        judge(path, coverage=Coverage(3000, 1000, 0), measured=Figures(120, 18.5, 4.2), against=large)
-    ranking = rank(sorted((tmp_path / "pulled").iterdir()), against=large)
-    assert [codes(ranking, team) for team in teams(ranking)] == [[], ["small_sample"], []]
 
 
 def test_answers_that_a_passing_rerun_did_not_give_win_no_place(upload, judge, rank, reference):
@@ -231,36 +251,62 @@ def test_answers_that_a_passing_rerun_did_not_give_win_no_place(upload, judge, r
 
 def test_what_is_no_upload_in_a_folder_of_uploads_is_named(upload, rank):
     upload("1", range(30), "ann").with_name("late.rar").touch()
-    upload("2", range(50), "bob").unlink()
     [note] = (note for note in rank().notes if "not ranked" in note)
-    assert "late.rar" in note and "2.json" in note and "1.json" not in note
+    assert "late.rar" in note and "1.json" not in note
 
 
-def test_the_deadline_the_caps_and_a_rerun_on_the_platform(tmp_path, upload, rank):
-    phase = "{start: 2026-07-01, end: 2026-07-05, max_submissions: 2, max_submissions_per_day: 1}"
-    early = "{start: 2026-01-01, end: 2026-01-02}", "{start: 2026-02-01, end: 2026-02-02}"
-    (tmp_path / "settings.yaml").write_text(
-        f"phases: {{validation: {early[0]}, public_test: {early[1]}, private_test: {phase}}}"
-    )
-    upload("1", range(10), "ann", day=1)
-    upload("2", range(50), "ann", day=1)
-    upload("3", range(20), "ann", day=2)
-    upload("4", range(60), "ann", day=3)
+def test_the_dates_the_caps_and_a_rerun_on_the_platform(upload, rank):
+    for name, right, day in (("0", 5, 1), ("1", 10, 1), ("2", 50, 1), ("3", 20, 2), ("4", 60, 3)):
+        upload(name, range(right), "ann", day=day)
     failed = upload("5", range(30), "bob", day=5, status="Failed")
     upload("6", range(30), "bob", day=9).write_bytes(failed.read_bytes())
     upload("7", range(60), "cat", day=6)
-    ranking = rank(settings=tmp_path / "settings.yaml")
+    early = upload("8", range(10), "dan", day=0)
+    upload("9", range(10), "dan", day=4).write_bytes(early.read_bytes())
+    ranking = rank()
     assert [(row.team, row.submission, row.uploaded.day) for row in ranking.ranking] == [
         ("bob", "5", 5),
         ("ann", "3", 2),
+        ("dan", "9", 4),
     ]
     assert {left.submission: left.reason for left in ranking.left_out} == {
-        "2": "The team had used up its 1 uploads on 2026-07-01.",
-        "4": "The team had used up its 2 uploads in all.",
+        "2": "The team had used up its 2 uploads on 2026-07-01.",
+        "4": "The team had used up its 3 uploads in all.",
         "6": "It is the same file as upload 5, and counts once.",
         "7": "It came at 2026-07-06 10:00:00 UTC, and the phase closed at 2026-07-05 23:59:59.",
+        "8": "It came at 2026-06-30 10:00:00 UTC, and the phase opened at 2026-07-01 00:00:00.",
     }
-    assert any("deadline" in note for note in rank().notes)
+
+
+@pytest.mark.parametrize("lacking", ["settings", "dates", "record", "the server's time"])
+def test_a_prize_waits_until_its_upload_is_known_to_be_in_time(upload, judge, rank, jury, lacking):
+    record = judge(upload("1", range(30))).with_suffix(".json")
+    given = {"settings": {"settings": None}, "dates": {"settings": load_settings()}}.get(lacking, {})
+    if lacking == "record":
+        record.unlink()
+    elif not given:
+        write_record(record, PlatformRecord(created_when=datetime(2026, 7, 2, tzinfo=UTC)))
+    ranking = rank(**given)
+    assert (holders(ranking)["Prize 1"], codes(ranking, "1")) == ("1?", ["time_unknown"])
+    decide(jury, ranking, "1", "settle", "It came by mail, in time.")
+    [prize] = rank(**given).prizes
+    assert not prize.provisional
+    assert prize.remarks == ["The jury waived the check of its upload time: It came by mail, in time."]
+
+
+@pytest.mark.parametrize(
+    ("status", "day", "holder"), [("Lost", 1, "ann?"), ("Running", 1, "ann?"), ("Lost", 9, "ann")]
+)
+def test_an_upload_that_could_not_be_scored_yet_holds_the_prizes(
+    upload, judge, rank, jury, status, day, holder
+):
+    judge(upload("1", range(30), "ann"))
+    path = upload("2", range(50), "bob", status=status, day=day)
+    if status == "Lost":
+        path.unlink()
+    assert holders(rank())["Prize 1"] == holder
+    decide(jury, rank(), "2", "accept")
+    assert holders(rank())["Prize 1"] == "ann"
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"format_version": 1, "owner": 7}', b"\xff\x00{"])
