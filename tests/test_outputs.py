@@ -15,6 +15,7 @@ import typer
 from PIL import Image
 
 from mumu.cli import _build_app, main
+from mumu_data import make_demo
 from tests.scoring.test_plumbing import file_size_limit
 
 OUTPUT_FLAGS = ("--out", "--draw")
@@ -94,10 +95,11 @@ def arguments_of(name):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    from mumu_data import make_demo
-
-    folder = shutil.copytree(RELEASED, tmp_path_factory.mktemp("outputs") / "files")
+    folder = tmp_path_factory.mktemp("outputs")
+    for name in ("split", "reference", "results", "run", "qa"):
+        shutil.copytree(RELEASED / name, folder / name)
     shutil.copytree(Path(__file__).parent / "ranking" / "first_release", folder / "ranking")
+    shutil.copy(RELEASED / "submission.zip", folder)
     make_demo(folder / "challenge", train_images=8, eval_images=6)
     (folder / "rules.yaml").write_text("weights: {tagging: 0.5, detection: 0.5, captioning: 0}")
     (folder / "photos" / "forest").mkdir(parents=True)

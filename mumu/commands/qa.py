@@ -58,7 +58,9 @@ def run(
         str | None, typer.Option(help="An OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1.")
     ] = None,
     api_key: ApiKey = None,
-    baseline_run: Annotated[Path | None, typer.Option("--run", help="A run of the baseline to ask.")] = None,
+    baseline_run: Annotated[
+        Path | None, typer.Option("--run", help="A run or a package of the baseline.")
+    ] = None,
     before: Annotated[
         bool, typer.Option("--before", help="With --run: its model before fine-tuning.")
     ] = False,
@@ -263,15 +265,18 @@ def report(
     say(f"\nWrote {out}")
 
 
-def _baseline_model(folder: Path, before: bool) -> "Model":
+def _baseline_model(path: Path, before: bool) -> "Model":
     import mumu_baseline
     from mumu_tracks import AnswererModel, ModelInfo
     from mumu_tracks.models.local import weights_digest
 
-    trained = require("mumu_baseline.runs", "baseline").load_run(folder)
-    details = {"base_model": trained.model_name, "fine_tuned": not before, "weights": weights_digest(folder)}
-    info = ModelInfo(f"{folder.resolve().name}-{'before' if before else 'after'}", "baseline", details)
-    return AnswererModel(info, lambda: mumu_baseline.load_answerer(folder, adapted=not before))
+    checkpoint = require("mumu_baseline.checkpoint", "baseline").open_checkpoint(path)
+    # QA runs that were started on a run of format 1 name its weights by this digest.
+    is_format_1 = checkpoint.run and checkpoint.run.info.format_version == 1
+    weights = weights_digest(path) if is_format_1 else checkpoint.fingerprint
+    details = {"base_model": checkpoint.settings.base_model, "fine_tuned": not before, "weights": weights}
+    info = ModelInfo(f"{path.resolve().name}-{'before' if before else 'after'}", "baseline", details)
+    return AnswererModel(info, lambda: mumu_baseline.load_answerer(path, adapted=not before))
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def validate(
             submission = out
         except SubmissionError:
             note(f"--fix cannot repair these faults, so it did not write {out}.")
-    validation = validate_submission(submission, image_ids=image_ids, rules=chosen_rules)
+    validation = validate_submission(submission, image_ids=image_ids, rules=chosen_rules, check_name=True)
     if as_json:
         faults, warnings = (
             [asdict(finding) for finding in group] for group in (validation.faults, validation.warnings)
@@ -137,8 +137,23 @@ def score(
             skip=skipped_metrics(skip),
             engine=engine,
             image_folder=images,
+            file_names=_file_names(images) if images else None,
+            model=str(submission),
             time_limit_s=time_limit,
             progress=progress,
         )
     say(summary(result))
     say(f"The report is {out / PAGE_FILE}.")
+
+
+def _file_names(images: Path) -> dict[str, str]:
+    """What the user called the images of a split, by id."""
+    from mumu_data.splitting.organizer_files import file_names
+    from mumu_scoring.split import ANNOTATIONS_FILE, load_split
+
+    if not (images / ANNOTATIONS_FILE).is_file():
+        return {}
+    split = load_split(images)
+    return {record.image_id: record.image.removeprefix("images/") for record in split.records()} | file_names(
+        split
+    )

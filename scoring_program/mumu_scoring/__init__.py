@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
-    from mumu_scoring.predictions import Detection, ModelInfo, Prediction, Tags, write_predictions
+    from mumu_scoring.common.errors import MumuError, SubmissionError
+    from mumu_scoring.predictions import Detection, ModelInfo, Prediction, Tags
     from mumu_scoring.reference.preparing import prepare_reference
     from mumu_scoring.reference.stored import Reference, load_reference
     from mumu_scoring.rules import Rules, load_rules
@@ -20,7 +20,6 @@ __all__ = [
     "Detection",
     "ModelInfo",
     "MumuError",
-    "OrganizerError",
     "Prediction",
     "Reference",
     "Result",
@@ -36,7 +35,6 @@ __all__ = [
     "score_predictions",
     "score_submission",
     "validate_submission",
-    "write_predictions",
 ]
 
 # Lightest first, so that validating never imports what only scoring needs.

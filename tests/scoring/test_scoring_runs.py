@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -9,15 +10,18 @@ import sys
 import pytest
 from PIL import Image
 
-from mumu_scoring import job, score_submission
+from mumu_scoring import job, prepare_reference, score_submission
 from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.report.files import write_result
+from mumu_scoring.rules import rules_with
 from tests.scoring.samples import (
     box,
+    document,
     good_document,
     make_reference,
     package_files,
+    prediction,
     write_folder,
     write_json,
     write_zip,
@@ -132,6 +136,7 @@ def test_the_local_report(tmp_path, reference, hidden_reference, command, open_p
     page = open_page(tmp_path / "out" / "detailed_results.html", 360)
     text = page.inner_text("main")
     assert "2 of 63 tags" in text and "007.jpg" in text and "declares" in text and "measured" not in text
+    assert page.inner_text("#model") == f"Model: {tmp_path / 'p.json'}"
     assert "Fixing missed object errors would add 33.3 AP50. " in text
     is_shaded = {}
     for table in page.locator(".scroll").all():
@@ -153,3 +158,23 @@ def test_a_report_says_where_its_costs_were_measured(tmp_path, reference):
     write_result(result, reference, tmp_path, model="runs/<mine>", measured_on="an H100")
     page = (tmp_path / "detailed_results.html").read_text(encoding="utf-8")
     assert "runs/&lt;mine&gt;" in page and "measured on an H100" in page and "declare" not in page
+
+
+def test_a_gallery_of_a_cut_split_shows_the_users_file_names(tmp_path, command):
+    challenge = shutil.copytree(project_file("tests/compatibility/v1/challenge"), tmp_path / "challenge")
+    rules = rules_with({"weights": {"tagging": 0.5, "detection": 0.5, "captioning": 0}})
+    reference = prepare_reference(challenge / "validation", tmp_path / "ref", rules=rules)
+    path = write_json(tmp_path / "p.json", document([prediction(name) for name in reference.image_ids]))
+    command(
+        "score",
+        path,
+        "--reference",
+        reference.folder,
+        "--images",
+        challenge / "validation",
+        "--out",
+        tmp_path,
+    )
+    shown = re.findall(r"<figcaption><b>([^ <]+)", (tmp_path / "detailed_results.html").read_text("utf-8"))
+    origins = (challenge / "organizer" / "origins.csv").read_text("utf-8")
+    assert shown and all(f"/{name}" in origins and name[:-4] not in reference.image_ids for name in shown)

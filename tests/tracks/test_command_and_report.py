@@ -47,7 +47,7 @@ def test_a_result_carries_its_context(qa, serve):
         ("run mmlu --samples", "Choose from: mmmu-pro, cmmu, mmlu-pro"),
         ("run cmmu --samples", "Name one model"),
         ("run cmmu --samples --model m --api-key k", "there is no --api-url"),
-        ("run cmmu --samples --run nowhere", "nowhere is not a run"),
+        ("run cmmu --samples --run nowhere", "no model at nowhere"),
         ("run cmmu --samples --model m --api-url URL --subsets maths", 'Did you mean "math"'),
         ("run cmmu --samples --model m --api-url URL --limit 1.5", "--limit must"),
         ("run cmmu --samples --model m --api-url URL --extra-body [1]", "must be a JSON object"),

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,20 @@ from mumu_scoring.common.images import open_image
 
 def render_page(template: Path, /, **values: Any) -> str:
     """Render a template. It can extend "base.html" and import "plots.html"."""
+    return _environment(template.parent).get_template(template.name).render(**values)
+
+
+@cache
+def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([template.parent, Path(__file__).parent]),
+        loader=jinja2.FileSystemLoader([folder, Path(__file__).parent]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters["axis_end"] = _axis_end
-    return environment.get_template(template.name).render(**values)
+    return environment
 
 
 def _axis_end(largest: float) -> float:

@@ -41,7 +41,6 @@ def grade(
     guess_seed: int | None = None,
     judge: Judge | None = None,
     extraction: str = "official",
-    compare_extractions: bool = True,
 ) -> Result:
     """With a `key`, only ids and replies are taken from the answers. Without, they carry their rows."""
     track, notes = answer_set.track, list(answer_set.notes)
@@ -61,7 +60,7 @@ def grade(
 
     marks_by_rule = {
         name: [_mark(track, context.variant, item, guess_seed, name == "strict") for item in answered]
-        for name in (EXTRACTIONS if compare_extractions else (extraction,))
+        for name in EXTRACTIONS
     }
     readings = zip(*marks_by_rule.values(), strict=True)
     differing = sum(len({mark.prediction for mark in reading}) > 1 for reading in readings)
@@ -101,7 +100,7 @@ def grade(
         guess_seed=guess_seed,
         extraction=extraction,
         by_extraction={name: tally(marks_by_rule[name], graded) for name in marks_by_rule},
-        read_differently=differing if compare_extractions else None,
+        read_differently=differing,
         source=answer_set.source,
         context=context,
         graded_by_version=__version__,
