@@ -7,10 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+import mumu_baseline
 from mumu.reproduce.environment import locate_python
 from mumu_ingestion import RunError
 from mumu_ingestion.profiling import measure_package
 from mumu_ingestion.rerun import shuffled
+from mumu_ingestion.sandbox import bubblewrap_problem
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.progress import Progress, no_progress
@@ -49,9 +51,10 @@ def profile_target(
 ) -> Profiled:
     """Measure a baseline run, a submission folder or a ZIP. Only a package's own code needs the sandbox."""
     with tempfile.TemporaryDirectory(prefix="mumu-profile-") as scratch:
-        package = _as_package(target, Path(scratch) / "package", rules)
+        package = _as_folder(target, Path(scratch) / "unpacked", rules)
         declared = _declared(package / PREDICTIONS_FILE, rules)
-        sandbox &= not _is_run(target)
+        if _takes_mumus_code(target, package, sandbox):
+            package, sandbox = mumu_baseline.export_package(package, Path(scratch) / "package"), False
         images = _choose_images(image_folder, sample, Path(scratch))
         interpreter = locate_python(python) if python else None
         try:
@@ -65,26 +68,29 @@ def profile_target(
     return Profiled(measured_figures(measurements, rules), declared, measurements, reasons)
 
 
-def _is_run(target: Path) -> bool:
-    return target.is_dir() and not (target / "inference.py").is_file()
-
-
-def _as_package(target: Path, scratch: Path, rules: Rules) -> Path:
-    if (target / "inference.py").is_file():
-        return target
+def _as_folder(target: Path, scratch: Path, rules: Rules) -> Path:
     if target.is_file():
         unpack(target, scratch, rules)
         return scratch
     if not target.is_dir():
         raise MumuError(f"There is nothing at {target}. Name a training run, a submission folder or a ZIP.")
-    from mumu_baseline import export_package
+    return target
 
-    try:
-        return export_package(target, scratch)
-    except MumuError as error:
-        raise MumuError(
-            f"{target} has no inference.py, so it was taken for a training run. {error}"
-        ) from error
+
+def _takes_mumus_code(target: Path, folder: Path, sandbox: bool) -> bool:
+    """A run does. So do the baseline's weights where the code beside them, perhaps edited, cannot be run."""
+    if not (folder / "inference.py").is_file():
+        return target.is_dir()
+    if not sandbox or bubblewrap_problem() is None:
+        return False
+    from mumu_baseline.checkpoint import is_own_package
+
+    if is_baseline := is_own_package(folder):
+        log.info(
+            f"There is no sandbox here, so MUMU's code runs the weights of {target}. If you changed the "
+            "package's code, pass --no-sandbox to measure that."
+        )
+    return is_baseline
 
 
 def _declared(predictions: Path, rules: Rules) -> ModelInfo | None:

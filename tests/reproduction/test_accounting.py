@@ -219,13 +219,22 @@ def test_what_honest_packages_hold_is_no_question(tmp_path, images, table, body)
 
 def test_graphs_that_share_one_file_explain_it_once(tmp_path, images, table):
     graph = build("y = MatMul(x, w)", {"x": values(1, 1000)}, w=(1000, 1500))
-    body = holding("self.others = [onnxruntime.InferenceSession(f'{path}/{name}.onnx') for name in 'ab']")
+    body = """
+        def __init__(self, path):
+            super().__init__(path)
+            self.other = onnxruntime.InferenceSession(f"{path}/a.onnx")
+
+        def forward_224(self):
+            super().forward_224()
+            for session in self.other, onnxruntime.InferenceSession(HERE / "model/b.onnx"):
+                session.run(None, {"x": numpy.zeros((1, 1000), "f4")})
+    """
     package = write_package(tmp_path, images, body, model=ONNX_MODEL)
     onnx.save(graph, package / "model/a.onnx", save_as_external_data=True, location="values")
     (package / "model/b.onnx").write_bytes((package / "model/a.onnx").read_bytes())
-    assert reasons(measure(package, images), parameters_m=1.6) == {}
+    assert reasons(measure(package, images), parameters_m=1.6, gflops_224=1) == {}
     (package / "table.dat").write_bytes(table)
-    assert reasons(measure(package, images), parameters_m=1.6) == FILES
+    assert reasons(measure(package, images), parameters_m=1.6, gflops_224=1) == FILES
 
 
 def test_a_forward_224_that_skips_most_of_the_model_fails(tmp_path, images):

@@ -143,6 +143,24 @@ def test_a_onednn_linear_layer_counts(adds):
     assert (found["predict_macs"], found["parameters"]) == (10 * 32 * 7, 33 * 7)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_layers_on_onednn_tensors_are_counted_followed_and_scrambled(mode):
+    model = two_layers()
+
+    @mode()
+    def predict(_=None):
+        values = outside(1, 200)
+        for layer in model[::2]:
+            values = functional.linear(values.to_mkldnn(), layer.weight, layer.bias).to_dense()
+        return values.tolist()
+
+    measured = measure(model, predict)
+    assert {key: measured[key] for key in TWO_LAYERS} == TWO_LAYERS
+    assert measured["encoders"] == [{"first_layer": "model.0.weight", "parameters": TWO_LAYERS["parameters"]}]
+    assert Inspector(SimpleNamespace(predict=predict)).predict_scrambled("image") != predict()
+
+
 def test_a_statically_quantized_convolution_counts():
     model = torch.ao.nn.quantized.Conv2d(3, 8, 3)
     found = measure(

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -61,6 +62,18 @@ def test_the_command_runs_a_strangers_code_only_in_the_sandbox(tmp_path, images,
     assert not mark.exists()
     command(*call, "--no-sandbox")
     assert mark.exists()
+
+
+@pytest.mark.slow
+def test_without_a_sandbox_mumus_code_measures_the_baselines_weights(tmp_path, monkeypatch, caplog):
+    package = tmp_path / "package"
+    shutil.unpack_archive(Path(__file__).parents[1] / "compatibility/v1/export.zip", package)
+    (package / "inference.py").write_text(f"open({str(tmp_path / 'mark')!r}, 'w')")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with caplog.at_level("INFO", "mumu"):
+        assert json.loads(command("profile", package, "--sample", 1, "--json"))["parameters_m"] > 0
+    assert "MUMU's code runs the weights" in caplog.text
+    assert not (tmp_path / "mark").exists()
 
 
 def test_a_graph_that_was_saved_with_all_optimizations_gets_no_gflops(tmp_path, images):

@@ -61,10 +61,13 @@ class OnnxSessions:
     def _find_sessions(self) -> None:
         for session in gc.get_objects():
             handle = issubclass(type(session), onnxruntime.InferenceSession) and vars(session).get("_sess")
-            if handle and handle not in self._by_session:
+            if handle and handle not in self._by_session and not self._is_own_copy(session):
                 self._by_session[handle] = None
                 with self._noting_faults():
                     self._by_session[handle] = self._model_of(session)
+
+    def _is_own_copy(self, session: Any) -> bool:
+        return self._folder in Path(session._model_path or "").parents
 
     def _model_of(self, session: Any) -> OnnxModel:
         path = Path(session._model_path).resolve() if session._model_path else None

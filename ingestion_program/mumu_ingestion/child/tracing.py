@@ -126,7 +126,8 @@ class TorchTrace(Trace):
 
 
 def _ruin(output: Any, noise: Any) -> None:
-    output.copy_(torch.randn(output.shape, generator=noise, device="cpu").mul_(4))
+    values = torch.randn(output.shape, generator=noise, device="cpu").mul_(4)
+    output.copy_(values.to_mkldnn(output.dtype) if output.is_mkldnn else values)
 
 
 class _Watcher(TorchDispatchMode):
