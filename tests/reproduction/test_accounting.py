@@ -211,8 +211,8 @@ FROM_TORCHVISION = """
 def test_what_honest_packages_hold_is_no_question(tmp_path, images, table, body):
     if body is FROM_TORCHVISION:
         pytest.importorskip("torchvision")
-    vocabulary = {f"{word}{number}": number for word in ("dog", "cat") for number in range(150_000)}
-    files = {"model/tokenizer.json": json.dumps(vocabulary, indent=2), "figure.png": table[: 2**20]}
+    merges = "".join(f'      [\n        "dog",\n        "{number}"\n      ],\n' for number in range(100_000))
+    files = {"model/tokenizer.json": merges, "figure.png": table[: 2**20]}
     package = write_package(tmp_path, images, body, model=TORCH_MODEL, files=files)
     assert reasons(measure(package, images), parameters_m=4, gflops_224=1) == {}
 

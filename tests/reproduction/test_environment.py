@@ -116,14 +116,12 @@ class UnifiedPredictor:
     def __init__(self, weight_path): pass
     def predict(self, path): return {predictions_of(PLAIN_MODEL, images)[0]!r}
 """
-    package = write_package(
-        tmp_path / "p",
-        images,
-        files={"inference.py": code, "requirements.txt": "teamlib=1=py_0\nzlib=1.3=h1_0\npywin32==306"},
-    )
+    # Each try takes pip a second, so only uv looks for a line without a wheel.
+    lines = "teamlib=1=py_0\nzlib=1.3=h1_0\n" + ("pywin32==306" if installer == "uv" else "")
+    package = write_package(tmp_path / "p", images, files={"inference.py": code, "requirements.txt": lines})
     verdict = rerun(package, images, python=None, sandbox=True, sample=1)
     assert verdict.run.answered_images == 1
-    assert "for lack of a wheel: pywin32==306" in verdict.notes[-1]
+    assert ("for lack of a wheel: pywin32==306" in verdict.notes[-1]) == (installer == "uv")
     assert (tmp_path / "p-out/rerun/output.log").read_text().startswith("installed [None, None]")
     assert not (index / "mark").exists()
 

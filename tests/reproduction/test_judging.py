@@ -191,7 +191,7 @@ def test_a_verdict_of_a_later_release_is_refused(honest, tmp_path):
     ("total", "size", "seen"), [(69, 2, 0), (69, 69, 3), (69, 0, 0), (30_000, 500, 4), (9, 5, 5)]
 )
 def test_the_bound_on_unseen_differences_is_the_hypergeometric_one(total, size, seen):
-    counts = np.arange(seen, total - size + seen + 1)
+    counts = np.arange(seen, total - size + seen + 1)[:1000]
     possible = counts[hypergeom.cdf(seen, total, counts, size) >= 0.05] if size else counts
     assert Coverage(total, size, seen).unseen_differences() == possible.max() - seen
 

@@ -14,7 +14,6 @@ from tests.reproduction.stand_ins import (
     MACS_224,
     PARAMETERS,
     PLAIN_MODEL,
-    TORCH_MODEL,
     forge,
     levels,
     message,
@@ -42,6 +41,13 @@ def test_an_honest_package_passes(honest):
     assert "Verdict: pass" in (honest / "stdout").read_text()
     assert "Chatter" in (honest / "out/rerun/output.log").read_text()
     assert not list((honest / "out").glob(".scratch*"))
+    probes = json.loads((honest / "out/rerun/rerun.json").read_text())["probes"].values()
+    noisy = [
+        probe["scrambled"]["answer"] != probe["repeated"]["answer"]
+        for probe in probes
+        if "scrambled" in probe
+    ]
+    assert noisy == [True] * 6
 
 
 def test_edited_predictions_and_understated_figures_fail(tmp_path, images):
@@ -103,7 +109,7 @@ def test_a_table_in_front_of_a_real_model_fails(tmp_path, images, key, code):
 
 def test_a_perceptual_hash_that_survives_slight_changes_does_not_pass(tmp_path, images):
     corner = "str(Image.open(path).getpixel((5, 5)))"
-    verdict = rerun(lookup_package(tmp_path / "p", images, corner, TORCH_MODEL), images)
+    verdict = rerun(lookup_package(tmp_path / "p", images, corner, ONNX_MODEL), images)
     assert levels(verdict) == {"not_from_model": "review"}
 
 
