@@ -118,13 +118,13 @@ phases:
 # Rows are ordered by the columns from left to right, so the three after the first are the tie-breaks.
 # Titles are short, so that the columns fit the page.
 leaderboards:
-  - title: Results (declared model sizes)
+  - title: Results (declared memory in GB, and parameters in millions)
     key: results
     submission_rule: Force_Best
     columns:
       - {index: 0, key: final, title: Final, sorting: desc, precision: 4}
-      - {index: 1, key: peak_memory_gb, title: Memory GB, sorting: asc, precision: 2}
-      - {index: 2, key: parameters_m, title: Params M, sorting: asc, precision: 1}
+      - {index: 1, key: peak_memory_gb, title: GB, sorting: asc, precision: 2}
+      - {index: 2, key: parameters_m, title: Params, sorting: asc, precision: 1}
       - {index: 3, key: detection, title: B, sorting: desc, precision: 2}
       - {index: 4, key: tagging, title: A, sorting: desc, precision: 2}
       - {index: 5, key: captioning, title: C, sorting: desc, precision: 2}

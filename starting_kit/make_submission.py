@@ -110,21 +110,21 @@ def model_info(
 ) -> dict[str, Any]:
     flags = ", ".join(f"--{figure.replace('_', '-')}" for figure in FIGURES)
     if len(given) == len(FIGURES):
-        found, source = {}, "your flags"
+        known, source = {}, "your flags"
     elif "torch" in sys.modules or "onnxruntime" in sys.modules:
         try:
             profile = profile_package(package, list(islice(images, MEASURED_IMAGES)))
         except RunError as error:
             raise SubmissionError(f"{error}\nFix that, or declare the figures with {flags}.") from error
-        found, source = {figure: getattr(profile, figure) for figure in FIGURES}, f"a run on {profile.device}"
+        known, source = {figure: getattr(profile, figure) for figure in FIGURES}, f"a run on {profile.device}"
     elif isinstance(getattr(predictor, "model_info", None), dict):
-        found, source = predictor.model_info, "the predictor's model_info"
+        known, source = predictor.model_info, "the predictor's model_info"
     else:
         raise SubmissionError(
             f"Only PyTorch and ONNX Runtime can be measured. Declare the figures with {flags}."
         )
-    figures = json.loads(json.dumps(found | given, default=plain))
-    print(f"Declaring {figures}, from {source}{' and your flags' if given and found else ''}.")
+    figures = json.loads(json.dumps(known | given, default=plain))
+    print(f"Declaring {figures}, from {source}{' and your flags' if given and known else ''}.")
     print("The organizers measure the leading models, so check that these are true.")
     return figures
 

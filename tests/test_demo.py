@@ -5,6 +5,7 @@ import os
 import pytest
 
 from mumu import demo
+from mumu.bundle import check_bundle
 from mumu.commands.demo import demo as demo_command
 from mumu_scoring import MumuError
 from mumu_scoring.rules import rules_with
@@ -57,4 +58,4 @@ def test_the_demo_runs_to_its_bundle_without_java_or_a_hub(tmp_path, mumu):
     )
     scores = json.loads((tmp_path / "outputs/demo/scores/scores.json").read_text())
     assert "final" in scores and "cider" not in scores
-    mumu("bundle", "check", tmp_path / "outputs/demo/bundle.zip")
+    assert check_bundle(tmp_path / "outputs/demo/bundle.zip").ok

@@ -149,14 +149,16 @@ class Secrets:
         for image_id in _ID_FIELD.findall(text):
             if image_id in self._ids:
                 yield f'{_ID} "{image_id}"'
-        words, start = words_of(text), 0
-        while start < len(words):
-            lengths = sorted(self._lengths.get(words[start], ()), reverse=True)
+        words, end = words_of(text), 0
+        for start in (position for position, word in enumerate(words) if word in self._lengths):
+            if start < end:
+                continue
+            lengths = sorted(self._lengths[words[start]], reverse=True)
             candidates = (words[start : start + length] for length in lengths)
             phrase = next((candidate for candidate in candidates if candidate in self._kinds), ())
             if self._kinds.get(phrase) in kinds and not passed_over.issuperset(phrase):
                 yield f'{self._kinds[phrase]} "{" ".join(phrase)}"'
-            start += len(phrase) or 1
+            end = start + len(phrase)
 
 
 def copies(files: Mapping[str, Content], of: Iterable[Content], harmless: Iterable[Content]) -> Iterator[str]:

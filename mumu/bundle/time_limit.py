@@ -14,8 +14,11 @@ def deadline_s(limit_s: int) -> int:
     return max(1, limit_s * 9 // 10)
 
 
+def estimated_cpu_s(split: Split, rules: Rules) -> float:
+    caption_s = sum(cost for metric, cost in _CAPTION_S.items() if metric not in rules.unweighted_metrics)
+    return _START_S + sum(_IMAGE_S + caption_s * bool(record.captions) for record in split.records())
+
+
 def fits_time_limit(split: Split, rules: Rules, phase: PhaseSettings) -> bool:
     """Counts on one core, since the workers of the default queue are shared."""
-    caption_s = sum(cost for metric, cost in _CAPTION_S.items() if metric not in rules.unweighted_metrics)
-    total_s = _START_S + sum(_IMAGE_S + caption_s * bool(record.captions) for record in split.records())
-    return total_s <= deadline_s(phase.execution_time_limit)
+    return estimated_cpu_s(split, rules) <= deadline_s(phase.execution_time_limit)

@@ -33,7 +33,7 @@ _KEYS_OF_THE_CHALLENGE = (
     "fact_sheet",
 )
 _NAME = "QA tracks"
-_LONGEST_TITLE = 255
+_MAX_TITLE_LENGTH = 255
 
 
 def build_tracks_bundle(out: Path, *, answers: Path | None, settings: Settings) -> Path:
@@ -90,7 +90,7 @@ def _competition(columns: Sequence[Column], settings: Settings, samples: bool) -
     return {
         **{key: template[key] for key in _KEYS_OF_THE_CHALLENGE},
         **settings.platform_keys(),
-        "title": settings.title[: _LONGEST_TITLE - len(subtitle)] + subtitle,
+        "title": settings.title[: _MAX_TITLE_LENGTH - len(subtitle)] + subtitle,
         "description": description,
         "image": "pages/logo.png",
         "terms": "pages/terms.md",

@@ -179,7 +179,7 @@ class _Worker:
                 "This would run the upload's own code, and bubblewrap is not there to contain it. "
                 "Install bubblewrap, or pass --no-sandbox if you trust the upload."
             )
-        # The worker goes on to scoring whatever the exit status of this job.
+        # The worker starts the scoring whatever the exit status of this job.
         self._run(name, command, mounts)
 
     def _run(self, name: str, command: str, mounts: dict[str, Path]) -> Job:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from mumu.bundle.record import read_competition_record
-from mumu.bundle.settings import PhaseSettings, competition_template, platform_date
+from mumu.bundle.record import COMPETITION_FILE, CompetitionRecord, read_competition_record
+from mumu.bundle.settings import SCORED_PHASES, PhaseSettings, competition_template, platform_date
 from mumu.codabench.client import Platform
 from mumu.codabench.pulling import listed_rows, pull_phase
 from mumu.codabench.records import FINISHED, PlatformRecord
@@ -28,6 +28,7 @@ from mumu_scoring.common.errors import MumuError, explain_fault
 from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.common.outputs import SharedFolderKind, claim_output, head_has, ignore_in_git
 from mumu_scoring.scoring import DECIMALS
+from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -71,46 +72,54 @@ def open_leaderboard(
     """`out` gets a pulled folder for each sealed phase. One process at a time can hold it."""
     address = f"{platform.page_of(competition)}\n"
     with claim_output(out, _KIND, [challenge]):
-        if not (record := read_competition_record(challenge)):
-            raise MumuError(f"No bundle was built from {challenge}. Name the --challenge of `mumu bundle`.")
+        _required_record(challenge)
         if not (out / _MARK_FILE).exists():
             (out / _MARK_FILE).write_text(address, encoding="utf-8")
         elif (other := (out / _MARK_FILE).read_text(encoding="utf-8")) != address:
             raise MumuError(f"{out} holds the uploads of {other.strip()}. Name another folder.")
         ignore_in_git(out)
-        caches = {}
-        for name in record.settings.phases.sealed():
-            folder = record.reference_folder(challenge, name)
-            reference = prepare_reference(
-                challenge / name, folder, rules=record.rules, hidden=name != VALIDATION
-            )
-            caches[name] = ScoreCache(out / _SCORES_FOLDER, reference)
-        yield Leaderboard(platform, competition, record.settings.phases.enabled(), caches, out)
+        yield Leaderboard(platform, competition, challenge, out)
 
 
-@dataclass
 class Leaderboard:
-    platform: Platform
-    competition: int
-    phases: Mapping[str, PhaseSettings]
-    caches: Mapping[str, ScoreCache]
-    """For each sealed phase."""
-    out: Path
-    _rejections: dict[Path, str] = field(default_factory=dict)
+    def __init__(self, platform: Platform, competition: int, challenge: Path, out: Path) -> None:
+        self.platform, self.competition, self.challenge, self.out = platform, competition, challenge, out
+        self.phases: dict[str, PhaseSettings] = {}
+        self.caches: dict[str, ScoreCache] = {}
+        """For each sealed phase."""
+        self._loaded: list[str] = []
+        self._rejections: dict[Path, str] = {}
 
     def update(self) -> Round:
+        self._load_challenge()
         result, competition = Round(), self.platform.organized_competition(self.competition)
         for name, phase in self._matched_phases(competition).items():
             try:
                 if name in self.caches:
-                    rows, outcomes = self._score_sealed(name, phase, result)
-                else:
-                    rows, outcomes = self._read_scored(name, phase)
-                if self.caches:  # Otherwise Codabench keeps the best upload on the board itself.
-                    self._place_best(rows, outcomes)
+                    self._place_best(*self._score_sealed(name, phase, result))
+                elif self.caches:  # With no sealed phase, Codabench places the best upload itself.
+                    self._place_best(*self._read_scored(name, phase))
             except MumuError as error:
                 result.failures.append(f"{phase.name}: {error}")
         return result
+
+    def _load_challenge(self) -> None:
+        """New dates and corrected labels take effect in the next round."""
+        labels = (
+            f"{split}/{file}" for split in SCORED_PHASES for file in (ANNOTATIONS_FILE, CATEGORIES_FILE)
+        )
+        state = [fingerprint(self.challenge / name) for name in (COMPETITION_FILE, *labels)]
+        if state == self._loaded:
+            return
+        record, caches = _required_record(self.challenge), {}
+        for name in record.settings.phases.sealed():
+            folder = record.reference_folder(self.challenge, name)
+            reference = prepare_reference(
+                self.challenge / name, folder, rules=record.rules, hidden=name != VALIDATION
+            )
+            caches[name] = ScoreCache(self.out / _SCORES_FOLDER, reference)
+        self.phases, self.caches, self._loaded = record.settings.phases.enabled(), caches, state
+        self._rejections.clear()
 
     def _matched_phases(self, competition: Competition) -> dict[str, PhaseInfo]:
         """Refuse to judge by other dates or caps than the teams see."""
@@ -149,10 +158,11 @@ class Leaderboard:
         for number, outcome in self._judge(name, pulled.records, incomplete, result):
             result.held += bool(is_held and outcome.scores)
             outcomes[number] = _Outcome() if is_held and outcome.scores else outcome
+        outcomes |= {rerun: outcomes[first] for rerun, first in pulled.reruns.items() if first in outcomes}
         for row in pulled.rows:
             result.unfinished += row.is_running
-            if not row.is_running and (outcome := outcomes.get(pulled.reruns.get(row.id, row.id))):
-                result.posted += self._post(row, outcome, phase)
+            if row.has_scores and row.id in outcomes:
+                result.posted += self._post(row, outcomes[row.id], phase)
         return [row for row in pulled.rows if row.owner not in incomplete], outcomes
 
     def _judge(
@@ -193,7 +203,7 @@ class Leaderboard:
         rows, limits, outcomes = listed_rows(self.platform, phase.id), PhaseLimits(self.phases[name]), {}
         for row in rows:
             scores = {score.column_key: float(score.score) for score in row.scores}
-            if row.status == FINISHED and not row.is_running:
+            if row.has_scores:
                 outcomes[row.id] = _refusal(limits, row.owner, row.created_when) or _Outcome(scores)
         return rows, outcomes
 
@@ -219,12 +229,18 @@ class Leaderboard:
         # `outcomes` has the earliest upload first, and so `min` takes the earliest of equals.
         scored = {number: outcome.scores for number, outcome in outcomes.items() if outcome.scores}
         for team_rows in by_owner.values():
-            ready = {row.id for row in team_rows if not row.is_running}
+            ready = {row.id for row in team_rows if row.has_scores}
             best = min(filter(ready.__contains__, scored), key=lambda n: _place(scored[n]), default=None)
             for row in team_rows:
                 if row.on_leaderboard != (row.id == best):
                     link = f"/api/submissions/{row.id}/submission_leaderboard_connection/"
                     self.platform.ask("DELETE" if row.on_leaderboard else "POST", link, dict)
+
+
+def _required_record(challenge: Path) -> CompetitionRecord:
+    if record := read_competition_record(challenge):
+        return record
+    raise MumuError(f"No bundle was built from {challenge}. Name the --challenge of `mumu bundle`.")
 
 
 def _refusal(limits: PhaseLimits, team: str, uploaded: datetime) -> _Outcome | None:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from mumu.codabench.client import Platform
 from mumu.codabench.records import CLOCK_STEP, FINISHED, FactSheet, PlatformRecord, parse_record, write_record
-from mumu.codabench.records import RECORD_FORMAT as RECORD_FORMAT
 from mumu.codabench.resources import Upload
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.outputs import SharedFolderKind, claim_output, head_has, ignore_in_git

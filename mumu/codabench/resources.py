@@ -37,11 +37,14 @@ class Upload(_Resource, frozen=True):
     on_leaderboard: bool = False
 
     @property
+    def has_scores(self) -> bool:
+        """The worker sends them a moment after the status."""
+        keys = {score.column_key for score in self.scores}
+        return self.status == FINISHED and keys >= set(LEADERBOARD_COLUMNS)
+
+    @property
     def is_running(self) -> bool:
-        """The worker sends the scores a moment after the status."""
-        if self.status == FINISHED:
-            return len(self.scores) < len(LEADERBOARD_COLUMNS)
-        return self.status not in ("Failed", "Cancelled")
+        return not self.has_scores and self.status not in ("Failed", "Cancelled")
 
 
 class Log(_Resource, frozen=True):

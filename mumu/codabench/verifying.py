@@ -23,13 +23,12 @@ from mumu.bundle.record import read_competition_record
 from mumu.bundle.settings import PHASES, SCORED_PHASES, platform_date
 from mumu.codabench.client import POLL_S, Platform, RefusedError
 from mumu.codabench.pulling import listed_rows
-from mumu.codabench.records import FINISHED
 from mumu.codabench.resources import Competition, DataSet, PhaseInfo, Upload
 from mumu.codabench.uploading import paired_phases, same_content
 from mumu_data import Challenge
 from mumu_data.challenge import PUBLIC_TEST, SECRET_SPLITS, VALIDATION
 from mumu_scoring.common.archives import Files, write_zip
-from mumu_scoring.common.codabench_worker import LEADERBOARD_COLUMNS, WAITING, storage_name
+from mumu_scoring.common.codabench_worker import WAITING, storage_name
 from mumu_scoring.common.errors import MumuError, listed
 from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.progress import Progress, no_progress
@@ -218,7 +217,7 @@ def _try_sample(
             while (row := _row(platform, number)).is_running and time.monotonic() < deadline:
                 time.sleep(POLL_S)
             scores = {score.column_key: float(score.score) for score in row.scores}
-            if row.status == FINISHED and scores.keys() >= set(LEADERBOARD_COLUMNS):
+            if row.has_scores:
                 outcome = "validated" if scores["final"] == WAITING else f"final {scores['final']:.4f}"
                 result.trials.append((phase.name, outcome))
             else:

@@ -111,9 +111,9 @@ def approve(
 ) -> None:
     """Approve the accounts of the registration list that have applied."""
     from mumu.codabench.teams import approve_teams
-    from mumu.ranking.registration import read_registration
+    from mumu.ranking.registration import default_registration, read_registration
 
-    if not (teams := teams or next(filter(Path.is_file, map(Path, ("teams.csv", "teams.xlsx"))), None)):
+    if not (teams := teams or default_registration()):
         raise MumuError("There is no teams.csv or teams.xlsx here. Name the registration list with --teams.")
     registration = read_registration(teams)
     with _connect(url, retries) as platform:

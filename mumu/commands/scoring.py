@@ -33,7 +33,7 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Check a submission against every rule. Needs no torch or Java."""
-    from mumu_scoring.submission.autofix import mend_submission
+    from mumu_scoring.submission.autofix import fix_submission
     from mumu_scoring.submission.validation import validate_submission
 
     if fix != (out is not None):
@@ -42,7 +42,7 @@ def validate(
     changes: list[str] = []
     if out is not None:
         try:
-            changes = mend_submission(submission, out, chosen_rules, image_ids, [rules])
+            changes = fix_submission(submission, out, chosen_rules, image_ids, [rules])
             submission = out
         except SubmissionError:
             note(f"--fix cannot repair these faults, so it did not write {out}.")

@@ -30,7 +30,7 @@ class UnifiedPredictor:
             pixels = np.asarray(image.convert("L").resize((SIDE, SIDE))) / 255
         applies = self._forward(pixels) > 0
         quality = [
-            tag for tag, found in zip(self.config["quality_tags"], applies, strict=True) if tag and found
+            tag for tag, is_on in zip(self.config["quality_tags"], applies, strict=True) if tag and is_on
         ]
         return {
             "tags": {"quality": quality, "scene": [], "event": []},

@@ -8,7 +8,7 @@ import atheris
 
 with atheris.instrument_imports(include=["mumu_scoring"]):
     from mumu_scoring import SubmissionError, load_rules, validate_submission
-    from mumu_scoring.submission.autofix import mend_submission
+    from mumu_scoring.submission.autofix import fix_submission
 
 from tests.fuzz.harness import fuzz
 from tests.scoring.samples import package_files, write_zip
@@ -28,7 +28,7 @@ def read(folder, content):
         scores = [float(detection["score"]) for row in expected for detection in row["detections"]]
         assert validation.submission.scores.tolist() == scores
     try:
-        changes = mend_submission(path, folder / "mended.json", RULES, IMAGE_IDS)
+        changes = fix_submission(path, folder / "mended.json", RULES, IMAGE_IDS)
     except SubmissionError:
         return
     assert not (validation.ok and changes), changes

@@ -1,14 +1,17 @@
 """Upload, verify and score on the fake server, with what goes wrong."""
 
 import shutil
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from mumu.bundle.archive import zip_bytes
 from mumu.codabench import Platform
 from mumu.ranking import score_cache
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.split import load_split, write_split_files
 from tests.organizer.helpers import real_settings, upload_for
 from tests.organizer.platform_server import DROP, LOSE_ANSWER, TOKEN
 
@@ -134,6 +137,25 @@ def test_the_best_validation_upload_gets_onto_the_board_whoever_scores_it(cli, u
     assert (final(rows[0]) == -1) == sealed
     cli("codabench", "score", 5)
     assert [row["on_leaderboard"] for row in rows] == [False, True, False] and min(map(final, rows)) > 0
+
+
+def test_a_rerun_stands_for_an_upload_that_failed_and_corrected_labels_count(
+    api, cli, upload, submit, real_challenge
+):
+    upload()
+    failed = submit("alice", 5)
+    rerun = api.add_row(999, "alice", failed["phase"], failed["data"], time.time(), scores=failed["scores"])
+    failed |= {"status": "Failed", "scores": []}
+    cli("codabench", "score", 5)
+    assert (failed["on_leaderboard"], rerun["on_leaderboard"]) == (False, True)
+    before = final(rerun)
+    split = load_split(real_challenge / "public_test")
+    first, *others = split.records()
+    write_split_files(
+        split.folder, split.categories, [replace(first, tags=others[-1].tags), *others], split.info
+    )
+    cli("codabench", "score", 5)
+    assert 0 < final(rerun) < before
 
 
 def test_watching_outlasts_a_lost_server_and_an_upload_that_cannot_be_scored(

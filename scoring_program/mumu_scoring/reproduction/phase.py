@@ -77,11 +77,11 @@ def score_reproduction_phase(
 
 def _record_folder(res: Path, upload: Path) -> Path:
     """The ingestion's own record. If the upload brings one too, the ingestion's has a name that it cannot."""
-    found = list(res.glob(f"{RERUN_FOLDER}*"))
-    own = [each for each in found if not (upload / each.name).exists()] or found
-    if len(own) > 1:
+    folders = list(res.glob(f"{RERUN_FOLDER}*"))
+    written = [folder for folder in folders if not (upload / folder.name).exists()] or folders
+    if len(written) > 1:
         raise DamagedRerun(f"The upload holds an entry named {RERUN_FOLDER}, as the record is. Remove it.")
-    return own[0] if own else res / RERUN_FOLDER
+    return written[0] if written else res / RERUN_FOLDER
 
 
 def _phase_images(reference: Reference) -> list[str]:
@@ -110,8 +110,10 @@ def _score_rerun(
     rerun: Rerun, image_ids: list[str], reference: Reference, figures: ModelInfo, deadline: float
 ) -> Result:
     predictions = (
-        rerun.answers[one] if one in rerun.answers else Prediction(one, Tags([], [], []), [], _NO_CAPTION)
-        for one in image_ids
+        rerun.answers[image_id]
+        if image_id in rerun.answers
+        else Prediction(image_id, Tags([], [], []), [], _NO_CAPTION)
+        for image_id in image_ids
     )
     result = score_validated(collect(predictions, figures), reference, deadline=deadline)
     if "final" not in result.scores:

@@ -20,7 +20,7 @@ from mumu_scoring.reproduction.record import (
     RerunRecord,
 )
 from mumu_scoring.rules import Rules
-from mumu_scoring.submission.autofix import mend_prediction
+from mumu_scoring.submission.autofix import fix_prediction
 from mumu_scoring.submission.checks import prediction_faults
 from mumu_scoring.submission.columns import Submission, collect
 from mumu_scoring.submission.findings import Findings
@@ -132,7 +132,7 @@ def _settle(attempt: Attempt, image_id: str, rules: Rules) -> tuple[Prediction |
     try:
         was_faulty = bool(faults := prediction_faults(value, rules))
         if was_faulty:
-            mend_prediction(value, rules)
+            fix_prediction(value, rules)
             faults = prediction_faults(value, rules)
     except OverflowError:
         faults = ["A number is too large."]

@@ -1,4 +1,4 @@
-"""Mending what is mechanical in a submission. Anything that takes a decision is left as it is."""
+"""Fixing what is mechanical in a submission. Anything that takes a decision is left as it is."""
 
 import hashlib
 import json
@@ -22,12 +22,12 @@ from mumu_scoring.submission.shapes import check_header
 from mumu_scoring.submission.validation import check_record_size
 from mumu_scoring.text_rules import CONTROL, LINE_BREAK, caption_tokens, shorten_caption
 
-# A mended copy is known by these. JSON has no comments, but no usual writer ends a file like this.
+# A fixed copy is known by these. JSON has no comments, but no usual writer ends a file like this.
 _ZIP_COMMENT = "Mended by mumu validate --fix"
 _JSON_END = b"\n] }\n"
 
 
-def _is_mended_copy(path: Path) -> bool:
+def _is_fixed_copy(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         with path.open("rb") as file:
             file.seek(-len(_JSON_END), os.SEEK_END)
@@ -43,19 +43,19 @@ def _is_mended_copy(path: Path) -> bool:
         return released or archive.comment == _ZIP_COMMENT.encode()
 
 
-MENDED_COPY = FileKind("mended copy", _is_mended_copy)
+FIXED_COPY = FileKind("fixed copy", _is_fixed_copy)
 
 
-def mend_submission(
+def fix_submission(
     path: Path, out: Path, rules: Rules, image_ids: Collection[str] | None = None, inputs: Inputs = ()
 ) -> list[str]:
-    """Write a mended copy to `out`, a .zip or a .json, and return a line for each change."""
+    """Write a fixed copy to `out`, a .zip or a .json, and return a line for each change."""
     if out.resolve().is_relative_to(path.resolve()):
         raise MumuError(f"--out must lie outside {path}, so that the original stays as it is.")
     findings = Findings()
-    mender = _Mender(rules, image_ids)
+    fixer = _Fixer(rules, image_ids)
     with (
-        write_output(out, MENDED_COPY, [path, *inputs]) as scratch,
+        write_output(out, FIXED_COPY, [path, *inputs]) as scratch,
         open_package(path, rules.upload, findings) as package,
     ):
         as_zip = out.suffix.lower() == ".zip"
@@ -72,23 +72,23 @@ def mend_submission(
         if findings.faults:
             raise Rejected(list(findings.faults.values()))
         if as_zip:
-            mender.write_zip(scratch, package, name, mender.file(header, document))
+            fixer.write_zip(scratch, package, name, fixer.file(header, document))
         else:
             with scratch.open("wb") as file:
-                file.writelines(mender.file(header, document))
-    return mender.changes
+                file.writelines(fixer.file(header, document))
+    return fixer.changes
 
 
-def mend_prediction(value: dict[str, Any], rules: Rules) -> list[str]:
-    """Mend the tags, detections and caption of one prediction in place, and return the changes."""
-    return _Mender(rules, None).contents(value)
+def fix_prediction(value: dict[str, Any], rules: Rules) -> list[str]:
+    """Fix the tags, detections and caption of one prediction in place, and return the changes."""
+    return _Fixer(rules, None).contents(value)
 
 
 def _encode(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-class _Mender:
+class _Fixer:
     def __init__(self, rules: Rules, image_ids: Collection[str] | None) -> None:
         self.rules = rules
         self.expected = set(image_ids or ())
@@ -155,7 +155,7 @@ class _Mender:
             isinstance(labels, list) and all(isinstance(x, str) for x in labels) for labels in tags.values()
         ):
             return
-        mended: dict[str, list[str]] = {namespace: [] for namespace in NAMESPACES}
+        fixed: dict[str, list[str]] = {namespace: [] for namespace in NAMESPACES}
         for namespace in NAMESPACES:
             if namespace not in tags:
                 yield f"added an empty tags.{namespace}."
@@ -165,13 +165,13 @@ class _Mender:
                     namespace,
                     label,
                 )
-                if spelled in mended[home]:
+                if spelled in fixed[home]:
                     yield f"dropped the repeated tag {quoted(label)}."
                     continue
-                mended[home].append(spelled)
+                fixed[home].append(spelled)
                 if (home, spelled) != (namespace, label):
                     yield f'the {namespace} tag {quoted(label)} is now the {home} tag "{spelled}".'
-        prediction["tags"] = mended
+        prediction["tags"] = fixed
 
     def _detections(self, prediction: dict[str, Any]) -> Iterator[str]:
         detections = prediction.get("detections")

@@ -32,9 +32,12 @@ class Submission:
     boxes: np.ndarray
 
     def prediction(self, position: int) -> Prediction:
-        own = slice(self.starts[position], self.starts[position + 1])
+        rows = slice(self.starts[position], self.starts[position + 1])
         rows = zip(
-            self.label_numbers[own].tolist(), self.scores[own].tolist(), self.boxes[own].tolist(), strict=True
+            self.label_numbers[rows].tolist(),
+            self.scores[rows].tolist(),
+            self.boxes[rows].tolist(),
+            strict=True,
         )
         detections = [Detection(self.labels[number], score, tuple(box)) for number, score, box in rows]
         return Prediction(self.image_ids[position], self.tags[position], detections, self.captions[position])

@@ -118,8 +118,8 @@ def _outline(content: bytearray, findings: Findings) -> tuple[bytearray, msgspec
             raise Unreadable("encoding", f"{PREDICTIONS_FILE} is not valid UTF-8.", NOT_TEXT) from None
         except msgspec.DecodeError as error:
             # Only the message tells where and why. So msgspec is pinned, and a test holds its words.
-            found = re.search(r"\(byte (\d+)\)", str(error))
-            offset = int(found[1]) if found else len(content)
+            position = re.search(r"\(byte (\d+)\)", str(error))
+            offset = int(position[1]) if position else len(content)
             for patch in patches:
                 if (patched := patch(content, offset, findings)) is not None:
                     patches.remove(patch)

@@ -67,7 +67,7 @@ def _compare_with_expected(given: dict[str, int], expected: set[str], findings: 
             findings.fault("unknown_id", f"{where}: no test image has this id.", "Remove these predictions.")
         else:
             advice = (
-                f"An id is the file name without folder and suffix, with its leading zeros. {FIX} mends them."
+                f"An id is the file name without folder and suffix, with its leading zeros. {FIX} fixes them."
             )
             findings.fault("miswritten_id", f"{where}: the id should be {quoted(meant)}.", advice)
     for image_id in sorted(missing.difference(guesses.values())):

@@ -22,9 +22,9 @@ from mumu_scoring.submission.shapes import check_header, salvage_prediction
 _DECODER = msgspec.json.Decoder(Prediction)
 _KEYS_PER_IMAGE, _KEYS_PER_DETECTION = 7, 3
 # A file that is this broken has nothing more to teach, and reading on could exhaust the memory.
-_MOST_UNIDENTIFIED_RECORDS = 100_000
+_MAX_UNIDENTIFIED_RECORDS = 100_000
 # Values under unknown keys are read in Python. This allows three more keys on each of nine million boxes.
-_MOST_SPARE_VALUES = 30_000_000
+_MAX_SPARE_VALUES = 30_000_000
 _VALUES_PER_IMAGE, _VALUES_PER_DETECTION = 100, 8
 
 
@@ -141,14 +141,14 @@ def _decode_records(
             boxes = min(len(prediction.detections), rules.limits.detections_per_image)
             needed = _VALUES_PER_IMAGE + _VALUES_PER_DETECTION * boxes
             spare_values += max(0, sum(map(text.count, (b",", b"[", b"{"))) - needed)
-            if spare_values > _MOST_SPARE_VALUES:
-                example = f"By {where}, over {_MOST_SPARE_VALUES:,} values have no place in the format."
+            if spare_values > _MAX_SPARE_VALUES:
+                example = f"By {where}, over {_MAX_SPARE_VALUES:,} values have no place in the format."
                 raise Unreadable("too_many_values", example, "Leave out unknown keys and surplus boxes.")
         if identified:
             given_ids[position] = prediction.image_id
-        elif position - len(given_ids) > _MOST_UNIDENTIFIED_RECORDS:
+        elif position - len(given_ids) > _MAX_UNIDENTIFIED_RECORDS:
             raise Unreadable(
-                "gave_up", f"Checking stopped at predictions[{position}].", "Mend the faults above."
+                "gave_up", f"Checking stopped at predictions[{position}].", "Fix the faults above."
             )
         yield prediction
 

@@ -66,34 +66,34 @@ def _grade_upload(upload: Path, columns: Sequence[Column]) -> tuple[dict[str, Re
     offered = {column.key: column for column in columns}
     results: dict[str, Result] = {}
     notes: list[str] = []
-    for found in answer_sets(list(read_record_files(upload, UPLOAD_BYTE_LIMIT)), None, "The upload"):
-        result = _grade_run(found, columns)
-        key = result and column_key(found.track, result.context.variant)
+    for answers in answer_sets(list(read_record_files(upload, UPLOAD_BYTE_LIMIT)), None, "The upload"):
+        result = _grade_run(answers, columns)
+        key = result and column_key(answers.track, result.context.variant)
         if result is None or key not in offered:
-            notes.append(f"{found.source} is not graded: this competition has no column for it.")
+            notes.append(f"{answers.source} is not graded: this competition has no column for it.")
         elif key in results:
             raise MumuError(
-                f"{results[key].source} and {found.source} both answer {offered[key].title}. Upload one."
+                f"{results[key].source} and {answers.source} both answer {offered[key].title}. Upload one."
             )
         else:
             results[key] = result
-            notes += found.notes
+            notes += answers.notes
     if not results:
         raise MumuError(" ".join([*notes, f"The columns are: {'; '.join(c.title for c in columns)}."]))
     return results, notes
 
 
-def _grade_run(found: AnswerSet, columns: Sequence[Column]) -> Result | None:
-    variant = found.context.variant
-    if found.track.defaults.setting and not (variant.setting and variant.mode):
-        example = found.track.file_name("MODEL", found.track.defaults)
+def _grade_run(answers: AnswerSet, columns: Sequence[Column]) -> Result | None:
+    variant = answers.context.variant
+    if answers.track.defaults.setting and not (variant.setting and variant.mode):
+        example = answers.track.file_name("MODEL", answers.track.defaults)
         raise MumuError(
-            f'The name "{PurePosixPath(found.source).name}" does not tell the setting and the mode. '
+            f'The name "{PurePosixPath(answers.source).name}" does not tell the setting and the mode. '
             f'Name the file as `mumu qa run` does, such as "{example}".'
         )
     for column in columns:
-        if column.track.name == found.track.name and column.variant.setting == variant.setting:
-            return grade(found, column.questions)
+        if column.track.name == answers.track.name and column.variant.setting == variant.setting:
+            return grade(answers, column.questions)
     return None
 
 
