@@ -15,7 +15,7 @@ _MODULES = {
     "TaskSampler": "data.dataset",
     "compare_with_trivial": "evaluation.constant",
     "evaluate": "evaluation.evaluating",
-    "export_onnx": "export.exporting",
+    "export_onnx": "export",
     "export_package": "packing",
     "load": "loading",
     "load_answerer": "loading",

@@ -11,18 +11,20 @@ from mumu.console import say, show_progress
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint or a submission ZIP.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("outputs/export"),
     int8: Annotated[bool, typer.Option("--int8", help="Store and multiply in 8 bits.")] = False,
     web: Annotated[bool, typer.Option("--web", help="Add a page that runs the model in a browser.")] = False,
     images: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Images to calibrate and check on. The run's own by default."),
+        typer.Option(
+            metavar="DIR", help="Images to calibrate and check on. A run's training data by default."
+        ),
     ] = None,
     categories: Categories = None,
     changes: Changes = None,
 ) -> None:
-    """Write a run as ONNX graphs, with an inference.py that needs no torch."""
+    """Write a model as ONNX graphs, with an inference.py that needs no torch."""
     options = predict_changes(changes, categories)
     from mumu_baseline import export_onnx
 

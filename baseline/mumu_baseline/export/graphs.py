@@ -1,165 +1,152 @@
-"""Cutting a model into graphs: the image with all heads, a reader of prompts if any, and the writer."""
+"""Cutting a model into graphs: the image encoder with its heads, Florence-2's text encoder, the decoder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import onnx
+import msgspec
 import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
-from mumu_baseline.export.tracing import Swaps, trace
-from mumu_baseline.runtime.backbones.base import causal_mask
-from mumu_baseline.runtime.backbones.chat import ChatBackbone
-from mumu_baseline.runtime.backbones.florence2 import FlorenceBackbone
-from mumu_baseline.runtime.heads.base import Head
-from mumu_baseline.runtime.model import UnifiedModel
-from mumu_baseline.runtime.onnx import GRAPHS_FORMAT
-from mumu_baseline.runtime.onnx.backbone import NEXT, READER_FILE, WRITER_FILE
-from mumu_baseline.runtime.onnx.model import image_file
-from mumu_baseline.runtime.predictor import counted_size
-from mumu_baseline.runtime.settings import Settings
+from mumu_baseline.export.tracing import Graph, Overrides, Tensors, save_graphs, trace
+from mumu_baseline.runtime import onnx_model
+from mumu_baseline.runtime.models import ChatModel, Florence2Model, UnifiedModel
+from mumu_baseline.runtime.models.base import causal_mask
+from mumu_baseline.runtime.onnx_model import NEXT
+from mumu_baseline.runtime.settings import GRAPHS_FILE, SETTINGS_FILE
+from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
-
-Tensors = dict[str, Tensor]
-NamedGraphs = Iterator[tuple[str, onnx.ModelProto]]
+from mumu_scoring.common.progress import Progress
 
 # Any two tokens: one alone would let the model take a shortcut that only holds for one.
 _EXAMPLE_TOKENS = torch.tensor([[1, 2]])
+_CROSS = "read_"
+"""Starts the names of the cross-attention cache."""
 
 
-def check_exportable(model: UnifiedModel, settings: Settings) -> None:
-    if not isinstance(model.backbone, ChatBackbone | FlorenceBackbone):
-        raise MumuError(
-            f"A model of the {settings.architecture.family} family cannot be exported: "
-            "its backbone is neither a ChatBackbone nor a FlorenceBackbone."
-        )
-    for name, head in model.heads.items():
-        if type(head).outputs is Head.outputs:
-            raise MumuError(f"The head {name} cannot be exported. Define its `names` and `outputs`.")
+def write_onnx_model(model: UnifiedModel, overrides: Overrides, folder: Path, progress: Progress) -> None:
+    """Write the folder that `OnnxModel` loads."""
+    if not isinstance(model, ChatModel | Florence2Model):
+        raise MumuError(f"A model of the {model.family} family cannot be exported.")
+    architecture, tokens = model.settings.architecture, model.tokens
+    pixels = {
+        size: torch.full((1, 3, size, size), 100, dtype=torch.uint8)
+        for size in (architecture.gflops_size, architecture.image_size)
+    }
+    graphs = {
+        onnx_model.image_graph_file(size): Graph(partial(_image_outputs, model), {"pixels": example})
+        for size, example in pixels.items()
+    }
+    image = _image_outputs(model, pixels[architecture.image_size])["image"]
+    text_graphs, language = (_chat if isinstance(model, ChatModel) else _florence)(model, image)
+    graphs |= text_graphs
+
+    def traced() -> Iterator[Any]:
+        for done, (name, graph) in enumerate(graphs.items()):
+            progress("Tracing", done, len(graphs))
+            yield name, trace(model, graph, overrides)
+        progress("Tracing", len(graphs), len(graphs))
+
+    folder.mkdir()
+    save_graphs(traced(), folder)
+    language |= {
+        "has_reader": onnx_model.TEXT_ENCODER_FILE in graphs,
+        "prompts": model.prompts._asdict(),
+        "answer_prefix": model.answer_prefix,
+        "longest_answer": model.max_new_tokens,
+        "logits": len(tokens.is_text),
+        "end_token": architecture.end_token,
+        "special_tokens": tokens.tokenizer.all_special_ids,
+    }
+    write_json(folder / GRAPHS_FILE, {"format_version": onnx_model.GRAPHS_FORMAT, "language": language})
+    (folder / SETTINGS_FILE).write_bytes(msgspec.yaml.encode(model.settings))
+    tokens.tokenizer.backend_tokenizer.save(str(folder / onnx_model.TOKENIZER_FILE))
 
 
-def _flat(cache: Any, prefix: str) -> Tensors:
-    parts = (
-        (number, part, layer) for number, layer in enumerate(cache.layers) for part in ("keys", "values")
-    )
-    return {f"{prefix}{part}_{number}": getattr(layer, part) for number, part, layer in parts}
+def _image_outputs(model: UnifiedModel, pixels: Tensor) -> Tensors:
+    features = model.encode_batch(pixels)
+    image = model.prefix_embeds(features.tokens) if isinstance(model, ChatModel) else features.tokens
+    outputs = {"image": image, onnx_model.TAGS_OUTPUT: model.tag_head(features).sigmoid()}
+    if model.box_head is not None:
+        outputs |= zip(onnx_model.BOX_OUTPUTS, model.detect(features), strict=True)
+    return outputs
 
 
-def _cache(tensors: Tensors, prefix: str = "") -> DynamicCache:
+def _from_cache(cache: Any, prefix: str = "") -> Tensors:
+    return {
+        f"{prefix}{part}_{number}": getattr(layer, part)
+        for number, layer in enumerate(cache.layers)
+        for part in ("keys", "values")
+    }
+
+
+def _to_cache(tensors: Tensors, prefix: str = "") -> DynamicCache:
     cache = DynamicCache()
     while f"{prefix}keys_{(number := len(cache.layers))}" in tensors:
         cache.update(tensors[f"{prefix}keys_{number}"], tensors[f"{prefix}values_{number}"], number)
     return cache
 
 
-def _lengths(names: Sequence[str] | Tensors, length: str) -> dict[str, dict[int, str]]:
-    return {name: {2: length} for name in names}
+def _cache_axes(names: Iterable[str]) -> dict[str, dict[int, str]]:
+    return {name: {2: "read" if name.startswith(_CROSS) else "past"} for name in names}
 
 
-class Graphs:
-    def __init__(self, model: UnifiedModel, settings: Settings, swaps: Swaps) -> None:
-        self._model, self._settings, self._swaps = model, settings, swaps
-        self._backbone: Any = model.backbone
-        self._has_reader = isinstance(model.backbone, FlorenceBackbone)
-        size = settings.architecture.image_size
-        self._sizes = list(dict.fromkeys((counted_size(settings), size)))
-        self._example: Tensor = torch.zeros(0)
-        """What the image graph gave the language model, once that has been traced."""
+_TOKEN_AXES, _IMAGE_AXES = {"tokens": {1: "tokens"}}, {"image": {1: "image_tokens"}}
 
-    def __len__(self) -> int:
-        return len(self._sizes) + 1 + self._has_reader
 
-    def __iter__(self) -> NamedGraphs:
-        for size in sorted(self._sizes, key=lambda size: size == self._settings.architecture.image_size):
-            pixels = torch.full((1, 3, size, size), 100, dtype=torch.uint8)
-            yield image_file(size), trace(self._model, self._see, {"pixels": pixels}, self._swaps)
-        yield from self._florence_graphs() if self._has_reader else self._chat_graphs()
+def _chat(model: Any, image: Tensor) -> tuple[dict[str, Graph], dict[str, Any]]:
+    """The graphs of the language model, and the tokens that go around a prompt."""
 
-    def description(self) -> dict[str, Any]:
-        """All that the runtime needs beside the graphs and the settings. Call it after tracing."""
-        backbone, tokens = self._backbone, self._backbone.tokens
-        if self._has_reader:
-            before, after, answer = backbone.opening[1:], [tokens.end], backbone.opening
-            room = backbone.positions - self._example.shape[1] - 2
-        else:
-            (_, before, after), answer, room = backbone.template, [], None
-        language = {
-            "has_reader": self._has_reader,
-            "prompts": backbone.prompts._asdict(),
-            "before_prompt": before,
-            "after_prompt": after,
-            "longest_prompt": room,
-            "before_answer": answer,
-            "answer_prefix": backbone.answer_prefix,
-            "longest_answer": backbone.longest_answer,
-            "logits": len(tokens.is_text),
-            "end_token": self._settings.architecture.end_token,
-            "special_tokens": tokens.tokenizer.all_special_ids,
-        }
-        heads = {name: list(head.names(self._settings)) for name, head in self._model.heads.items()}
-        return {"format_version": GRAPHS_FORMAT, "language": language, "heads": heads}
-
-    def _see(self, pixels: Tensor) -> Tensors:
-        features = self._model.encode_batch(pixels)
-        self._example = features.tokens if self._has_reader else self._backbone.opening(features.tokens)
-        outputs = {"image": self._example}
-        for name, head in self._model.heads.items():
-            outputs |= {f"{name}.{key}": each for key, each in head.outputs(features, self._settings).items()}
-        return outputs
-
-    def _chat_graphs(self) -> NamedGraphs:
-        backbone = self._backbone
-
-        def write(image: Tensor, tokens: Tensor, **past: Tensor) -> Tensors:
-            cache, words = _cache(past), torch.cat([image, backbone.embed(tokens)], dim=1)
-            seen = cache.get_seq_length()
-            positions = torch.arange(seen + words.shape[1])[None]
-            hidden = backbone.language_model(
-                inputs_embeds=words,
-                attention_mask=causal_mask(positions >= 0, words.shape[1]),
-                position_ids=positions[:, seen:],
-                cache=cache,
-                use_cache=True,
-            )
-            return {"logits": backbone.logits(hidden[:, -1]), **_flat(cache, NEXT)}
-
-        inputs = {"image": self._example[:, :3].clone(), "tokens": _EXAMPLE_TOKENS}
-        past = {name.removeprefix(NEXT): each for name, each in write(**inputs).items() if name != "logits"}
-        varying = {"image": {1: "image_tokens"}, "tokens": {1: "tokens"}, **_lengths(past, "past")}
-        yield WRITER_FILE, trace(self._model, write, inputs | past, self._swaps, varying)
-
-    def _florence_graphs(self) -> NamedGraphs:
-        backbone = self._backbone
-        language = backbone.network.model.language_model
-
-        def begin(image: Tensor, tokens: Tensor) -> EncoderDecoderCache:
-            words = torch.cat([image, backbone.embed(tokens)], dim=1)
-            states = language.encoder(inputs_embeds=words).last_hidden_state
-            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-            backbone.write(_EXAMPLE_TOKENS, states, torch.ones(1, 1, dtype=torch.bool), cache)
-            return cache
-
-        def read(image: Tensor, tokens: Tensor) -> Tensors:
-            # The exporter drops all of the decoder that these keys and values do not need.
-            return _flat(begin(image, tokens).cross_attention_cache, "read_")
-
-        def write(tokens: Tensor, **past: Tensor) -> Tensors:
-            cache = EncoderDecoderCache(_cache(past), _cache(past, "read_"))
-            # With its keys and values in the cache, the decoder does not look at the states.
-            hidden = backbone.write(tokens, torch.zeros(1, 1, 0), torch.ones(1, 1, dtype=torch.bool), cache)
-            return {"logits": backbone.logits(hidden[:, -1]), **_flat(cache.self_attention_cache, NEXT)}
-
-        inputs = {"image": self._example.clone(), "tokens": _EXAMPLE_TOKENS}
-        varying = {"tokens": {1: "tokens"}}
-        yield (
-            READER_FILE,
-            trace(self._model, read, inputs, self._swaps, varying | {"image": {1: "image_tokens"}}),
+    def decode(image: Tensor, tokens: Tensor, **past: Tensor) -> Tensors:
+        cache, embeds = _to_cache(past), torch.cat([image, model.embed_tokens(tokens)], dim=1)
+        cached = cache.get_seq_length()
+        positions = torch.arange(cached + embeds.shape[1])[None]
+        hidden = model.decode(
+            inputs_embeds=embeds,
+            attention_mask=causal_mask(positions >= 0, embeds.shape[1]),
+            position_ids=positions[:, cached:],
+            cache=cache,
+            use_cache=True,
         )
-        cache = begin(**inputs)
-        past, seen = _flat(cache.self_attention_cache, ""), _flat(cache.cross_attention_cache, "read_")
-        varying |= _lengths(past, "past") | _lengths(seen, "read")
-        yield (
-            WRITER_FILE,
-            trace(self._model, write, {"tokens": _EXAMPLE_TOKENS} | past | seen, self._swaps, varying),
-        )
+        return {"logits": model.lm_head(hidden[:, -1]), **_from_cache(cache, NEXT)}
+
+    inputs = {"image": image[:, :3].clone(), "tokens": _EXAMPLE_TOKENS}
+    past = {name.removeprefix(NEXT): value for name, value in decode(**inputs).items() if name != "logits"}
+    decoder = Graph(decode, inputs | past, _IMAGE_AXES | _TOKEN_AXES | _cache_axes(past))
+    _, before, after = model.template
+    template = {"before_prompt": before, "after_prompt": after, "longest_prompt": None, "before_answer": []}
+    return {onnx_model.DECODER_FILE: decoder}, template
+
+
+def _florence(model: Any, image: Tensor) -> tuple[dict[str, Graph], dict[str, Any]]:
+    def prefill(image: Tensor, tokens: Tensor) -> EncoderDecoderCache:
+        embeds = torch.cat([image, model.embed_tokens(tokens)], dim=1)
+        states = model.network.model.language_model.encoder(inputs_embeds=embeds).last_hidden_state
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        model.decode(_EXAMPLE_TOKENS, states, torch.ones(1, 1, dtype=torch.bool), cache)
+        return cache
+
+    def encode(image: Tensor, tokens: Tensor) -> Tensors:
+        # The exporter drops all of the decoder that these keys and values do not need.
+        return _from_cache(prefill(image, tokens).cross_attention_cache, _CROSS)
+
+    def decode(tokens: Tensor, **past: Tensor) -> Tensors:
+        cache = EncoderDecoderCache(_to_cache(past), _to_cache(past, _CROSS))
+        # With its keys and values in the cache, the decoder does not look at the states.
+        hidden = model.decode(tokens, torch.zeros(1, 1, 0), torch.ones(1, 1, dtype=torch.bool), cache)
+        return {"logits": model.lm_head(hidden[:, -1]), **_from_cache(cache.self_attention_cache, NEXT)}
+
+    inputs = {"image": image.clone(), "tokens": _EXAMPLE_TOKENS}
+    cache = prefill(**inputs)
+    past = _from_cache(cache.self_attention_cache) | _from_cache(cache.cross_attention_cache, _CROSS)
+    encoder = Graph(encode, inputs, _IMAGE_AXES | _TOKEN_AXES)
+    decoder = Graph(decode, {"tokens": _EXAMPLE_TOKENS} | past, _TOKEN_AXES | _cache_axes(past))
+    template = {
+        "before_prompt": model.decoder_prefix[1:],
+        "after_prompt": [model.tokens.end],
+        "longest_prompt": model.max_positions - image.shape[1] - 2,
+        "before_answer": model.decoder_prefix,
+    }
+    return {onnx_model.TEXT_ENCODER_FILE: encoder, onnx_model.DECODER_FILE: decoder}, template

@@ -1,6 +1,9 @@
-"""The page that runs an exported model in a browser. What the pipeline knows reaches it as data."""
+"""The page that runs an exported model in a browser. Thresholds, classes and limits reach it as data."""
 
+import logging
 import shutil
+import subprocess
+import tarfile
 from pathlib import Path
 from typing import Any
 
@@ -8,52 +11,63 @@ import onnx
 from PIL import Image
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mumu_baseline.export.tracing import OPSET
-from mumu_baseline.export.web_runtime import unpack_web_runtime
-from mumu_baseline.export.weights import WEIGHTS_FILE
-from mumu_baseline.runtime.backbones.encoder import EncoderBackbone
-from mumu_baseline.runtime.generation.constraints import REPEATED_NGRAM
-from mumu_baseline.runtime.onnx.backbone import NEXT, WRITER_FILE
-from mumu_baseline.runtime.onnx.model import image_file
-from mumu_baseline.runtime.pipeline import Pipeline
+from mumu_baseline.export.tracing import OPSET, WEIGHTS_FILE
+from mumu_baseline.runs import MODEL_FOLDER
+from mumu_baseline.runtime.constraints import NO_REPEAT_NGRAM_SIZE
+from mumu_baseline.runtime.english import mentions, word_forms, words
+from mumu_baseline.runtime.models import EncoderModel, UnifiedModel
+from mumu_baseline.runtime.onnx_model import DECODER_FILE, NEXT, image_graph_file
+from mumu_baseline.runtime.postprocessing import Postprocessor, fallback_caption
 from mumu_baseline.runtime.settings import Architecture
-from mumu_baseline.runtime.text.english import mentions, word_forms, words
-from mumu_baseline.submission.exporting import MODEL_FOLDER
-from mumu_scoring.common.atomic import write_json
+from mumu_scoring.common.atomic import scratch_folder, write_json
+from mumu_scoring.common.cache import cache_entry
 from mumu_scoring.common.errors import MumuError
+from mumu_scoring.common.files import file_digest
 from mumu_scoring.common.plurals import number_forms
+from mumu_scoring.common.project_files import cache_folder
+
+logger = logging.getLogger(__name__)
 
 PAGE_FILE = "index.html"
 WEB_FOLDER = "web"
 
 _SOURCE = Path(__file__).with_name("page")
 _RESIZE_FILE = "resize.onnx"
+_VERSION = "1.31.1"
+_SHA256 = "bdccdb9fbb9ab537247c0c734e9b1d2b1b338b4f2a09faa58f0dc1cfa27c312c"
+_PACK = ("pack", f"onnxruntime-web@{_VERSION}")
+_TIMEOUT_S = 600
+# Some servers give .mjs a type that browsers refuse to run.
+_FILES = {"ort.wasm.bundle.min.mjs": "ort.js", "ort-wasm-simd-threaded.wasm": "ort-wasm-simd-threaded.wasm"}
 
 
-def check_fits_page(pipeline: Pipeline) -> None:
-    """The page has only the part of the pipeline that the mobile config uses."""
-    options = pipeline.options
-    if not isinstance(pipeline.model.backbone, EncoderBackbone):
+def check_web_support(model: UnifiedModel) -> None:
+    """The page has only the part of the predictor that the mobile config uses."""
+    if not isinstance(model, EncoderModel):
         raise MumuError(
             "--web needs a run on a plain image encoder, as with --config mobile. "
-            f"This one is of the {pipeline.settings.architecture.family} family. Export it without --web."
+            f"This one is of the {model.family} family. Export it without --web."
         )
-    plain = {"beams": 1, "flip": False, "describe_for_cues": False}
+    supported, options = {"beams": 1, "flip": False, "describe_for_cues": False}, model.settings.predict
     if changes := [
-        f"--set predict.{key}={value}" for key, value in plain.items() if getattr(options, key) != value
+        f"--set predict.{key}={value}" for key, value in supported.items() if getattr(options, key) != value
     ]:
         raise MumuError(f"The page makes one greedy pass over a photo. Add {' '.join(changes).lower()}.")
 
 
-def write_page(pipeline: Pipeline, web_runtime: Path, folder: Path) -> None:
+def write_page(model: UnifiedModel, folder: Path) -> None:
     web = shutil.copytree(_SOURCE, folder / WEB_FOLDER, copy_function=shutil.copyfile)
     (web / PAGE_FILE).rename(folder / PAGE_FILE)
-    unpack_web_runtime(web_runtime, web)
-    onnx.save(_resizing(pipeline.settings.architecture), web / _RESIZE_FILE)
-    write_json(web / "settings.json", _settings(pipeline))
+    with tarfile.open(web_runtime_archive(), "r|gz") as members:
+        for member in members:
+            name = _FILES.get(member.name.removeprefix("package/dist/"))
+            if name and (content := members.extractfile(member)):
+                (web / name).write_bytes(content.read())
+    onnx.save(_resize_graph(model.settings.architecture), web / _RESIZE_FILE)
+    write_json(web / "settings.json", _page_settings(model))
 
 
-def _resizing(architecture: Architecture) -> onnx.ModelProto:
+def _resize_graph(architecture: Architecture) -> onnx.ModelProto:
     """From a canvas's pixels to the model's, as Pillow resizes: across and then down, rounding each time.
 
     Browsers have filters of their own, which would change the results.
@@ -97,33 +111,68 @@ def cue_pattern(label: str) -> str:
     return r"(?<!\p{L}['’]?)" + r"[\s\-]+".join(choices) + r"(?!['’]?\p{L})"
 
 
-def _settings(pipeline: Pipeline) -> dict[str, Any]:
-    settings, backbone = pipeline.settings, pipeline.model.backbone
-    tokens, byte_of = backbone.tokens, {letter: byte for byte, letter in bytes_to_unicode().items()}
+def _page_settings(model: Any) -> dict[str, Any]:
+    settings, tokens, postprocessor = model.settings, model.tokens, Postprocessor(model.settings)
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
-    def piece(token: int) -> list[int]:
+    def token_bytes(token: int) -> list[int]:
         return [byte_of[letter] for letter in tokens.tokenizer.convert_ids_to_tokens(token)]
 
-    def rule(namespace: str, label: str) -> dict[str, Any]:
+    def tag_rule(namespace: str, label: str) -> dict[str, Any]:
         name = f"{namespace}:{label}"
-        thresholds = [pipeline.threshold(name, is_named=is_named) for is_named in (False, True)]
-        cue, rivals = cue_pattern(label), pipeline.rivals(name)
-        return {"name": name, "label": label, "cue": cue, "thresholds": thresholds, "rivals": rivals}
+        thresholds = [postprocessor.threshold(name, is_named=is_named) for is_named in (False, True)]
+        cue, conflicts = cue_pattern(label), postprocessor.conflicts(name)
+        return {"name": name, "label": label, "cue": cue, "thresholds": thresholds, "conflicts": conflicts}
 
-    graphs = {"image": image_file(settings.architecture.image_size), "writer": WRITER_FILE}
+    max_tokens = min(settings.predict.caption_tokens, model.max_new_tokens)
     return {
-        "graphs": {"resize": _RESIZE_FILE}
-        | {name: f"../{MODEL_FOLDER}/{file}" for name, file in graphs.items()},
+        "graphs": {
+            "resize": _RESIZE_FILE,
+            "image": f"../{MODEL_FOLDER}/{image_graph_file(settings.architecture.image_size)}",
+            "decoder": f"../{MODEL_FOLDER}/{DECODER_FILE}",
+        },
         "weights": WEIGHTS_FILE,
-        "heads": {name: list(head.names(settings)) for name, head in pipeline.model.heads.items()},
-        "tags": {space: [rule(space, label) for label in labels] for space, labels in settings.tags.items()},
-        "detections": settings.limits.detections,
+        "classes": settings.box_head.classes if settings.box_head else [],
+        "tags": {key: [tag_rule(key, label) for label in labels] for key, labels in settings.tags.items()},
         "text": {
-            "prompt": backbone.turn(tokens.encode(backbone.prompts.caption)),
-            "limit": min(pipeline.options.caption_tokens, backbone.longest_answer),
+            "prompt": model.template[2],
+            "max_tokens": max_tokens if settings.generates_captions else 0,
+            "fallback": fallback_caption(settings.limits),
             "end": tokens.end,
-            "repeated_ngram": REPEATED_NGRAM,
+            "repeated_ngram": NO_REPEAT_NGRAM_SIZE,
             "next": NEXT,
-            "pieces": [piece(token) if is_text else None for token, is_text in enumerate(tokens.is_text)],
+            "bytes": [
+                token_bytes(token) if is_text else None for token, is_text in enumerate(tokens.is_text)
+            ],
         },
     }
+
+
+def web_runtime_archive() -> Path:
+    """The npm package, from the cache, so that a finished page loads nothing from another host."""
+    with cache_entry(cache_folder() / "web" / f"onnxruntime-web-{_VERSION}.tgz") as archive:
+        try:
+            if not archive.is_file() or file_digest(archive) != _SHA256:
+                _download(archive)
+        except (OSError, subprocess.SubprocessError, MumuError) as error:
+            raise MumuError(
+                f"The page needs onnxruntime-web {_VERSION}, which could not be downloaded: {error}\n"
+                f"Run `npm {' '.join(_PACK)}` on any machine, and put the file at {archive}."
+            ) from error
+    return archive
+
+
+def _download(archive: Path) -> None:
+    if not (npm := shutil.which("npm")):
+        raise MumuError("`npm` is not installed. It comes with Node.js.")
+    logger.info("Downloading onnxruntime-web %s (35 MB) into %s.", _VERSION, archive.parent)
+    with scratch_folder(archive) as scratch:
+        command = [npm, *_PACK, "--loglevel=error", "--fetch-retries=0"]
+        done = subprocess.run(
+            command, cwd=scratch, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S
+        )
+        if done.returncode:
+            raise MumuError(" ".join(done.stderr.split())[:300])
+        if file_digest(scratch / archive.name) != _SHA256:
+            raise MumuError(f"the SHA-256 of what npm gave is not {_SHA256}.")
+        (scratch / archive.name).replace(archive)

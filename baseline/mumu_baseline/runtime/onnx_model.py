@@ -21,6 +21,8 @@ GRAPHS_FORMAT = 1
 TOKENIZER_FILE = "tokenizer.json"
 TEXT_ENCODER_FILE = "reader.onnx"
 DECODER_FILE = "writer.onnx"
+TAGS_OUTPUT = "tag.tags"
+BOX_OUTPUTS = "box.boxes", "box.scores", "box.names"
 NEXT = "next_"
 """The decoder's output `next_NAME` is its input `NAME` in the following step."""
 
@@ -114,11 +116,10 @@ class OnnxModel(Generator):
         ]
 
     def predict_tags(self, features: Sequence[Arrays]) -> list[list[float]]:
-        return [outputs["tag.tags"][0].tolist() for outputs in features]
+        return [outputs[TAGS_OUTPUT][0].tolist() for outputs in features]
 
     def predict_boxes(self, features: Sequence[Arrays]) -> list[list[list]]:
-        names = "box.boxes", "box.scores", "box.names"
-        return [[outputs[name][0].tolist() for name in names] for outputs in features]
+        return [[outputs[name][0].tolist() for name in BOX_OUTPUTS] for outputs in features]
 
     def prefill(self, features: Sequence[Arrays]) -> list[Arrays]:
         images = [{"image": outputs["image"]} for outputs in features]

@@ -20,11 +20,11 @@ async function load() {
 }
 
 // The likeliest token that is text, repeats no long run, and is not the end before a word.
-function nextToken(logits, written, { pieces, end, repeated_ngram }) {
+function nextToken(logits, written, { bytes, end, repeated_ngram }) {
   const size = repeated_ngram - 1;
   const tail = written.slice(-size);
   const loops = written.filter((_, at) => at >= size && tail.every((token, n) => token === written[at - size + n]));
-  const isAllowed = (token) => (token === end ? written.length : pieces[token] && !loops.includes(token));
+  const isAllowed = (token) => (token === end ? written.length : bytes[token] && !loops.includes(token));
   let best = end;
   let highest = -Infinity;
   logits.forEach((logit, token) => {
@@ -39,27 +39,27 @@ async function write(writer, image, text) {
   const empty = Object.fromEntries(floats.map((input) => [input.name, nothing(input)]));
   const written = [];
   let [state, tokens] = [{ image }, text.prompt];
-  while (written.length < text.limit) {
+  while (written.length < text.max_tokens) {
     const { logits, ...next } = await writer.run({ ...empty, ...state, tokens: new Tensor("int64", tokens, [1, tokens.length]) });
     tokens = [nextToken(logits.data, written, text)];
     if (tokens[0] === text.end) break;
     written.push(tokens[0]);
     state = Object.fromEntries(Object.entries(next).map(([name, value]) => [name.slice(text.next.length), value]));
   }
-  const said = new TextDecoder().decode(Uint8Array.from(written.flatMap((token) => text.pieces[token])));
-  return said.replaceAll("\ufffd", "").replace(/\s+/g, " ").trim() + (written.length < text.limit ? "" : "…");
+  const said = new TextDecoder().decode(Uint8Array.from(written.flatMap((token) => text.bytes[token])));
+  return said.replaceAll("\ufffd", "").replace(/\s+/g, " ").trim() + (written.length < text.max_tokens ? "" : "…");
 }
 
-// As Pipeline.tags: of rivals, the one whose odds pass its threshold's furthest stays.
+// As Pipeline.tags: of conflicts, the one whose odds pass its threshold's furthest stays.
 function chooseTags(namespaces, probabilities, caption) {
   const odds = (probability) => (probability + 1e-9) / (1 - probability + 1e-9);
-  const passing = Object.values(namespaces).flat().flatMap(({ name, cue, thresholds, rivals }) => {
+  const passing = Object.values(namespaces).flat().flatMap(({ name, cue, thresholds, conflicts }) => {
     const [probability, threshold] = [probabilities.get(name), thresholds[+new RegExp(cue, "iu").test(caption)]];
-    return probability >= threshold ? [{ name, rivals, lead: odds(probability) / odds(threshold) }] : [];
+    return probability >= threshold ? [{ name, conflicts, lead: odds(probability) / odds(threshold) }] : [];
   });
   const kept = new Set();
-  for (const { name, rivals } of passing.sort((a, b) => b.lead - a.lead)) {
-    if (!rivals.some((rival) => kept.has(rival))) kept.add(name);
+  for (const { name, conflicts } of passing.sort((a, b) => b.lead - a.lead)) {
+    if (!conflicts.some((rival) => kept.has(rival))) kept.add(name);
   }
   const chosen = (rules) => rules.filter(({ name }) => kept.has(name)).map(({ label }) => label);
   return Object.fromEntries(Object.entries(namespaces).map(([namespace, rules]) => [namespace, chosen(rules)]));
@@ -68,18 +68,12 @@ function chooseTags(namespaces, probabilities, caption) {
 async function predict({ settings, graphs }, { data, width, height }) {
   const photo = new Tensor("uint8", new Uint8Array(data.buffer), [1, height, width, 4]);
   const seen = await graphs.image.run(await graphs.resize.run({ photo }));
-  const caption = await write(graphs.writer, seen.image, settings.text);
-  const probabilities = new Map();
-  const detections = [];
-  for (const [head, names] of Object.entries(settings.heads)) {
-    const [tags, boxes, scores, rows] = ["tags", "boxes", "scores", "names"].map((key) => seen[`${head}.${key}`]?.data);
-    tags?.forEach((probability, row) => probabilities.set(names[row], probability));
-    scores?.forEach((score, at) => {
-      if (score > 0) detections.push({ label: names[rows[at]], score, box: [...boxes.slice(4 * at, 4 * at + 4)] });
-    });
-  }
+  const caption = await write(graphs.decoder, seen.image, settings.text);
+  const probabilities = new Map(Object.values(settings.tags).flat().map(({ name }, row) => [name, seen["tag.tags"].data[row]]));
+  const [boxes, scores, classes] = ["boxes", "scores", "names"].map((key) => [...(seen[`box.${key}`]?.data ?? [])]);
+  const detections = scores.map((score, at) => ({ label: settings.classes[classes[at]], score, box: boxes.slice(4 * at, 4 * at + 4) }));
   const tags = chooseTags(settings.tags, probabilities, caption);
-  return { tags, caption, detections: detections.sort((a, b) => b.score - a.score).slice(0, settings.detections) };
+  return { tags, caption: caption || settings.text.fallback, detections: detections.filter(({ score }) => score > 0) };
 }
 
 let model;

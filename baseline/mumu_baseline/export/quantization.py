@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mumu_baseline.export.tracing import Operator, Swapping, Swaps
+from mumu_baseline.export.tracing import Operator, Overrides, Overriding
 
 # Smaller matrices save nothing, and include the last layers of the box head, which place the boxes.
-_FEWEST_WEIGHTS = 2048
+_MIN_WEIGHTS = 2048
 # x86 without VNNI adds two products in 16 bits. With 127 that overflows, or needs a kernel a quarter slower.
 _TOP_LEVEL = 64
 _SMOOTHING_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -21,19 +21,6 @@ _SMOOTHING_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 def _tables(model: nn.Module) -> dict[int, Tensor]:
     """The embedding tables, by their address, as all weights are known here."""
     return {each.weight.data_ptr(): each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
-
-
-def float_layers(model: nn.Module) -> Swaps:
-    tables = _tables(model)
-
-    def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.data_ptr() not in tables or bias is not None or inputs.ndim != 2:
-            return functional.linear(inputs, weight, bias)
-        # The exporter would store a second, transposed copy of the table.
-        gemm = Operator("Gemm", {"transB_i": 1}, len(weight))
-        return gemm(lambda: functional.linear(inputs, weight), inputs, weight)
-
-    return {functional.linear: linear}
 
 
 @dataclass
@@ -93,11 +80,11 @@ def _smoothing(weight: Tensor, seen: _Inputs) -> Tensor:
     return min((peak**power / reach ** (1 - power) for power in _SMOOTHING_POWERS), key=error)
 
 
-class Int8Layers:
+class Int8Quantizer:
     """Linear layers multiply in 8 bits. Convolutions and embeddings are only stored so."""
 
     def __init__(self, model: nn.Module) -> None:
-        large = (each for each in (*model.parameters(), *model.buffers()) if each.numel() >= _FEWEST_WEIGHTS)
+        large = (each for each in (*model.parameters(), *model.buffers()) if each.numel() >= _MIN_WEIGHTS)
         self._weights = {each.data_ptr(): each for each in large if each.ndim > 1}
         self._tables = _tables(model)
         self._kernels = {each.weight.data_ptr() for each in model.modules() if isinstance(each, nn.Conv2d)}
@@ -114,7 +101,7 @@ class Int8Layers:
                 seen.add(inputs.reshape(-1, weight.shape[1]))
             return functional.linear(inputs, weight, bias)
 
-        with Swapping({functional.linear: linear}):
+        with Overriding({functional.linear: linear}):
             yield
 
     def _linear(self, address: int) -> _Linear:
@@ -127,7 +114,7 @@ class Int8Layers:
         zeros = torch.zeros((), dtype=torch.int8)
         return _Linear(factors, values.T.contiguous(), scales.flatten(), zeros, correction)
 
-    def swaps(self) -> Swaps:
+    def overrides(self) -> Overrides:
         linears = {address: self._linear(address) for address in self._seen}
         stored = (self._tables.keys() | self._kernels) & self._weights.keys()
         rounded = {address: _Rounded.of(self._weights[address]) for address in stored}
