@@ -22,7 +22,7 @@ _MODULES = {
     "load_config": "config",
     "masked_tag_loss": "losses",
     "pack": "packing",
-    "predict": "evaluation.looking",
+    "predict": "evaluation.predicting",
     "train": "training.loop",
     "tune_thresholds": "training.validation",
 }

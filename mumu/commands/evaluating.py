@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mumu.commands.baseline import AllowUnreadable, Categories, Changes, predict_changes
+from mumu.commands.baseline import AllowUnreadable, Categories, Changes, Device, predict_changes, start
 from mumu.commands.options import AsJson, RulesFile, Skip, skipped_metrics
+from mumu.commands.reproduce import NoSandbox
 from mumu.console import note, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
     from mumu_baseline.evaluation.comparison import Difference, Evaluation
-    from mumu_scoring import Prediction
+    from mumu_scoring.predictions import Prediction
 
-_MODEL_HELP = "A run, or a submission as a folder or a ZIP. A submission's own code runs."
+_MODEL_HELP = "A run, or a submission as a folder or a ZIP. Another team's code runs in a sandbox."
+
+_ERROR_NAMES = {"both": "loose boxes with a wrong class", "missed": "missed objects"}
 
 
 def predict(
@@ -25,8 +28,12 @@ def predict(
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw each prediction here.")] = None,
     min_score: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="Show the boxes from this score up, instead of those near the best."),
+        typer.Option(
+            min=0, max=1, help="Show the boxes from this confidence up, instead of those near the best."
+        ),
     ] = None,
+    device: Device = None,
+    no_sandbox: NoSandbox = False,
 ) -> None:
     """Print or draw what a model finds in images."""
     import msgspec
@@ -45,15 +52,17 @@ def predict(
             _say_prediction(path, prediction, min_score)
 
     options = predict_changes(changes, categories)
+    if device:
+        start(device)
     try:
-        found = mumu_baseline.predict(
-            model, images, changes=options, draw=draw, min_score=min_score, each=show
+        predictions = mumu_baseline.predict(
+            model, images, changes=options, draw=draw, min_score=min_score, each=show, sandbox=not no_sandbox
         )
     finally:
         if rows:
             say_json(rows)
     if draw:
-        note(f"Drew {len(found):,} image{'s' * (len(found) != 1)} in {draw}.")
+        note(f"Drew {len(predictions):,} image{'s' * (len(predictions) != 1)} in {draw}.")
 
 
 def _say_prediction(path: Path, prediction: "Prediction", min_score: float | None) -> None:
@@ -61,10 +70,10 @@ def _say_prediction(path: Path, prediction: "Prediction", min_score: float | Non
     from mumu_scoring.report.gallery import surest
 
     shown = surest(prediction.detections, min_score)
-    width = max((len(found.label) for found in shown), default=0)
+    width = max((len(detection.label) for detection in shown), default=0)
     lines = [f"{d.score:.2f}  {d.label:<{width}}  {' '.join(f'{x:.0f}' for x in d.bbox_xyxy)}" for d in shown]
     if hidden := len(prediction.detections) - len(shown):
-        lines.append(f"{hidden} less sure {'are' if hidden > 1 else 'is'} not shown: see --min-score")
+        lines.append(f"and {hidden} more with lower confidence (see --min-score)")
     say(f"{path}\n  Caption: {prediction.caption}\n  Tags:    {tag_line(prediction)}")
     say("  Boxes:   " + ("\n           ".join(lines) or "none"))
 
@@ -82,13 +91,19 @@ def evaluate(
     rules: RulesFile = None,
     allow_unreadable: AllowUnreadable = False,
     as_json: AsJson = False,
+    device: Device = None,
+    no_sandbox: NoSandbox = False,
 ) -> None:
     """Predict and score in one step, and compare several models. A stopped call resumes."""
     import msgspec
 
     import mumu_baseline
+    from mumu_data.splitting.organizer_files import file_names
     from mumu_scoring.rules import load_rules
+    from mumu_scoring.split import load_split
 
+    if device:
+        start(device)
     with show_progress() as progress:
         evaluation = mumu_baseline.evaluate(
             models,
@@ -98,6 +113,8 @@ def evaluate(
             changes=predict_changes(changes, categories),
             rules=load_rules(rules) if rules else None,
             allow_unreadable=allow_unreadable,
+            sandbox=not no_sandbox,
+            file_names=file_names(load_split(data)),
             progress=progress,
         )
     for model in evaluation.models:
@@ -129,15 +146,22 @@ def _say_evaluation(evaluation: "Evaluation") -> None:
         )
         table.append([row.title, *scores, *map(_gap, row.differences[1:]), row.constant])
     say(f"On {evaluation.images:,} images of {evaluation.data}, with 95% intervals:")
-    say_table(["", *names, *(f"{name} - {first}" for name in others), "Constant answer"], table)
+    header = ["", *names, *(f"{name} - {first}" for name in others)]
+    if evaluation.constant:
+        header.append("Constant answer")
+    say_table(header, [row[: len(header)] for row in table])
     if evaluation.config_differences:
         say()
         say_table(["Config", *names], config_rows(evaluation))
     say()
     for model in evaluation.models:
-        errors = sorted(model.errors.items(), key=lambda pair: -pair[1])
-        gains = ", ".join(f"{kind} {gain:.1f}" for kind, gain in errors)
-        say(" ".join([f"{model.name}:", *[f"AP50 to gain by mending {gains}."] * bool(gains), *model.notes]))
+        sentences = list(model.notes)
+        kind, gain = max(model.errors.items(), key=lambda pair: pair[1], default=("", 0))
+        if round(gain, 1):
+            errors = _ERROR_NAMES.get(kind, f"{kind} errors")
+            sentences.insert(0, f"Fixing {errors} would add {gain:.1f} AP50.")
+        if sentences:
+            say(f"{model.name}: {' '.join(sentences)}")
     for text in evaluation.notes:
         say(f"Note: {text}")
 

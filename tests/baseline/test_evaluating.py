@@ -1,8 +1,13 @@
 """`mumu predict` and `mumu evaluate`, on runs, packages and bare predictions."""
 
+import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,15 +17,18 @@ from PIL import Image
 import mumu_scoring
 from mumu.commands.baseline import predict_changes
 from mumu_baseline import evaluate, predict
-from mumu_baseline.assembly import load_trained
-from mumu_baseline.config import changed_options
+from mumu import cli
+from mumu_baseline.checkpoint import open_checkpoint
+from mumu_baseline.config import changed
 from mumu_baseline.evaluation.constant import blind_answers
-from mumu_baseline.evaluation.models import PredictionsFile
-from mumu_baseline.runtime.pipeline import Pipeline
+from mumu_baseline.evaluation.evaluating import Variant
+from mumu_baseline.evaluation.predicting import Model
+from mumu_baseline.runtime.images import ImageGeometry
+from mumu_baseline.runtime.postprocessing import Postprocessor, RawOutput
 from mumu_baseline.runtime.settings import Category, PredictOptions
 from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, SubmissionError, Tags
 from mumu_scoring.common.images import find_images
-from mumu_scoring.common.project_files import project_file
+from mumu_scoring.common.project_files import cache_folder, project_file
 from mumu_scoring.report.gallery import surest
 from mumu_scoring.split import LabelledObject, Record, load_split, write_split_files
 
@@ -54,7 +62,8 @@ def answers(path, split, *, boxes=True, caption=None):
 def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_page):
     good = answers(tmp_path / "good.json", split)
     poor = answers(tmp_path / "poor <b>.json", split, boxes=False, caption="A picture.")
-    found = evaluate([good, poor], split, tmp_path / "out", skip=SKIP)
+    file_names = {image_id: f"IMG_{image_id}.jpeg" for image_id in find_images(split)}
+    found = evaluate([good, poor], split, tmp_path / "out", skip=SKIP, file_names=file_names)
     first, second = found.models
     reference = mumu_scoring.prepare_reference(split, tmp_path / "reference", skip=SKIP)
     assert second.scores == pytest.approx(mumu_scoring.score_submission(poor, reference, skip=SKIP).scores)
@@ -71,7 +80,10 @@ def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_p
         page = open_page(tmp_path / "out" / found.page, width)
         assert "within noise" in page.inner_text("#scores") and poor.name in page.inner_text("#scores")
         assert page.locator("h3").all_inner_texts() == ["Detection", "Captioning"]
+        assert f" of {len(reference.rules.tag_labels)} tags" in page.inner_text("#scores")
+        assert set() < set(page.locator("h4").all_inner_texts()) <= set(file_names.values())
         page.click(f"text={poor.name}")
+        assert poor.name in page.inner_text("#model") and "IMG_" in page.inner_text(".gallery")
         assert "constant answer" in page.inner_text("body").lower()
 
 
@@ -79,7 +91,7 @@ def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_p
 def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java):
     split = shutil.copytree(split, tmp_path / "split")
     model, images = answers(tmp_path / "model.json", split), find_images(split)
-    asked, real = [], PredictionsFile.predict
+    asked, real = [], Model.predict
 
     def counted(self, wanted):
         for answer in real(self, wanted):
@@ -92,7 +104,7 @@ def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java
         before = len(asked)
         return evaluate(model, split, tmp_path / "out", skip=SKIP).models[0].scores, asked[before:]
 
-    monkeypatch.setattr(PredictionsFile, "predict", counted)
+    monkeypatch.setattr(Model, "predict", counted)
     with pytest.raises(KeyboardInterrupt):
         again()
     assert not (tmp_path / "out").exists()
@@ -100,6 +112,8 @@ def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java
     assert len(rest) == len(images) - 12 and again() == (scores, [])
     name, path = next(iter(images.items()))
     os.utime(path, (1, 1))
+    assert again() == (scores, [])
+    path.write_bytes(path.read_bytes() + b"\0")
     assert again() == (scores, [name])
     labels = split / "annotations.jsonl"
     labels.write_text(labels.read_text().replace('"captions":[', '"captions":["Another one.",'))
@@ -131,11 +145,11 @@ def test_a_box_with_many_labels_is_shown_once():
 def test_a_list_of_categories_takes_the_place_of_the_configs(tmp_path):
     (tmp_path / "names.txt").write_text("kite\n")
     changes = predict_changes(None, tmp_path / "names.txt")
-    options = changed_options(PredictOptions(categories=(Category("moon"),)), changes)
+    options = changed(PredictOptions(categories=(Category("moon"),)), changes)
     assert options.categories == (Category("kite"),)
 
 
-def test_a_teams_package_is_announced_and_no_image_is_dropped(mumu, shared_data, tmp_path):
+def test_a_teams_package_is_announced_and_no_image_is_dropped(mumu, shared_data, tmp_path, bubblewrap):
     package = shutil.copytree(project_file("starting_kit/template"), tmp_path / "package")
     photos = shutil.copytree(shared_data / "ordinary_files" / "phone-formats" / "images", tmp_path / "photos")
     names = sorted(path.name for path in photos.iterdir())
@@ -156,19 +170,15 @@ def test_a_teams_package_is_announced_and_no_image_is_dropped(mumu, shared_data,
 
 @pytest.mark.slow
 def test_of_contradictory_tags_the_one_furthest_above_its_threshold_stays(quick_run):
-    assembly = load_trained(quick_run)
+    stored = open_checkpoint(quick_run.folder).settings
     thresholds = {"quality:quality_good": 0.9, "quality:blur": 0.2, "quality:noise": 0.5, "scene:beach": 0.5}
     thresholds |= {"quality:overexposure": 0.5, "quality:underexposure": 0.5}
 
     def given(consistent=True, **probabilities):
-        options = PredictOptions(consistent_tags=consistent)
-        settings = replace(assembly.settings, thresholds=thresholds, predict=options)
+        settings = replace(stored, thresholds=thresholds, predict=PredictOptions(consistent_tags=consistent))
         named = {name: probabilities.get(name.split(":")[1], 0.0) for name in settings.tag_names}
-        return {
-            label
-            for labels in Pipeline(assembly.model, settings).tags(named, "").values()
-            for label in labels
-        }
+        tags = Postprocessor(settings)(RawOutput(ImageGeometry(1, 1), named))["tags"]
+        return {label for labels in tags.values() for label in labels}
 
     assert given(quality_good=0.91, blur=0.6, noise=0.51, beach=0.6) == {"blur", "noise", "beach"}
     assert given(quality_good=1.0, blur=0.6, beach=0.6) == {"quality_good", "beach"}
@@ -191,3 +201,129 @@ def test_a_run_and_its_zip_predict_what_was_packed(quick_run, packed, demo, tmp_
         assert "blue blob" in {
             each.label for each in predict(model, image, changes=changes)[image].detections
         }
+
+
+@pytest.mark.slow
+def test_a_run_is_measured_and_compared_under_other_options(quick_run, packed, demo, tmp_path, monkeypatch):
+    profiled = []
+
+    def profile_package(package, images, sandbox):
+        profiled.append(((package / "inference.py").is_file(), sandbox))
+        return packed.profile
+
+    monkeypatch.setattr("mumu_baseline.profiling.profile_package", profile_package)
+    short = Variant(quick_run.folder, {"caption_tokens": 2}, "short")
+    models = [quick_run.folder, short, packed.path]
+    evaluation = evaluate(models, demo.split("validation").folder, tmp_path / "out", skip=SKIP)
+    run, variant, package = evaluation.models
+    assert profiled == [(True, False)] * 2 and variant.name == "short"
+    assert evaluation.config_differences == {"predict.caption_tokens": [12, 2, 12]}
+    assert variant.differences["cider"].value != 0 and variant.differences["tagging"].value == 0
+    assert run.scores["gflops_224"] == package.scores["gflops_224"] > 0
+    assert "measured on" in run.notes[-1] and "declares" in package.notes[-1]
+    page = (tmp_path / "out" / run.page).read_text()
+    assert "were measured on" in page and "declares" not in page and str(quick_run.folder) in page
+    copy = shutil.copytree(demo.split("train").folder, tmp_path / "copy")
+    (leaked,) = evaluate(packed.path, copy, tmp_path / "out", skip=SKIP).models
+    assert "trained on this split" in leaked.warnings[-1]
+
+
+@pytest.mark.slow
+def test_weights_of_the_same_size_and_date_are_noticed(quick_run, demo, tmp_path):
+    run = shutil.copytree(quick_run.folder, tmp_path / "run")
+
+    def tagging():
+        split = demo.split("validation").folder
+        return evaluate(run, split, tmp_path / "out", skip=SKIP, with_costs=False).models[0].scores["tagging"]
+
+    before, status = tagging(), (weights := run / "model" / "tag_head.safetensors").stat()
+    content = weights.read_bytes()
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    weights.write_bytes(content[:header_end].ljust(len(content), b"\0"))
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert tagging() != before
+
+
+@pytest.mark.slow
+def test_a_second_evaluation_waits_for_the_first(split, tmp_path, monkeypatch):
+    model, real, calls = answers(tmp_path / "model.json", split), Model.predict, []
+    predicting, waiting = threading.Event(), threading.Event()
+
+    def slow(self, images):
+        calls.append(predicting.set())
+        assert waiting.wait(120)
+        yield from real(self, images)
+
+    monkeypatch.setattr(Model, "predict", slow)
+    monkeypatch.setattr("mumu_scoring.common.cache.logger.info", lambda *_: waiting.set())
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(evaluate, model, split, tmp_path / "first", skip=SKIP)
+        assert predicting.wait(120)
+        second = evaluate(model, split, tmp_path / "second", skip=SKIP)
+    assert first.result() == second and len(calls) == 1
+
+
+@pytest.mark.slow
+def test_what_a_kill_leaves_in_the_cache_is_removed(split, tmp_path):
+    model = answers(tmp_path / "model.json", split)
+    script = (
+        "import os, sys; from mumu_baseline.evaluation import evaluating, scoring;"
+        "scoring.swap_folder = lambda *_: os.kill(os.getpid(), 9);"
+        f"evaluating.evaluate(*sys.argv[1:], skip={SKIP})"
+    )
+    assert subprocess.run([sys.executable, "-c", script, model, split, tmp_path / "out"]).returncode == -9
+    assert list(cache_folder().rglob("*.partial"))
+    evaluate(model, split, tmp_path / "out", skip=SKIP)
+    assert not [*cache_folder().rglob("*.partial"), *tmp_path.rglob("*.partial")]
+
+
+@pytest.mark.slow
+def test_a_full_cache_is_blamed_on_the_cache(split, tmp_path, monkeypatch):
+    def save(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("mumu_scoring.metrics.per_image.PerImageStats.save", save)
+    with pytest.raises(MumuError, match=r"No space left.*set MUMU_CACHE") as raised:
+        evaluate(answers(tmp_path / "model.json", split), split, tmp_path / "out", skip=SKIP)
+    assert str(tmp_path / "out") not in str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_secret_split_shows_only_totals(demo, tmp_path, capsys):
+    secret, out = demo.split("private_test"), tmp_path / "out"
+    good = answers(tmp_path / "good.json", secret.folder)
+    poor = answers(tmp_path / "poor.json", secret.folder, boxes=False, caption="A picture.")
+    cli.run(list(map(str, ["evaluate", good, poor, "--data", secret.folder, "--out", out, "--skip=spice,clipscore"])))
+    shown = "".join([*capsys.readouterr(), *(path.read_text() for path in out.rglob("*") if path.is_file())])
+    labels = [category.name for category in secret.categories]
+    labels += [text for record in secret.records() for text in (record.image_id, *(record.captions or ()))]
+    assert not [label for label in labels if label in shown]
+    assert "data:image" not in shown and "constant answer" not in shown.lower()
+    evaluation = json.loads((out / "evaluation.json").read_text())
+    first, second = evaluation["models"]
+    assert not evaluation["constant"] and not second["errors"] and second["differences"]["cider"]["high"] < 0
+    assert first["scores"]["cider"] == round(first["scores"]["cider"], 4) > 0
+
+
+def test_a_teams_code_cannot_read_the_users_files(tmp_path, bubblewrap):
+    package = shutil.copytree(project_file("starting_kit/template"), tmp_path / "package")
+    (tmp_path / "mine.txt").write_text("mine")
+    with (package / "inference.py").open("a") as code:
+        code.write(f"\nopen({str(tmp_path / 'mine.txt')!r}).close()\n")
+    Image.new("RGB", (9, 9)).save(photo := tmp_path / "a.png")
+    with pytest.raises(SubmissionError, match=r"(?s)FileNotFoundError.*sandbox"):
+        predict(package, photo)
+    cli.run(["predict", str(package), str(photo), "--no-sandbox"])
+
+
+@pytest.mark.slow
+def test_only_changed_code_needs_a_sandbox(packed, tmp_path, monkeypatch):
+    monkeypatch.setattr("mumu_ingestion.sandbox.bubblewrap_problem", lambda: "There is no bubblewrap")
+    Image.new("RGB", (9, 9)).save(photo := tmp_path / "a.png")
+    shutil.unpack_archive(packed.path, package := tmp_path / "package")
+    assert predict(package, photo)[photo].caption
+    with (package / "inference.py").open("a") as code:
+        code.write("# mine")
+    with pytest.raises(MumuError, match="--no-sandbox") as raised:
+        predict(package, photo)
+    assert raised.value.exit_status == 2

@@ -2,27 +2,30 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from mumu_baseline.evaluation.models import Model, RunModel
-from mumu_baseline.evaluation.scored import COSTS, COSTS_NOTE, Bench, Scored
+from mumu_baseline.config import flattened
+from mumu_baseline.data.index import labels_digest
+from mumu_baseline.evaluation.predicting import Model
+from mumu_baseline.evaluation.scoring import COST_NAMES, Evaluator, ModelScores, read_predictions
 from mumu_scoring.html import render_page
 from mumu_scoring.metrics.bootstrap import gap_interval
-from mumu_scoring.metrics.totals import SCORE_NAMES
+from mumu_scoring.metrics.totals import score_names
 from mumu_scoring.report.files import PAGE_FILE
 from mumu_scoring.report.gallery import Example, ExampleMaker, image_measures
 from mumu_scoring.scoring import DECIMALS, EMPTY_GROUP_NOTES, NO_FINAL_NOTE, skipped_note
+from mumu_scoring.split import Split
 from mumu_scoring.submission.findings import Finding
 
-EVALUATION_FORMAT = 1
+EVALUATION_FORMAT = 2
 COMPARISON_PAGE = "comparison.html"
 _IMAGES_SHOWN = 3
-_LONGEST_VALUE = 80
+_MAX_VALUE_LENGTH = 80
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -39,7 +42,7 @@ class Evaluated(msgspec.Struct, frozen=True):
     scores: dict[str, float]
     intervals: dict[str, tuple[float, float]]
     differences: dict[str, Difference]
-    """To the first model, on the same draws of images."""
+    """To the first model, on the same bootstrap samples."""
     errors: dict[str, float]
     notes: list[str]
     warnings: list[str]
@@ -52,6 +55,8 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     data: str
     images: int
     page: str
+    titles: dict[str, str]
+    """Of the scores that tables show. That of A says how many tags it covers."""
     models: list[Evaluated]
     constant: dict[str, float]
     config_differences: dict[str, list[Any]]
@@ -59,80 +64,102 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
 
 
-def compare(scored: Mapping[str, Scored], bench: Bench) -> Evaluation:
-    first, alone = next(iter(scored.values())), len(scored) == 1
-    shared = [
-        note for note in first.details["notes"] if all(note in s.details["notes"] for s in scored.values())
-    ]
-    shared = [note for note in shared if not note.startswith(COSTS_NOTE)]
-    told = list(_missing(first, bench))
-    replaced = (skipped_note(bench.reference.skipped), NO_FINAL_NOTE) if told else ()
+def compare(scored: Mapping[str, ModelScores], evaluator: Evaluator) -> Evaluation:
+    first, reference = next(iter(scored.values())), evaluator.reference
+    shared = [n for n in first.details["notes"] if all(n in s.details["notes"] for s in scored.values())]
     models = [
         Evaluated(
             name=name,
-            path=str(each.model.path),
-            page=PAGE_FILE if alone else f"{name}/{PAGE_FILE}",
-            scores=each.details["scores"],
-            intervals={key: (low, high) for key, (low, high) in each.details.get("intervals", {}).items()},
-            differences={} if each is first else dict(_differences(each, first)),
-            errors=each.details.get("errors", {}),
-            notes=[note for note in each.details["notes"] if note not in shared],
-            warnings=[str(Finding(**warning)) for warning in each.details["warnings"]]
-            + list(_flattery(each.model, bench.split.folder.resolve())),
+            path=str(scores.model.path),
+            page=f"{name}/{PAGE_FILE}" if len(scored) > 1 else PAGE_FILE,
+            scores=scores.details["scores"],
+            intervals={key: (low, high) for key, (low, high) in scores.details.get("intervals", {}).items()},
+            differences={} if scores is first else dict(_paired_differences(scores, first)),
+            errors=scores.details.get("errors", {}),
+            notes=[*(note for note in scores.details["notes"] if note not in shared), *_costs_note(scores)],
+            warnings=[
+                *(str(Finding(**warning)) for warning in scores.details["warnings"]),
+                *_leakage_warnings(scores.model, evaluator.split),
+            ],
         )
-        for name, each in scored.items()
+        for name, scores in scored.items()
     ]
+    titles = score_names(reference.scored_tag_count, len(reference.rules.tag_labels))
+    if reference.skipped and "cider" in models[0].scores and "captioning" not in models[0].scores:
+        skipped = " and ".join(titles[name] for name in reference.skipped)
+        shared = [note for note in shared if note not in (skipped_note(reference.skipped), NO_FINAL_NOTE)]
+        shared.append(
+            f"Without {skipped}, C and the final score are missing. CIDEr-D stands for the captions."
+        )
+    shown = {name for model in models for name in model.scores}
+    if not set(shared).isdisjoint(EMPTY_GROUP_NOTES.values()):
+        shown -= EMPTY_GROUP_NOTES.keys()
     return Evaluation(
-        data=str(bench.split.folder),
-        images=len(bench.images),
-        page=PAGE_FILE if alone else COMPARISON_PAGE,
+        data=str(evaluator.split.folder),
+        images=len(evaluator.images),
+        page=COMPARISON_PAGE if len(scored) > 1 else PAGE_FILE,
+        titles={name: title for name, title in titles.items() if name in shown},
         models=models,
-        constant=bench.constant,
-        config_differences=_config_differences([each.model.config for each in scored.values()]),
-        notes=[*(note for note in shared if note not in replaced), *told],
+        constant=evaluator.constant,
+        config_differences=_config_differences([_config(scores.model) for scores in scored.values()]),
+        notes=shared,
     )
 
 
-def _flattery(model: Model, split: Path) -> Iterator[str]:
-    if isinstance(model, RunModel):
-        if split in model.run.splits:
-            yield "It was trained on this split, so its scores are too high."
-        elif str(split) == model.run.info.validation:
-            yield "It chose its thresholds and its best step on this split, which flatters it."
-
-
-def _missing(scored: Scored, bench: Bench) -> Iterator[str]:
-    skipped, scores = bench.reference.skipped, scored.details["scores"]
-    if "cider" in scores and "captioning" not in scores:
-        names = " and ".join(SCORE_NAMES[name] for name in skipped)
-        yield f"Without {names}, C and the final score are missing. CIDEr-D stands for the captions."
-
-
-def _differences(scored: Scored, first: Scored) -> Iterator[tuple[str, Difference]]:
-    ours, theirs = scored.details["scores"], first.details["scores"]
-    for name in (name for name in ours if name in theirs and name not in COSTS):
+def _paired_differences(scores: ModelScores, first: ModelScores) -> Iterator[tuple[str, Difference]]:
+    ours, theirs = scores.details["scores"], first.details["scores"]
+    for name in (name for name in ours if name in theirs and name not in COST_NAMES):
         gap = ours[name] - theirs[name]
-        low, high = gap_interval(gap, scored.samples[name] - first.samples[name])
-        yield name, Difference(gap, low, high, round(low, DECIMALS) <= 0 <= round(high, DECIMALS))
+        ends = gap_interval(gap, scores.samples[name] - first.samples[name])
+        low, high = (round(end, DECIMALS) for end in ends)
+        yield name, Difference(gap, low, high, low <= 0 <= high)
+
+
+def _costs_note(scores: ModelScores) -> Iterator[str]:
+    if device := scores.costs.measured_on:
+        yield f"Its costs were measured on {device}."
+    elif scores.costs.figures:
+        yield "Its costs are those that it declares."
+
+
+def _leakage_warnings(model: Model, split: Split) -> Iterator[str]:
+    if checkpoint := model.checkpoint:
+        digest, folder, run = labels_digest(split), split.folder.resolve(), checkpoint.run
+        # The path still tells when the labels have been corrected since.
+        if digest in checkpoint.provenance.train_digests or (run and folder in run.splits):
+            yield "It was trained on this split, so its scores are too high."
+        elif digest in checkpoint.provenance.validation_digests or (
+            run and run.info.validation == str(folder)
+        ):
+            yield "It chose its thresholds and its best step on this split, so its scores are a little high."
+
+
+def _config(model: Model) -> dict[str, Any]:
+    """How it was made, by dotted keys."""
+    if (checkpoint := model.checkpoint) is None:
+        return {}
+    values = checkpoint.config.portable() if checkpoint.config else {}
+    if run := checkpoint.run:
+        sources = {key: getattr(run.info, key) for key in ("validation", "init", "teacher")}
+        values["data"] = {"training": run.info.splits, **sources}
+    else:
+        values["predict"] = checkpoint.settings.predict
+    return flattened(values) | flattened({"predict": model.changes})
 
 
 def _config_differences(configs: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    """A key is compared among the models that have its section, so that other kinds of config add nothing."""
+    """A key is compared among the models that have its section, so that other kinds of model add nothing."""
     sections = [{key.partition(".")[0] for key in config} for config in configs]
-    for own in sections:
-        own.update(["heads"] * ("train" in own))
-    found = {}
+    differences = {}
     for key in dict.fromkeys(key for config in configs for key in config if key != "name"):
-        values = [
-            c.get(key) for c, own in zip(configs, sections, strict=True) if key.partition(".")[0] in own
-        ]
+        section = key.partition(".")[0]
+        values = [c.get(key) for c, present in zip(configs, sections, strict=True) if section in present]
         if any(value != values[0] for value in values):
-            found[key] = [config.get(key) for config in configs]
-    return found
+            differences[key] = [config.get(key) for config in configs]
+    return differences
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """A line of the table of scores, as text for the terminal and the page."""
 
     title: str
@@ -142,46 +169,31 @@ class Row:
     constant: str
 
 
-def score_rows(evaluation: Evaluation) -> list[Row]:
-    models, rows = evaluation.models, []
-    has_one_group = not set(evaluation.notes).isdisjoint(EMPTY_GROUP_NOTES.values())
-    for name, title in SCORE_NAMES.items():
-        if not any(name in model.scores for model in models) or (has_one_group and name.startswith("map_")):
-            continue
-        digits = 3 if name in COSTS else 1
-        rows.append(
-            Row(
-                title,
-                [f"{m.scores[name]:.{digits}f}" if name in m.scores else "missing" for m in models],
-                [
-                    "{:.1f} to {:.1f}".format(*m.intervals[name]) if name in m.intervals else ""
-                    for m in models
-                ],
-                [model.differences.get(name) for model in models],
-                f"{evaluation.constant[name]:.1f}" if name in evaluation.constant else "",
-            )
+def score_rows(evaluation: Evaluation) -> Iterator[Row]:
+    models = evaluation.models
+    for name, title in evaluation.titles.items():
+        digits = 3 if name in COST_NAMES else 1
+        yield Row(
+            title,
+            [f"{m.scores[name]:.{digits}f}" if name in m.scores else "missing" for m in models],
+            ["{:.1f} to {:.1f}".format(*m.intervals[name]) if name in m.intervals else "" for m in models],
+            [model.differences.get(name) for model in models],
+            f"{evaluation.constant[name]:.1f}" if name in evaluation.constant else "",
         )
-    return rows
 
 
 def config_rows(evaluation: Evaluation) -> list[list[str]]:
-    def text(value: Any) -> str:
-        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+    def as_text(value: Any) -> str:
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = ", ".join(value) or None
-        whole = (
-            "-"
-            if value is None
-            else value
-            if isinstance(value, str)
-            else json.dumps(value, ensure_ascii=False)
-        )
-        return whole if len(whole) <= _LONGEST_VALUE else "…" + whole[-_LONGEST_VALUE:]
+        if not isinstance(value, str):
+            value = "-" if value is None else json.dumps(value, ensure_ascii=False)
+        return value if len(value) <= _MAX_VALUE_LENGTH else "…" + value[-_MAX_VALUE_LENGTH:]
 
-    return [[key, *map(text, values)] for key, values in evaluation.config_differences.items()]
+    return [[key, *map(as_text, values)] for key, values in evaluation.config_differences.items()]
 
 
-@dataclass(frozen=True)
-class Contrast:
+class Contrast(NamedTuple):
     """The images on which the models differ most in one task, each with every model's prediction."""
 
     task: str
@@ -189,37 +201,33 @@ class Contrast:
     images: list[list[Example]]
 
 
-def _contrasts(scored: Mapping[str, Scored], bench: Bench) -> Iterator[Contrast]:
-    ids, maker = bench.reference.image_ids, ExampleMaker(bench.reference, bench.images)
-    measures = [image_measures(each.stats, bench.reference) for each in scored.values()]
-    values = {task: np.stack([own[task][1] for own in measures]) for task in measures[0]}
-    chosen = {}
-    for task, table in values.items():
-        spread = np.nan_to_num(np.ptp(table, axis=0))
-        chosen[task] = [
-            row for row in np.argsort(-spread, kind="stable")[:_IMAGES_SHOWN].tolist() if spread[row]
-        ]
-    names = {ids[row] for rows in chosen.values() for row in rows}
-    said = [{found.image_id: found for found in each.predictions(names)} for each in scored.values()]
-    for task, rows in chosen.items():
-        images = [
-            [
-                maker.example(row, float(own[row]), by_id[ids[row]])
-                for own, by_id in zip(values[task], said, strict=True)
-            ]
-            for row in rows
-        ]
-        if task != "Detection":
-            images = [[replace(each, boxes=[], true_boxes=[]) for each in row] for row in images]
-        if images:
-            yield Contrast(task, measures[0][task][0], images)
+def _contrasts(scored: list[ModelScores], evaluator: Evaluator) -> Iterator[Contrast]:
+    reference, images = evaluator.reference, evaluator.images
+    ids, maker = reference.image_ids, ExampleMaker(reference, images, evaluator.file_names)
+    measures = [image_measures(scores.stats, reference) for scores in scored]
+    for task, (measure, _) in measures[0].items():
+        values = np.stack([by_task[task][1] for by_task in measures])  # (models, images)
+        spread = np.nan_to_num(np.ptp(values, axis=0))
+        rows = [row for row in np.argsort(-spread, kind="stable")[:_IMAGES_SHOWN].tolist() if spread[row]]
+        examples: dict[int, list[Example]] = {row: [] for row in rows}
+        for scores, image_values in zip(scored, values, strict=True) if rows else ():
+            for prediction in read_predictions(scores.journal, {ids[row]: images[ids[row]] for row in rows}):
+                row = ids.index(prediction.image_id)
+                example = maker.example(row, float(image_values[row]), prediction)
+                examples[row].append(
+                    example if task == "Detection" else replace(example, boxes=[], true_boxes=[])
+                )
+        if examples:
+            yield Contrast(task, measure, list(examples.values()))
 
 
-def render_comparison(evaluation: Evaluation, scored: Mapping[str, Scored], bench: Bench) -> str:
+def render_comparison(evaluation: Evaluation, scored: Mapping[str, ModelScores], evaluator: Evaluator) -> str:
+    hidden = evaluator.reference.hidden
     return render_page(
         Path(__file__).with_suffix(".html"),
         evaluation=evaluation,
-        rows=score_rows(evaluation),
+        rows=list(score_rows(evaluation)),
         config=config_rows(evaluation),
-        contrasts=list(_contrasts(scored, bench)),
+        hidden=hidden,
+        contrasts=[] if hidden else list(_contrasts(list(scored.values()), evaluator)),
     )

@@ -9,16 +9,19 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import mumu_scoring
-from mumu_baseline.runs import load_run
-from mumu_baseline.runtime.text.captions import FALLBACK_CAPTION
-from mumu_scoring import Detection, Prediction, Reference, Rules, Tags
+from mumu_baseline.checkpoint import open_checkpoint
+from mumu_baseline.loading import LoadedModel, labelled_input, load_checkpoint, load_untrained
+from mumu_baseline.runtime.images import UnreadableImageError
+from mumu_baseline.runtime.postprocessing import FALLBACK_CAPTION
 from mumu_scoring.captions.cider import cider_scores
 from mumu_scoring.captions.store import read_reference_captions, read_tokens
-from mumu_scoring.common.errors import require
+from mumu_scoring.common.errors import MumuError
 from mumu_scoring.metrics.matching import as_xywh
 from mumu_scoring.metrics.overlaps import pairwise_iou
-from mumu_scoring.reference.stored import CAPTIONS_FOLDER, SKIPPABLE
-from mumu_scoring.split import Record, load_split
+from mumu_scoring.predictions import Detection, Prediction, Tags
+from mumu_scoring.reference.stored import CAPTIONS_FOLDER, SKIPPABLE, Reference
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import Record, Split, load_split
 from mumu_scoring.text_rules import normalize_label, shorten_caption
 
 _CANDIDATE_BOXES = 1000
@@ -33,21 +36,31 @@ def compare_with_trivial(
 
     Without a `reference` of that split, one without SPICE and CLIPScore is made, and `cider` stands for C.
     """
-    predict_split = require("mumu_baseline.evaluation.splits", "baseline").predict_split
-    run, split = load_run(run_folder), load_split(split_folder)
+    checkpoint, split = open_checkpoint(run_folder), load_split(split_folder)
     with TemporaryDirectory(prefix="mumu-comparison-") as temporary:
         reference = reference or mumu_scoring.prepare_reference(
-            split.folder, Path(temporary) / "reference", rules=run.rules, skip=SKIPPABLE
+            split.folder, Path(temporary) / "reference", rules=checkpoint.rules, skip=SKIPPABLE
         )
         answers = {
-            "trained": predict_split(run, split, [run.config.predict])[0],
-            "untrained": predict_split(run, split, [run.config.predict], adapted=False)[0],
+            "trained": predict_split(load_checkpoint(checkpoint), split),
+            "untrained": predict_split(LoadedModel(load_untrained(checkpoint).for_inference()), split),
             "constant": best_constant(list(split.records()), reference),
         }
         return {
             name: mumu_scoring.score_predictions(predictions, reference, skip=reference.skipped).scores
             for name, predictions in answers.items()
         }
+
+
+def predict_split(model: LoadedModel, split: Split) -> list[Prediction]:
+    """Only what each image's labels can score is predicted."""
+    inputs = {record.image_id: labelled_input(split, record, model.predictor) for record in split.records()}
+    predictions = []
+    for result in model.predictions(inputs):
+        if isinstance(result, UnreadableImageError):
+            raise MumuError(str(result)) from result
+        predictions.append(result)
+    return predictions
 
 
 def best_constant(records: Sequence[Record], reference: Reference) -> list[Prediction]:
@@ -73,6 +86,13 @@ def blind_answers(records: Sequence[Record], reference: Reference) -> list[Predi
     return answers
 
 
+def constant_scores(records: Sequence[Record], reference: Reference) -> dict[str, float]:
+    scores = mumu_scoring.score_predictions(
+        blind_answers(records, reference), reference, skip=SKIPPABLE
+    ).scores
+    return {name: score for name, score in scores.items() if name != "captioning"}
+
+
 def _typical_boxes(records: Sequence[Record], rules: Rules) -> list[Detection]:
     """The true boxes themselves, ranked by how well they fit the others of their category."""
     objects = [item for record in records for item in record.objects or () if not item.crowd]
@@ -92,10 +112,10 @@ def _typical_caption(reference: Reference) -> str:
     folder, limits = reference.folder / CAPTIONS_FOLDER, reference.rules.limits
     sample = slice(None, None, -(-count // _SEARCHED_IMAGES))
     texts, tokens = read_reference_captions(folder)[sample], read_tokens(folder)[sample]
-    every = [pair for own in zip(texts, tokens, strict=True) for pair in zip(*own, strict=True)]
-    counts = Counter(pair for _, words in every for pair in pairwise(words.split()))
+    captions = [pair for image in zip(texts, tokens, strict=True) for pair in zip(*image, strict=True)]
+    counts = Counter(pair for _, words in captions for pair in pairwise(words.split()))
     commonness, tokens_of = {}, {}
-    for text, words in every:
+    for text, words in captions:
         text, pairs = " ".join(text.split()), list(pairwise(words.split()))
         fits = shorten_caption(text, limits.caption_tokens, limits.caption_characters) == text
         if pairs and fits and text.isascii() and text.isprintable() and any(map(str.isalpha, text)):
