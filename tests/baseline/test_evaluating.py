@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from PIL import Image
 
 import mumu_scoring
+from mumu import cli
 from mumu.commands.baseline import predict_changes
 from mumu_baseline import evaluate, predict
-from mumu import cli
 from mumu_baseline.checkpoint import open_checkpoint
 from mumu_baseline.config import changed
 from mumu_baseline.evaluation.constant import blind_answers
@@ -29,6 +29,7 @@ from mumu_baseline.runtime.settings import Category, PredictOptions
 from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, SubmissionError, Tags
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.project_files import cache_folder, project_file
+from mumu_scoring.predictions import write_predictions
 from mumu_scoring.report.gallery import surest
 from mumu_scoring.split import LabelledObject, Record, load_split, write_split_files
 
@@ -54,7 +55,7 @@ def answers(path, split, *, boxes=True, caption=None):
         )
         for record in load_split(split).records()
     ]
-    mumu_scoring.write_predictions(path, ModelInfo(10, 2, 1), found)
+    write_predictions(path, ModelInfo(10, 2, 1), found)
     return path
 
 
@@ -93,8 +94,8 @@ def test_only_what_changed_is_predicted_again(split, tmp_path, monkeypatch, java
     model, images = answers(tmp_path / "model.json", split), find_images(split)
     asked, real = [], Model.predict
 
-    def counted(self, wanted):
-        for answer in real(self, wanted):
+    def counted(self, *arguments):
+        for answer in real(self, *arguments):
             if len(asked) == 12 and not asked.append(None):
                 raise KeyboardInterrupt
             asked.append(answer.image_id)
@@ -249,10 +250,10 @@ def test_a_second_evaluation_waits_for_the_first(split, tmp_path, monkeypatch):
     model, real, calls = answers(tmp_path / "model.json", split), Model.predict, []
     predicting, waiting = threading.Event(), threading.Event()
 
-    def slow(self, images):
+    def slow(self, *arguments):
         calls.append(predicting.set())
         assert waiting.wait(120)
-        yield from real(self, images)
+        yield from real(self, *arguments)
 
     monkeypatch.setattr(Model, "predict", slow)
     monkeypatch.setattr("mumu_scoring.common.cache.logger.info", lambda *_: waiting.set())
@@ -293,7 +294,13 @@ def test_a_secret_split_shows_only_totals(demo, tmp_path, capsys):
     secret, out = demo.split("private_test"), tmp_path / "out"
     good = answers(tmp_path / "good.json", secret.folder)
     poor = answers(tmp_path / "poor.json", secret.folder, boxes=False, caption="A picture.")
-    cli.run(list(map(str, ["evaluate", good, poor, "--data", secret.folder, "--out", out, "--skip=spice,clipscore"])))
+    cli.run(
+        list(
+            map(
+                str, ["evaluate", good, poor, "--data", secret.folder, "--out", out, "--skip=spice,clipscore"]
+            )
+        )
+    )
     shown = "".join([*capsys.readouterr(), *(path.read_text() for path in out.rglob("*") if path.is_file())])
     labels = [category.name for category in secret.categories]
     labels += [text for record in secret.records() for text in (record.image_id, *(record.captions or ()))]

@@ -27,7 +27,7 @@ from mumu_scoring.common.errors import MumuError, SubmissionError, listed
 from mumu_scoring.common.images import find_images, list_images
 from mumu_scoring.common.outputs import FolderKind, write_output
 from mumu_scoring.predictions import Prediction
-from mumu_scoring.rules import load_rules
+from mumu_scoring.rules import Rules, load_rules
 from mumu_scoring.split import ANNOTATIONS_FILE
 from mumu_scoring.submission.findings import Findings
 from mumu_scoring.submission.package import PREDICTIONS_FILE, unpack
@@ -54,13 +54,13 @@ class Model:
     def is_predictions_file(self) -> bool:
         return self.path.is_file() and self.path.suffix.lower() == ".json"
 
-    def predict(self, images: Mapping[str, Path]) -> Predictions:
+    def predict(self, images: Mapping[str, Path], rules: Rules | None = None) -> Predictions:
         """For each image id in turn, its prediction, or why it cannot be read."""
         if self.checkpoint:
             inputs = {image_id: ImageInput(path) for image_id, path in images.items()}
             yield from load_checkpoint(self.checkpoint, self.changes).predictions(inputs)
         elif self.is_predictions_file:
-            yield from self._read_predictions(images)
+            yield from self._read_predictions(images, rules)
         else:
             yield from self._run_package(images)
 
@@ -76,8 +76,8 @@ class Model:
                 )
             yield folder
 
-    def _read_predictions(self, images: Mapping[str, Path]) -> Predictions:
-        submission = read_submission(self.path)
+    def _read_predictions(self, images: Mapping[str, Path], rules: Rules | None) -> Predictions:
+        submission = read_submission(self.path, rules=rules)
         positions = {image_id: position for position, image_id in enumerate(submission.image_ids)}
         if missing := [image_id for image_id in images if image_id not in positions]:
             raise SubmissionError(

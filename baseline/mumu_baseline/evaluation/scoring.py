@@ -168,7 +168,10 @@ class Evaluator:
         unreadable, total = [], len(self.images)
         if not (missing := missing_images(journal, self.images)):
             return []
-        with recording_predictions(journal, missing) as record, closing(model.predict(missing)) as results:
+        with (
+            recording_predictions(journal, missing) as record,
+            closing(model.predict(missing, self.reference.rules)) as results,
+        ):
             for done, (image_id, result) in enumerate(zip(missing, results, strict=True), start=1):
                 if isinstance(result, UnreadableImageError):
                     logger.warning("%s", result)
