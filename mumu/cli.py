@@ -19,7 +19,7 @@ _SECTIONS = {
         "train": "baseline",
         "predict": "evaluating",
         "evaluate": "evaluating",
-        "ablate": "baseline",
+        "ablate": "ablate",
         "profile": "reproduce",
         "pack": "baseline",
         "export": "export",

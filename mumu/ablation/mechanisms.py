@@ -1,191 +1,116 @@
 """The mechanisms that `mumu ablate` measures, each as the config with it and the config without."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple
 
 from mumu_baseline.config import Config, changed, parse_changes
-from mumu_baseline.runtime.settings import Category
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.textfiles import did_you_mean
-from mumu_scoring.rules import overlay
+from mumu_scoring.split import Category
 
 # With a frozen image encoder the heads do not depend on the language model, which then need not be trained.
-NO_LANGUAGE = parse_changes(
-    [
-        *(f"train.loss_weights.{task}=0" for task in ("detect", "ground", "caption")),
-        *(f"predict.{option}=false" for option in ("detect", "ground_caption")),
-        "predict.caption_tokens=1",
-        "predict.beams=1",
-        "predict.tag_cues=none",
-        "predict.boxes=auto",
-    ]
+_NO_LANGUAGE = (
+    "train.loss_weights={detect: 0, ground: 0, caption: 0}",
+    "predict={caption_tokens: 1, beams: 1, tag_cues: none, boxes: auto}",
 )
-_TAGS_ALONE = overlay(NO_LANGUAGE, parse_changes(["predict={flip: false, categories: []}", "heads.box=null"]))
+_TAGS_ALONE = (
+    *_NO_LANGUAGE,
+    "heads.box=null",
+    "predict={detect: false, ground_caption: false, categories: []}",
+)
+_DETECTION_SCORES = ("detection", "map_base", "map_novel")
+_CAPTION_SCORES = ("captioning", "cider", "spice", "clipscore")
 
 
-@dataclass(frozen=True)
-class Mechanism:
+class Mechanism(NamedTuple):
     name: str
     title: str
+    part: Literal["tags", "head", "generated", "boxes", "all"]
+    """What it acts on: `head` and `generated` are the two sources of boxes."""
     key: str
-    on: str
+    on: str = "true"
     """The value to try, if the config has the mechanism off."""
-    off: str
+    off: str = "false"
     given: tuple[str, ...] = ()
-    only_tags: bool = False
-    only_box_head: bool = False
-    generated_boxes: bool = False
-    """It only acts on boxes that the language model writes."""
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        if self.part == "all":
+            return "tagging", *_DETECTION_SCORES, *_CAPTION_SCORES
+        return ("tagging",) if self.part == "tags" else _DETECTION_SCORES
 
     def is_on(self, config: Config) -> bool:
-        return _with(config, parse_changes([f"{self.key}={self.off}"])) != config
+        return _with(config, f"{self.key}={self.off}") != config
 
     def configs(self, config: Config, novel: Sequence[Category]) -> tuple[Config, Config]:
         """The config with the mechanism, and without."""
-        common = parse_changes(self.given)
-        if self.only_tags and config.train.freeze_image_encoder:
-            common = overlay(common, _TAGS_ALONE)
-        on = {} if self.is_on(config) and self.name != "fusion" else parse_changes([f"{self.key}={self.on}"])
-        off = parse_changes([f"{self.key}={self.off}"])
-        if self.name == "category-list":
-            on = {
-                "predict": {"categories": [{"name": term.name, "synonyms": term.synonyms} for term in novel]}
-            }
-        if self.only_box_head and config.train.freeze_image_encoder and not _generates_boxes(config):
-            on, off = (changes and overlay(changes, NO_LANGUAGE) for changes in (on, off))
-        return _with(config, overlay(common, on)), _with(config, overlay(common, off))
+        config = _with(config, *self.given)
+        is_frozen_training = config.train.freeze_image_encoder and not self.key.startswith("predict.")
+        if is_frozen_training and self.part == "tags":
+            config = _with(config, *_TAGS_ALONE)
+        without = _with(config, f"{self.key}={self.off}")
+        if self.key == "predict.categories":
+            categories = [{"name": category.name, "synonyms": category.synonyms} for category in novel]
+            return changed(config, {"predict": {"categories": categories}}), without
+        if is_frozen_training and self.part == "head" and self.is_on(config) and not _generates_boxes(config):
+            without = _with(without, *_NO_LANGUAGE)
+        keeps_value = self.is_on(config) and self.name != "fusion"
+        return config if keeps_value else _with(config, f"{self.key}={self.on}"), without
 
 
-def _with(config: Config, changes: dict[str, Any]) -> Config:
-    return changed(config, changes).completed()
+def _with(config: Config, *assignments: str) -> Config:
+    return changed(config, parse_changes(assignments))
 
 
 def _generates_boxes(config: Config) -> bool:
     weights = config.train.loss_weights
-    return not config.heads or bool(weights.detect or weights.ground)
+    return not config.heads.box or bool(weights.detect or weights.ground)
 
 
 def mechanisms(config: Config) -> list[Mechanism]:
     exact = "float32" if config.predict.precision == "int8" else config.predict.precision
     uncued = "none" if config.predict.tag_cues == "none" else "untrained"
     beams = (f"predict.beams={max(3, config.predict.beams)}",)
-    head = [
-        Mechanism("head", "The box head", "heads.box", "{}", "null"),
+    of_box_head = [
+        Mechanism("head", "The box head", "boxes", "heads.box", "{}", "null", ("predict.boxes=auto",)),
         Mechanism(
-            "captions",
-            "Learning names from captions",
-            "heads.box.caption_weight",
-            "1",
-            "0",
-            only_box_head=True,
+            "teacher", "Distilling classes from a teacher", "head", "heads.box.teacher_weight", "1", "0"
         ),
-        Mechanism(
-            "teacher",
-            "Learning names from a teacher",
-            "heads.box.teacher_weight",
-            "1",
-            "0",
-            only_box_head=True,
-        ),
-        Mechanism(
-            "vocabulary",
-            "The general list of names",
-            "heads.box.general_names",
-            "true",
-            "false",
-            only_box_head=True,
-        ),
-        Mechanism(
-            "fusion",
-            "Adding generated boxes to the head's",
-            "predict.boxes",
-            "fused",
-            "head",
-            generated_boxes=True,
-        ),
+        Mechanism("vocabulary", "The general list of classes", "head", "heads.box.general_names"),
+        Mechanism("fusion", "Adding generated boxes", "generated", "predict.boxes", "fused", "head"),
     ]
     return [
-        *head * ("box" in config.heads),
+        *(of_box_head if config.heads.box else ()),
+        Mechanism("attention", "Attention pooling", "tags", "model.tag_pooling", "attention", "mean"),
+        Mechanism("statistics", "Statistics of early layers, for tags", "tags", "model.tag_statistics"),
+        Mechanism("rare-tags", "Weights for rare tags", "tags", "train.rare_tag_power", "0.5", "0"),
+        Mechanism("degradations", "Degradations on the fly", "tags", "train.degrade_share", "0.3", "0"),
+        Mechanism("thresholds", "Tuned thresholds, against 0.5", "tags", "predict.tuned_thresholds"),
+        Mechanism("cues", "Caption cues for trained tags", "tags", "predict.tag_cues", "all", uncued),
+        Mechanism("confidences", "Box confidences", "generated", "predict.confidences"),
+        Mechanism("constraints", "Constrained decoding", "generated", "predict.constrained"),
+        Mechanism("late-stop", "Stopping late", "generated", "predict.stop_probability", "0.9", "0.5"),
+        Mechanism("nms", "Class-wise NMS", "generated", "predict.nms_iou", "0.7", "1"),
+        Mechanism("flip", "Flip averaging", "boxes", "predict.flip"),
+        Mechanism("detection", "Plain detection", "generated", "predict.detect"),
+        Mechanism("noun-phrases", "Grounding the caption's phrases", "generated", "predict.ground_caption"),
+        Mechanism("category-list", "A list of the novel classes", "boxes", "predict.categories", "[]", "[]"),
+        Mechanism("label-map", "Mapping free text to categories", "generated", "predict.map_labels"),
+        Mechanism("grounding-prompts", "Grounding loss", "generated", "train.loss_weights.ground", "1", "0"),
+        Mechanism("beams", "Caption beams", "all", "predict.beams", "3", "1"),
         Mechanism(
-            "attention",
-            "Attention pooling, against the mean",
-            "model.tag_pooling",
-            "attention",
-            "mean",
-            only_tags=True,
+            "agreement", "Ranking beams by the boxes", "all", "predict.agreement_weight", "0.5", "0", beams
         ),
-        Mechanism(
-            "statistics",
-            "Statistics of early layers, for tags",
-            "model.tag_statistics",
-            "true",
-            "false",
-            only_tags=True,
-        ),
-        Mechanism("rare-tags", "Weights for rare tags", "train.rare_tag_power", "0.5", "0", only_tags=True),
-        Mechanism(
-            "degradations", "Degradations on the fly", "train.degrade_share", "0.3", "0", only_tags=True
-        ),
-        Mechanism("thresholds", "Tuned thresholds, against 0.5", "predict.tuned_thresholds", "true", "false"),
-        Mechanism("cues", "Caption cues for trained tags", "predict.tag_cues", "all", uncued),
-        Mechanism(
-            "confidences", "Box confidences", "predict.confidences", "true", "false", generated_boxes=True
-        ),
-        Mechanism(
-            "constraints",
-            "Constrained decoding",
-            "predict.constrained",
-            "true",
-            "false",
-            generated_boxes=True,
-        ),
-        Mechanism(
-            "late-stop", "Stopping late", "predict.stop_probability", "0.9", "0.5", generated_boxes=True
-        ),
-        Mechanism("nms", "Class-wise NMS", "predict.nms_iou", "0.7", "1", generated_boxes=True),
-        Mechanism("flip", "Flip averaging", "predict.flip", "true", "false"),
-        Mechanism("detection", "Plain detection", "predict.detect", "true", "false", generated_boxes=True),
-        Mechanism(
-            "noun-phrases",
-            "Grounding the caption's noun phrases",
-            "predict.ground_caption",
-            "true",
-            "false",
-            generated_boxes=True,
-        ),
-        Mechanism("category-list", "A list of the novel names", "predict.categories", "[]", "[]"),
-        Mechanism(
-            "label-map",
-            "Mapping free text to categories",
-            "predict.map_labels",
-            "true",
-            "false",
-            generated_boxes=True,
-        ),
-        Mechanism(
-            "grounding-prompts",
-            "Training with grounding prompts",
-            "train.loss_weights.ground",
-            "1",
-            "0",
-            generated_boxes=True,
-        ),
-        Mechanism("beams", "Caption beams", "predict.beams", "3", "1"),
-        Mechanism(
-            "agreement", "Choosing the beam by the detections", "predict.agreement_weight", "0.5", "0", beams
-        ),
-        Mechanism("int8", f"int8, against {exact}", "predict.precision", "int8", exact),
+        Mechanism("int8", f"int8, against {exact}", "all", "predict.precision", "int8", exact),
     ]
 
 
 def choose_mechanisms(config: Config, names: str) -> list[Mechanism]:
     """`names` is `all`, `none`, or names with commas between them."""
     known = {mechanism.name: mechanism for mechanism in mechanisms(config)}
-    if names in ("all", "none"):
-        generates = _generates_boxes(config)
-        return [each for each in known.values() if names == "all" and (generates or not each.generated_boxes)]
-    wanted = [name.strip() for name in names.split(",") if name.strip()]
+    if names == "all":
+        return [m for m in known.values() if m.part != "generated" or _generates_boxes(config)]
+    wanted = [name.strip() for name in names.split(",") if name.strip() and names != "none"]
     if unknown := next((name for name in wanted if name not in known), None):
         choices = ", ".join(known)
         raise MumuError(f'"{unknown}" is no mechanism.{did_you_mean(unknown, known)} There are: {choices}.')

@@ -1,9 +1,16 @@
-"""The findings of a study as Markdown tables."""
+"""What a study found, as results.json and as Markdown tables."""
 
 from functools import partial
+from pathlib import Path
 
-from mumu.ablation.findings import Estimate, Findings
+import msgspec
+
+from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.tables import markdown_table, markdown_text
+from mumu_scoring.predictions import ModelInfo
+
+ABLATION_FORMAT = 1
+RESULTS_FILE = "results.md"
 
 _table = partial(markdown_table, cell=str)
 
@@ -20,13 +27,50 @@ _SCORE_TITLES = {
 }
 
 
+class Estimate(msgspec.Struct, frozen=True):
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Effect(msgspec.Struct, frozen=True):
+    name: str
+    title: str
+    on: bool
+    """Whether the config has it on."""
+    gains: dict[str, Estimate]
+    """Only the scores that the mechanism changed."""
+
+
+class Findings(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = ABLATION_FORMAT
+    model: str
+    generated: bool
+    images: int
+    novel_categories: int
+    image_text_model: str | None
+    model_info: ModelInfo | None
+    before: dict[str, Estimate]
+    after: dict[str, Estimate]
+    effects: list[Effect]
+
+
+def write_findings(findings: Findings, folder: Path) -> str:
+    """Write results.json and results.md, and return the second's text."""
+    write_json(folder / "results.json", msgspec.to_builtins(findings))
+    write_text(folder / RESULTS_FILE, text := _as_markdown(findings))
+    return text
+
+
 def _cell(estimate: Estimate | None, sign: str = "") -> str:
     if estimate is None:
         return "="
     return f"{estimate.value:{sign}z.2f} [{estimate.low:z.2f}, {estimate.high:z.2f}]"
 
 
-def as_markdown(findings: Findings) -> str:
+def _as_markdown(findings: Findings) -> str:
     kind = "generated images, which say nothing about photos" if findings.generated else "images"
     parts = [
         f"# {markdown_text(findings.model)}",
@@ -36,13 +80,12 @@ def as_markdown(findings: Findings) -> str:
     if findings.image_text_model:
         parts.append(f"CLIPScore uses {findings.image_text_model}.")
     columns = {"Before training": findings.before, "After training": findings.after}
-    shown = {title: scores for title, scores in columns.items() if scores}
     scores = [
-        (title, *(_cell(column[name]) for column in shown.values()))
+        (title, *(_cell(column[name]) if name in column else "" for column in columns.values()))
         for name, title in _SCORE_TITLES.items()
         if name in findings.after
     ]
-    parts.append(_table(("Score", *shown), scores))
+    parts.append(_table(("Score", *columns), scores))
     if info := findings.model_info:
         parts.append(
             f"The package has {info.parameters_m:.1f} M parameters, {info.gflops_224:.1f} GFLOPs and "
@@ -58,14 +101,12 @@ def as_markdown(findings: Findings) -> str:
         )
         rows = [
             (
-                each.title,
-                "on" if each.on else "off",
-                *(_cell(each.gains.get(name), "+") for name, _ in measures),
+                effect.title,
+                "on" if effect.on else "off",
+                *(_cell(effect.gains.get(name), "+") for name, _ in measures),
             )
-            for each in findings.effects
+            for effect in findings.effects
         ]
-        parts.append(
-            "Each mechanism's gain, with all else as in the config. `=` marks unchanged predictions."
-        )
+        parts.append("Each mechanism's gain, with all else as in the config. `=` marks an unchanged score.")
         parts.append(_table(("Mechanism", "In the config", *(title for _, title in measures)), rows))
     return "\n\n".join(parts) + "\n"

@@ -1,203 +1,141 @@
-"""Scores before and after training, and what each mechanism adds, on held-out images."""
+"""Scores before and after training, and what each mechanism adds. `train`, `pack` and `evaluate` resume."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import shutil
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-import numpy as np
-
-import mumu_scoring
-from mumu.ablation.findings import Effect, Estimate, Findings
-from mumu.ablation.gains import DETECTION_SCORES, PairedScorer
-from mumu.ablation.mechanisms import NO_LANGUAGE, Mechanism
-from mumu.ablation.report import as_markdown
-from mumu_baseline.config import Config, changed
-from mumu_baseline.evaluation.splits import predict_split
-from mumu_baseline.runs import RUN_FILE, Run, digest_of
-from mumu_baseline.runtime.settings import Category, PredictOptions
-from mumu_baseline.submission.packing import pack
-from mumu_baseline.training.loop import train
-from mumu_scoring import Prediction, Reference, Rules
-from mumu_scoring.common.atomic import atomic_file, write_json, write_text
-from mumu_scoring.common.files import file_stamp
-from mumu_scoring.common.images import find_images
-from mumu_scoring.common.outputs import Inputs, SharedFolderKind, claim_output, json_has
+import mumu_baseline
+from mumu.ablation.mechanisms import Mechanism
+from mumu.ablation.report import Effect, Estimate, Findings
+from mumu_baseline.checkpoint import open_checkpoint
+from mumu_baseline.config import Config, as_json, changed
+from mumu_baseline.evaluation.comparison import Evaluated
+from mumu_baseline.evaluation.evaluating import Variant
+from mumu_baseline.evaluation.scoring import cached_reference
+from mumu_baseline.runs import RUN_FILE, digest_of
+from mumu_data import Challenge
+from mumu_scoring.common.atomic import atomic_file, write_text
+from mumu_scoring.common.outputs import SharedFolderKind, json_has
 from mumu_scoring.common.progress import Progress
-from mumu_scoring.metrics.bootstrap import interval, resample_scores
+from mumu_scoring.predictions import ModelInfo
 from mumu_scoring.reference.stored import SKIPPABLE
-from mumu_scoring.report.files import write_result
-from mumu_scoring.report.gallery import gallery
-from mumu_scoring.split import ANNOTATIONS_FILE, Split
+from mumu_scoring.report.files import RESULTS
+from mumu_scoring.rules import Rules
+from mumu_scoring.split import Split
+from mumu_scoring.submission.package import PREDICTIONS_FILE
 
 logger = logging.getLogger(__name__)
 
-RESULTS_FILE, _MARK_FILE = "results.md", ".study"
-_STUDY = SharedFolderKind(
+MARK_FILE = ".study"
+STUDY = SharedFolderKind(
     "study",
     # The first release left no mark, but a study's folder always had one of the other two.
     lambda folder: (
-        (folder / _MARK_FILE).exists()
+        (folder / MARK_FILE).exists()
         or (folder / "challenge.inputs").exists()
         or json_has(folder / "run" / RUN_FILE, "plan")
     ),
 )
 
 
-def _estimate(score: float, samples: np.ndarray) -> Estimate:
-    return Estimate(score, *interval(score, samples))
-
-
-def _weights_key(config: Config) -> str:
-    return digest_of(config.model, config.train, config.heads)
-
-
 @dataclass(frozen=True)
 class Study:
-    """Runs and predictions are kept in `folder`, so that a stopped study goes on where it was."""
-
     config: Config
-    training: Split
-    validation: Split
-    test: Split
+    data: Challenge
     rules: Rules
     skip: tuple[str, ...]
     folder: Path
     progress: Progress
-    group_of: Callable[[str], str] | None = None
-    """Images with the same group, such as a photo and its degraded copy, are resampled together."""
 
-    @staticmethod
-    @contextmanager
-    def claim(folder: Path, inputs: Inputs) -> Iterator[None]:
-        with claim_output(folder, _STUDY, inputs):
-            (folder / _MARK_FILE).touch()
-            yield
+    @property
+    def test(self) -> Split:
+        return self.data.split("public_test")
 
-    def write(self, findings: Findings) -> str:
-        """Write results.json and results.md, and return the second's text."""
-        write_json(self.folder / "results.json", msgspec.to_builtins(findings))
-        write_text(self.folder / RESULTS_FILE, text := as_markdown(findings))
-        return text
-
-    def run(self, chosen: Sequence[Mechanism], *, untrained: bool = True) -> Findings:
+    def run(self, mechanisms: Sequence[Mechanism]) -> Findings:
         # First, so that a missing metric stops the study before the training and not after it.
-        reference = self._reference()
-        run = self._trained(self.config)
-        path = self._submission(run)
-        after = mumu_scoring.score_submission(path, reference, skip=self.skip)
-        examples = gallery(
-            after,
-            mumu_scoring.read_submission(path, rules=self.rules),
-            reference,
-            find_images(self.test.folder),
+        reference = cached_reference(self.test, self.rules, self.skip, self.progress)
+        run = self._train(self.config, "run")
+        trained = Variant(self._pack(run), name="after")
+        untrained = changed(self.config, {"train": {"steps": 0}, "predict": {"boxes": "auto"}})
+        before, after = self._evaluate(
+            [Variant(self._train(untrained, "untrained"), name="before"), trained],
+            "training",
+            with_costs=True,
         )
-        write_result(after, reference, self.folder / "scores", sections=examples)
-        results = [after]
-        if untrained:
-            logger.info("Predicting with the model before training.")
-            (before,) = self._predictions(run, [self.config.predict], adapted=False)
-            results.append(
-                mumu_scoring.score_predictions(before, reference, model_info=after.model_info, skip=self.skip)
-            )
-        resampled = resample_scores(results, reference, groups=self._groups(reference))
-        estimates = [
-            {name: _estimate(value, samples[name]) for name, value in result.scores.items()}
-            for result, samples in zip(results, resampled, strict=True)
-        ]
-        novel = [Category(name=c.name, synonyms=c.synonyms) for c in self.test.categories if c.novel]
+        for name in RESULTS.members:
+            with atomic_file(self.folder / "scores" / name) as scratch:
+                shutil.copyfile(self.folder / "reports" / "training" / after.name / name, scratch)
         return Findings(
-            model=run.model_name,
+            model=open_checkpoint(run).settings.base_model,
             generated=reference.generated,
             images=len(reference.image_ids),
-            novel_categories=len(novel),
-            image_text_model=None if "clipscore" in self.skip else self.rules.captioning.clip.model,
-            model_info=after.model_info,
-            before=estimates[1] if untrained else {},
-            after=estimates[0],
-            effects=self._effects(chosen, novel, reference),
+            novel_categories=sum(category.novel for category in reference.categories),
+            image_text_model=None if "clipscore" in reference.skipped else self.rules.captioning.clip.model,
+            model_info=ModelInfo(*(after.scores[name] for name in ModelInfo.__struct_fields__)),
+            before=_estimates(before),
+            after=_estimates(after),
+            effects=list(map(self._effect, mechanisms)),
         )
 
-    def detection_after(self, training: Split) -> dict[str, Estimate]:
-        """The box head's scores when it learns from another split."""
-        config, reference = changed(self.config, NO_LANGUAGE), self._reference()
-        run = replace(self, training=training)._trained(config, training.folder.name)
-        (predictions,) = self._predictions(run, [config.predict])
-        result = mumu_scoring.score_predictions(predictions, reference, skip=SKIPPABLE)
-        (samples,) = resample_scores([result], reference, groups=self._groups(reference))
-        return {name: _estimate(result.scores[name], samples[name]) for name in DETECTION_SCORES}
-
-    def _reference(self) -> Reference:
-        out = self.folder / "reference"
-        return mumu_scoring.prepare_reference(
-            self.test.folder, out, rules=self.rules, skip=self.skip, progress=self.progress
+    def _effect(self, mechanism: Mechanism) -> Effect:
+        logger.info("Measuring the mechanism %s.", mechanism.name)
+        with_it, without = mechanism.configs(self.config, [c for c in self.test.categories if c.novel])
+        _, evaluated = self._evaluate(
+            [self._variant(without, "without"), self._variant(with_it, "with")],
+            mechanism.name,
+            skip=() if "cider" in mechanism.scores else SKIPPABLE,
         )
+        gains = {
+            name: Estimate(gap.value, gap.low, gap.high)
+            for name, gap in evaluated.differences.items()
+            if name in mechanism.scores and any((gap.value, gap.low, gap.high))
+        }
+        return Effect(mechanism.name, mechanism.title, mechanism.is_on(self.config), gains)
 
-    def _groups(self, reference: Reference) -> dict[str, str] | None:
-        return (
-            {image_id: self.group_of(image_id) for image_id in reference.image_ids} if self.group_of else None
-        )
+    def _variant(self, config: Config, name: str) -> Variant:
+        """Configs that differ only in how they predict share the main run."""
+        options, usual = as_json(config.predict), as_json(self.config.predict)
+        if changed(config, {"predict": usual}) != self.config:
+            return Variant(self._train(config, f"variants/{digest_of(config)[:12]}"), name=name)
+        return Variant(self.folder / "run", {k: v for k, v in options.items() if v != usual[k]}, name)
 
-    def _trained(self, config: Config, name: str = "") -> Run:
-        """Configs that differ only in how they predict share one run."""
-        is_main = not name and _weights_key(config) == _weights_key(self.config)
-        folder = self.folder / ("run" if is_main else f"variants/{name}{_weights_key(config)[:12]}")
-        config = self.config if is_main else config
-        return train(
+    def _train(self, config: Config, name: str) -> Path:
+        training, validation = (self.data.split(split).folder for split in ("train", "validation"))
+        return mumu_baseline.train(
             config,
-            self.training.folder,
-            folder,
-            validation=self.validation.folder,
+            training,
+            self.folder / name,
+            validation=validation,
             rules=self.rules,
             progress=self.progress,
-        )
+        ).folder
 
-    def _submission(self, run: Run) -> Path:
-        path = self.folder / "submission.zip"
-        if not path.is_file() or path.stat().st_mtime_ns < run.best_file.stat().st_mtime_ns:
-            pack(run.folder, self.test.folder, path, progress=self.progress)
-        return path
+    def _pack(self, run: Path) -> Path:
+        """Write submission.zip, and return its predictions, which then need not be made again."""
+        submission, stamp = self.folder / "submission.zip", self.folder / "submission.inputs"
+        inputs = digest_of(open_checkpoint(run).fingerprint, self.test.fingerprint(self.progress))
+        if not (submission.is_file() and stamp.is_file() and stamp.read_text() == inputs):
+            mumu_baseline.pack(run, self.test.folder, submission, progress=self.progress)
+            write_text(stamp, inputs)
+        with zipfile.ZipFile(submission) as archive:
+            return Path(archive.extract(PREDICTIONS_FILE, self.folder))
 
-    def _predictions(
-        self, run: Run, variants: list[PredictOptions], *, adapted: bool = True
-    ) -> list[list[Prediction]]:
-        inputs = [file_stamp(path) for path in (run.best_file, self.test.folder / ANNOTATIONS_FILE)]
-        files = {
-            each: self.folder / "predictions" / f"{digest_of(inputs, adapted, each)}.json"
-            for each in variants
-        }
-        if missing := [options for options, path in files.items() if not path.is_file()]:
-            found = predict_split(run, self.test, missing, adapted=adapted, progress=self.progress)
-            for options, predictions in zip(missing, found, strict=True):
-                with atomic_file(files[options]) as scratch:
-                    scratch.write_bytes(msgspec.json.encode(predictions))
-        return [msgspec.json.decode(files[each].read_bytes(), type=list[Prediction]) for each in variants]
+    def _evaluate(
+        self, models: list[Variant], name: str, *, skip: Sequence[str] = (), with_costs: bool = False
+    ) -> list[Evaluated]:
+        return mumu_baseline.evaluate(
+            models,
+            self.test.folder,
+            self.folder / "reports" / name,
+            skip={*self.skip, *skip},
+            rules=self.rules,
+            with_costs=with_costs,
+            progress=self.progress,
+        ).models
 
-    def _effects(
-        self, chosen: Sequence[Mechanism], novel: list[Category], reference: Reference
-    ) -> list[Effect]:
-        pairs = [mechanism.configs(self.config, novel) for mechanism in chosen]
-        by_weights: dict[str, list[Config]] = {}
-        for config in (config for pair in pairs for config in pair):
-            # A head's table holds the listed categories.
-            listed = config.predict.categories if config.heads else ()
-            by_weights.setdefault(
-                digest_of(_weights_key(config), config.predict.precision, listed), []
-            ).append(config)
-        answers: dict[str, list[Prediction]] = {}
-        for number, configs in enumerate(by_weights.values(), start=1):
-            logger.info("Model %d of %d for the table of mechanisms.", number, len(by_weights))
-            found = self._predictions(self._trained(configs[0]), [config.predict for config in configs])
-            answers |= zip(map(digest_of, configs), found, strict=True)
-        scorer = PairedScorer(reference, self._groups(reference), self.skip)
-        return [
-            Effect(
-                each.name,
-                each.title,
-                each.is_on(self.config),
-                scorer.gains(*(answers[digest_of(c)] for c in pair), only_boxes=each.only_box_head),
-            )
-            for each, pair in zip(chosen, pairs, strict=True)
-        ]
+
+def _estimates(model: Evaluated) -> dict[str, Estimate]:
+    return {name: Estimate(x, *model.intervals.get(name, (x, x))) for name, x in model.scores.items()}
