@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from benchmarks import open_vocabulary
-from mumu_scoring.split import load_split
 from tests.baseline.helpers import QUICK
 
 pytestmark = pytest.mark.slow
@@ -23,32 +22,26 @@ def few_photos(shared_data, folder):
             shutil.copy(source / "images" / image["file_name"], folder / "images")
         for file in (f"instances_{name}.json", f"captions_{name}.json"):
             labels = json.loads((source / file).read_text())
-            own = [each for each in labels["annotations"] if each["image_id"] in ids]
-            (folder / file).write_text(json.dumps(labels | {"images": images, "annotations": own}))
+            kept = [label for label in labels["annotations"] if label["image_id"] in ids]
+            (folder / file).write_text(json.dumps(labels | {"images": images, "annotations": kept}))
     (folder / "scenes/forest").mkdir(parents=True)
     for photo in sorted((shared_data / "scene_folders/forest").iterdir())[:10]:
         shutil.copy(photo, folder / "scenes/forest")
     return folder
 
 
-def test_the_benchmark_scores_a_run_and_its_variants(shared_data, tmp_path, monkeypatch, capsys):
+def test_the_benchmark_scores_a_run_and_resumes(shared_data, tmp_path, monkeypatch, capsys, java, unmeasured):
     data, out = few_photos(shared_data, tmp_path / "data"), tmp_path / "out"
-    changes = *QUICK, "train={freeze_image_encoder: true, loss_weights: {detect: 0, ground: 0}}"
     arguments = [
         *("--out", out, "--data", data, "--scenes", data / "scenes", "--config", "florence2-tiny"),
-        *("--skip", "spice,clipscore", "--mechanisms", "captions", "--drop-novel-captions"),
-        *(f"--set={change}" for change in changes),
+        *("--skip", "spice,clipscore", *(f"--set={change}" for change in QUICK)),
     ]
     monkeypatch.setattr("sys.argv", ["benchmark", *map(str, arguments)])
     open_vocabulary.main()
-
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("Average recall", "Tokens written", "Without captions that"))
-    results = json.loads((out / "results.json").read_text())
-    assert set(results["after"]) >= {"tagging", "map_base", "map_novel", "cider"}
-    assert set(results["effects"][0]["gains"]) == {"detection", "map_base", "map_novel"}
-    with_all, unmentioned = (
-        [text for record in load_split(out / "data" / name).records() for text in record.captions or ()]
-        for name in ("train", "train-unmentioned")
-    )
-    assert set() < set(unmentioned) < set(with_all)
+    assert all(f"\n{command}: " in printed for command in ("train", "pack", "evaluate"))
+    (model,) = json.loads((out / "report" / "evaluation.json").read_text())["models"]
+    assert set(model["intervals"]) >= {"tagging", "map_base", "map_novel", "cider"}
+    open_vocabulary.main()
+    again = capsys.readouterr()
+    assert "already holds this run" in again.err and "is unchanged" in again.err and "pack: " not in again.out
