@@ -67,9 +67,9 @@ def predict(
 
 def _say_prediction(path: Path, prediction: "Prediction", min_score: float | None) -> None:
     from mumu_baseline.drawing import tag_line
-    from mumu_scoring.report.gallery import surest
+    from mumu_scoring.report.gallery import top_detections
 
-    shown = surest(prediction.detections, min_score)
+    shown = top_detections(prediction.detections, min_score)
     width = max((len(detection.label) for detection in shown), default=0)
     lines = [f"{d.score:.2f}  {d.label:<{width}}  {' '.join(f'{x:.0f}' for x in d.bbox_xyxy)}" for d in shown]
     if hidden := len(prediction.detections) - len(shown):

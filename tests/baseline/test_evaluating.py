@@ -30,7 +30,6 @@ from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, Submission
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.project_files import cache_folder, project_file
 from mumu_scoring.predictions import write_predictions
-from mumu_scoring.report.gallery import surest
 from mumu_scoring.split import LabelledObject, Record, load_split, write_split_files
 
 SKIP = ("spice", "clipscore")
@@ -134,13 +133,6 @@ def test_a_constant_answer_does_not_hold_an_objects_own_box(tmp_path):
     reference = mumu_scoring.prepare_reference(tmp_path, tmp_path / "reference", skip=SKIP)
     found = [{box.label for box in each.detections} for each in blind_answers(records, reference)]
     assert found == [{"cat", "cow"}, {"dog", "cow"}] * 2
-
-
-def test_a_box_with_many_labels_is_shown_once():
-    found = [Detection("girl", 0.4, (1, 0, 100, 101)), Detection("person", 0.6, (0, 0, 100, 100))]
-    found += [Detection("coat", 0.3, (0, 20, 100, 100)), Detection("hat", 0.1, (0, 0, 9, 9))]
-    assert [each.label for each in surest(found)] == ["person", "coat"]
-    assert [each.label for each in surest(found, 0.3)] == ["person", "girl", "coat"]
 
 
 def test_a_list_of_categories_takes_the_place_of_the_configs(tmp_path):

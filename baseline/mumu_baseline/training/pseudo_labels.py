@@ -24,7 +24,7 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.predictions import Detection, Prediction
-from mumu_scoring.report.gallery import surest_at_each_place
+from mumu_scoring.report.gallery import best_per_location
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Category, LabelledObject, Record
 from mumu_scoring.submission.predicting import finished_predictions, missing_images, recording_predictions
@@ -115,7 +115,7 @@ class PseudoLabeller:
         """A head gives 300 boxes, most under names that the splits lack. The journal would be huge."""
         if self.index.split.categories:
             boxes = [box for box in boxes if normalize_label(box.label) in self._base_categories]
-        return list(surest_at_each_place(box for box in boxes if box.score >= self._kept_score))
+        return list(best_per_location(box for box in boxes if box.score >= self._kept_score))
 
     @cached_property
     def _base_categories(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from mumu_scoring.common.images import open_image
+from mumu_scoring.html.box_labels import page_labels
 
 
 def render_page(template: Path, /, **values: Any) -> str:
@@ -27,6 +28,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["axis_end"] = _axis_end
+    environment.globals["page_labels"] = page_labels
     return environment
 
 

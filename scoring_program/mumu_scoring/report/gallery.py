@@ -20,10 +20,10 @@ from mumu_scoring.scoring import Result
 from mumu_scoring.submission.columns import Submission
 
 _IMAGES_SHOWN = 3
-_BOXES_SHOWN = 15
+_BOXES_SHOWN = 8
 # Models differ too much in their scores for one fixed threshold.
 _SHARE_OF_BEST_SCORE = 1 / 3
-_SAME_PLACE = 0.05  # Of the diagonal.
+_SAME_LOCATION = 0.05  # Of the diagonal.
 
 LabelledBox = tuple[str, list[float]]
 
@@ -140,7 +140,9 @@ class ExampleMaker:
             value=value,
             uri=thumbnail_uri(path),
             size=truth.sizes[row].tolist(),
-            boxes=[(f"{d.label} {d.score:.2f}", list(d.bbox_xyxy)) for d in surest(prediction.detections)],
+            boxes=[
+                (f"{d.label} {d.score:.2f}", list(d.bbox_xyxy)) for d in top_detections(prediction.detections)
+            ],
             true_boxes=list(zip(names, truth.object_boxes[own].tolist(), strict=True)),
             tags=[(label, true == 1) for label, said, true in tags if said and true >= 0],
             unchecked_tags=[label for label, said, true in tags if said and true < 0],
@@ -150,19 +152,19 @@ class ExampleMaker:
         )
 
 
-def surest_at_each_place(detections: Iterable[Detection]) -> Iterator[Detection]:
+def best_per_location(detections: Iterable[Detection]) -> Iterator[Detection]:
     """Best first. An open-vocabulary model gives one box many labels, of which this keeps one."""
     places: list[Box] = []
-    for found in sorted(detections, key=lambda detection: -detection.score):
-        x1, y1, x2, y2 = box = found.bbox_xyxy
-        if all(math.dist(box, place) > _SAME_PLACE * math.hypot(x2 - x1, y2 - y1) for place in places):
+    for detection in sorted(detections, key=lambda d: -d.score):
+        x1, y1, x2, y2 = box = detection.bbox_xyxy
+        if all(math.dist(box, place) > _SAME_LOCATION * math.hypot(x2 - x1, y2 - y1) for place in places):
             places.append(box)
-            yield found
+            yield detection
 
 
-def surest(detections: Sequence[Detection], min_score: float | None = None) -> list[Detection]:
+def top_detections(detections: Sequence[Detection], min_score: float | None = None) -> list[Detection]:
     """The detections worth showing, best first: those from `min_score` up, or else the few near the best."""
     if min_score is not None:
-        return sorted((each for each in detections if each.score >= min_score), key=lambda each: -each.score)
-    ranked = list(islice(surest_at_each_place(detections), _BOXES_SHOWN))
-    return [each for each in ranked if each.score >= _SHARE_OF_BEST_SCORE * ranked[0].score]
+        return sorted((d for d in detections if d.score >= min_score), key=lambda d: -d.score)
+    ranked = list(islice(best_per_location(detections), _BOXES_SHOWN))
+    return [d for d in ranked if d.score >= _SHARE_OF_BEST_SCORE * ranked[0].score]
