@@ -46,12 +46,6 @@ def walk_files(
     return walk("")
 
 
-def file_stamp(path: Path) -> tuple[str, int, int]:
-    """Changes when the file does, without reading it."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
-
-
 def file_digest(content: Path | bytes) -> str:
     """SHA-256 of a file or of bytes."""
     if isinstance(content, bytes):
