@@ -69,5 +69,5 @@ def test_the_labels_of_a_crowded_photo_are_legible_in_reports(shared_data, tmp_p
         assert len(inner) >= 6 and not any(a.overlaps(b) for a, b in combinations(inner, 2))
         assert all(frame.left <= r.left and frame.top <= r.top for r in inner)
         assert all(r.right <= frame.right and r.bottom <= frame.bottom for r in inner)
-        assert picture.locator("text").first.bounding_box()["height"] >= 12
+        assert picture.locator("text").first.bounding_box()["height"] >= 11
         assert not picture.locator("path ~ rect").count()

@@ -82,7 +82,7 @@ def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_p
         assert page.locator("h3").all_inner_texts() == ["Detection", "Captioning"]
         assert f" of {len(reference.rules.tag_labels)} tags" in page.inner_text("#scores")
         assert set() < set(page.locator("h4").all_inner_texts()) <= set(file_names.values())
-        page.click(f"text={poor.name}")
+        page.click(f"#scores >> text={poor.name}")
         assert poor.name in page.inner_text("#model") and "IMG_" in page.inner_text(".gallery")
         assert "constant answer" in page.inner_text("body").lower()
 

@@ -61,7 +61,11 @@ def evaluate(
     rules = rules or next((run.rules for run in runs if run), None) or load_rules()
     with write_output(out, EVALUATION, [data, *(model.path for model in opened)]) as folder:
         reference = cached_reference(split, rules, skipped, progress)
-        shown_names = {record.image_id: record.image.removeprefix("images/") for record in split.records()}
+        shown_names = {
+            record.image_id: record.image.removeprefix("images/")
+            for record in split.records()
+            if not Path(record.image).is_absolute()
+        }
         shown_names.update(file_names or {})
         evaluator = Evaluator(split, reference, shown_names, allow_unreadable, with_costs, progress)
         scored = {}

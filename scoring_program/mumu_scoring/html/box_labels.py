@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-LINE_HEIGHT = 1.25  # Of the font size.
+_LINE_HEIGHT = 1.25  # Of the font size.
 _MAX_COVERED_SHARE = 0.25
 _MAX_CHARACTERS = 30
-# A page shows a picture at least 280 pixels wide, which makes its labels 11 pixels high.
-_PAGE_FONT_SHARE = 1 / 25
+_PAGE_FONT_SHARE = 1 / 28  # Of the picture's width: 11 pixels in a gallery, and 13 on a phone.
 _CHARACTER_WIDTH = 0.55  # Of the font size. The page fits the text to it.
 
 
@@ -38,7 +37,7 @@ def place_labels(
     boxes: Sequence[Sequence[float]], widths: Sequence[float], font_size: float, picture: tuple[float, float]
 ) -> list[Rectangle | None]:
     """Each label's place inside the picture and clear of the earlier ones, or None if there is none."""
-    height, free_area = LINE_HEIGHT * font_size, _MAX_COVERED_SHARE * picture[0] * picture[1]
+    height, free_area = _LINE_HEIGHT * font_size, _MAX_COVERED_SHARE * picture[0] * picture[1]
     places: list[Rectangle | None] = []
     for box, width in zip(boxes, widths, strict=True):
         candidates = _candidates(box, width, height, picture) if width * height <= free_area else ()
