@@ -66,8 +66,8 @@ def _file_name(number: int) -> str:
 def _generated_fingerprint(path: str) -> Fingerprint:
     number = int(path.rpartition("/")[2].removesuffix(".jpg"))
     is_copy = number % COPY_EVERY == 1
-    own, look = (hashlib.blake2b(str(n).encode()).digest() for n in (number, number - is_copy))
-    flipped = sum({1 << (byte % 64) for byte in own[-RADIUS:]}) if is_copy else 0
+    noise, look = (hashlib.blake2b(str(n).encode()).digest() for n in (number, number - is_copy))
+    flipped = sum({1 << (byte % 64) for byte in noise[-RADIUS:]}) if is_copy else 0
     coarse = (int.from_bytes(look[16:24]) ^ flipped).to_bytes(8)
     content = hashlib.sha256(Path(path).read_bytes()).digest()[:CONTENT_BYTES]
     return Fingerprint(content, coarse, coarse, look[24:56], 640, 480, 1)

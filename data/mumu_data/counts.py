@@ -25,7 +25,7 @@ class LabelCounts:
         self.by_source[record.source or "unnamed"] += 1
         if record.objects is not None:
             self.by_task["detection"] += 1
-            labels = [found.label for found in record.objects if not found.crowd]
+            labels = [box.label for box in record.objects if not box.crowd]
             self.boxes.update(labels)
             self.crowds += len(record.objects) - len(labels)
         if record.captions:

@@ -14,7 +14,7 @@ from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import open_text
 
 _CHUNK = 1 << 20
-_LARGEST_ITEM = 1 << 26
+_MAX_ITEM_SIZE = 1 << 26
 _LONGEST_NUMBER = 64
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
@@ -64,12 +64,12 @@ class _Reader:
 
     def peek(self) -> str:
         """The next character that is no space, or "" at the end."""
-        while not (found := _NOT_SPACE.search(self._buffer, self._at)):
+        while not (match := _NOT_SPACE.search(self._buffer, self._at)):
             self._at = len(self._buffer)
             if not self._refill():
                 return ""
-        self._at = found.start()
-        return found[0]
+        self._at = match.start()
+        return match[0]
 
     def take(self, allowed: str) -> str:
         character = self.peek()
@@ -85,7 +85,7 @@ class _Reader:
                 value, end = self._decode(self._buffer, self._at)
             except (ValueError, RecursionError) as error:
                 # The item may only be cut off by the end of the buffer.
-                if len(self._buffer) - self._at < _LARGEST_ITEM and self._refill():
+                if len(self._buffer) - self._at < _MAX_ITEM_SIZE and self._refill():
                     continue
                 self._at = getattr(error, "pos", self._at)
                 raise self.error(f"{getattr(error, 'msg', error)}; is the file incomplete?") from error

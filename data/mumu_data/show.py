@@ -95,4 +95,4 @@ def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None
 
 def _labels(record: Record) -> list[str]:
     tags = [label for labels in (record.tags or {}).values() for label in labels or ()]
-    return tags + [found.label for found in record.objects or ()]
+    return tags + [box.label for box in record.objects or ()]

@@ -58,10 +58,10 @@ def common_synonyms(category: Category) -> set[str]:
 
 def with_synonyms(categories: Sequence[Category]) -> list[Category]:
     """Add number forms, then common synonyms. A word that two categories could claim goes to neither."""
-    own = [set(map(without_qualifier, _spellings(category))) for category in categories]
-    taken = set().union(*own, *map(_spellings, categories))
+    names = [set(map(without_qualifier, _spellings(category))) for category in categories]
+    taken = set().union(*names, *map(_spellings, categories))
     added: list[set[str]] = [set() for _ in categories]
-    for labels in (own, map(common_synonyms, categories)):
+    for labels in (names, map(common_synonyms, categories)):
         offers = [_in_both_numbers(words) - taken for words in labels]
         claims = Counter(word for offer in offers for word in offer)
         for words, offer in zip(added, offers, strict=True):

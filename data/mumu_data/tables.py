@@ -64,7 +64,7 @@ def decimal_mark(cells: Iterable[str]) -> str:
     last_marks = (
         re.search(r"([.,])\d+(e[-+]?\d+)?$", c, re.I) for c in cells if not _EITHER_WAY.fullmatch(c)
     )
-    marks = {found[1] for found in last_marks if found and found.string.count(found[1]) == 1}
+    marks = {match[1] for match in last_marks if match and match.string.count(match[1]) == 1}
     return marks.pop() if len(marks) == 1 else ""
 
 
@@ -98,8 +98,8 @@ def read_table(path: Path | str, required: Columns, optional: Columns = ()) -> l
                 return list(_rows(path, header, grid[position + 1 :], wanted))
             similarity = 1000 * (len(needed) - len(missing)) + len(header)
             nearest = max(nearest, (similarity, missing, header), key=lambda candidate: candidate[0])
-    found = f"The nearest row has: {', '.join(nearest[2])[:200]}." if nearest[2] else "It is empty."
-    raise MumuError(f"{path} has no header with the column {', '.join(nearest[1])}. {found}")
+    hint = f"The nearest row has: {', '.join(nearest[2])[:200]}." if nearest[2] else "It is empty."
+    raise MumuError(f"{path} has no header with the column {', '.join(nearest[1])}. {hint}")
 
 
 def read_grids(path: Path) -> Iterator[Grid]:

@@ -57,17 +57,17 @@ def say_problems(problems: Mapping[str, int], listed_in: Path) -> None:
 
 def _command(read: Callable[..., "Source"], format_name: str) -> Callable[..., None]:
     """Make a command of `read(job, ...)`: its own options, and those of `_import` that apply to it."""
-    own = list(inspect.signature(read).parameters.values())[1:]
+    specific = list(inspect.signature(read).parameters.values())[1:]
     shared = dict(inspect.signature(_import).parameters)
     extras = ["novel"] * (read in _OF_BOXES) + ["rules"] * (read in _OF_TAGS)
     parameters = [
         shared["images"],
-        *own,
+        *specific,
         *(shared[name] for name in (*extras, "out", "name", "licence", "overwrite")),
     ]
 
     def command(**given: Any) -> None:
-        options = {parameter.name: given.pop(parameter.name) for parameter in own}
+        options = {parameter.name: given.pop(parameter.name) for parameter in specific}
         _import(read, format_name, options, **given)
 
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]

@@ -149,6 +149,13 @@ def test_train_txt_chooses_the_photos(yolo, tmp_path, line):
     assert list(records(yolo(files, *lists))) == ["a", "b"]
 
 
+def test_photos_that_mostly_have_no_label_file_are_backgrounds_only_if_listed(yolo, tmp_path):
+    photos = {f"images/{n}.jpg": None for n in range(11)}
+    files = photos | {"labels/a.txt": ROW, "done.txt": "\n".join(["images/a.jpg", *photos])}
+    assert "11 of the 12 photos have no label file" in yolo(files, status=2)
+    assert boxes(yolo(files, "--image-list", tmp_path / "done.txt"))["10"] == []
+
+
 def test_train_txt_of_another_folder_or_of_a_train_chooses_nothing(yolo):
     files = {
         "images/train.jpg": None,

@@ -55,8 +55,8 @@ def fit_boxes(entry: Entry, image: Fingerprint, source: Source, report: Report) 
         units = (1, 1) if source.relative_boxes else declared
         scale = grid[0] / units[0], grid[1] / units[1]
         entry.objects = _usable_boxes(entry, scale, grid, report)
-        for found in entry.objects if turned else ():
-            found.bbox_xyxy = _on_stored_grid(found.bbox_xyxy, image)
+        for labelled in entry.objects if turned else ():
+            labelled.bbox_xyxy = _on_stored_grid(labelled.bbox_xyxy, image)
 
 
 def _drawn_upright(entry: Entry, stored: tuple[int, int], upright: tuple[int, int], source: Source) -> bool:
@@ -78,8 +78,8 @@ def _usable_boxes(
 ) -> list[LabelledObject]:
     (across, down), width, height = scale, float(grid[0]), float(grid[1])
     kept = []
-    for found in entry.objects or ():
-        given = x1, y1, x2, y2 = found.bbox_xyxy
+    for labelled in entry.objects or ():
+        given = x1, y1, x2, y2 = labelled.bbox_xyxy
         x1, y1, x2, y2 = x1 * across, y1 * down, x2 * across, y2 * down
         overhang = 0.0
         if not (0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height):
@@ -91,14 +91,14 @@ def _usable_boxes(
         x1, y1 = (x1 * 100 + 0.5) // 1 / 100, (y1 * 100 + 0.5) // 1 / 100
         x2, y2 = (x2 * 100 + 0.5) // 1 / 100, (y2 * 100 + 0.5) // 1 / 100
         if overhang == math.inf or not (x1 < x2 and y1 < y2):
-            report(BAD_BOX, entry.names[0], _describe(found.label, given, grid))
+            report(BAD_BOX, entry.names[0], _describe(labelled.label, given, grid))
             # The object is there all the same, so finding it must not count as a mistake.
-            entry.partial = sorted({*(entry.partial or ()), found.label})
+            entry.partial = sorted({*(entry.partial or ()), labelled.label})
             continue
         if overhang > _OVERHANG_PIXELS:
-            report(CLIPPED_BOX, entry.names[0], _describe(found.label, given, grid))
-        found.bbox_xyxy = (x1, y1, x2, y2)
-        kept.append(found)
+            report(CLIPPED_BOX, entry.names[0], _describe(labelled.label, given, grid))
+        labelled.bbox_xyxy = (x1, y1, x2, y2)
+        kept.append(labelled)
     return kept
 
 

@@ -103,8 +103,8 @@ def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterat
     row = 0
     layout = _Layout([line for _, line in islice(numbered_lines(path), 1000)], path)
     for number, line in numbered_lines(path):
-        if found := layout.caption_and_url(line):
-            yield row, *found
+        if pair := layout.caption_and_url(line):
+            yield row, *pair
         elif by_position and (row or ("\t" in line and "url" not in line.lower())):
             raise MumuError(
                 f"{path}, line {number} is not `caption<tab>URL`, so the numbers of the later rows are in "
@@ -112,7 +112,7 @@ def _conceptual_rows(path: Path, report: Report, *, by_position: bool) -> Iterat
             )
         else:
             report(UNREADABLE_ROW, f"{path.name}, line {number}", line[:120])
-        row += bool(found or row)
+        row += bool(pair or row)
 
 
 class _Layout:
@@ -154,8 +154,8 @@ class _Layout:
 
     def caption_and_url(self, line: str) -> tuple[str, str] | None:
         if (self._caption, self._url, self._width) == (0, 1, 2):  # Either may hold an unquoted delimiter.
-            found = re.fullmatch(r'(.*?)[\t,;]\s*"?(https?://[^\t]*?)"?[,;\s]*(\t.*)?', line, re.IGNORECASE)
-            return (unquoted(found[1]), found[2]) if found else None
+            match = re.fullmatch(r'(.*?)[\t,;]\s*"?(https?://[^\t]*?)"?[,;\s]*(\t.*)?', line, re.IGNORECASE)
+            return (unquoted(match[1]), match[2]) if match else None
         cells = self._cells(line)
         if self._width == 2:
             cells[1:] = [self._delimiter.join(cells[1:])]

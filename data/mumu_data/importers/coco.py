@@ -60,8 +60,8 @@ def read_coco(
     entries: Iterator[Entry] = iter(())
     if boxes:
         given = {
-            key: Category(found.name, found.synonyms or (), synset=found.synset)
-            for key, found in boxes.categories.items()
+            key: Category(category.name, category.synonyms or (), synset=category.synset)
+            for key, category in boxes.categories.items()
         }
         labels = set_categories(source, given, mapping, name)
         _settle_crowds(boxes, crowds_as_objects)
@@ -132,7 +132,7 @@ def _box_entries(file: CocoFile, labels: dict[Id, str], covers: str, report: Rep
             named(image.not_exhaustive_category_ids) | named(file.unreadable_boxes.get(image_id))
         )
         if federated:
-            entry.absent = sorted(named(image.neg_category_ids) - {found.label for found in objects})
+            entry.absent = sorted(named(image.neg_category_ids) - {box.label for box in objects})
         else:
             entry.covers = covers
         if image_id in file.incomplete_images:

@@ -88,7 +88,7 @@ class ImageFolder:
                 return [path]
         paths = list(dict.fromkeys([*paths, *(path for name in names for path in behind_url(name))]))
         searches = self._with_same_ending, self._with_any_suffix, self._in_a_moved_folder
-        return next((found for search in searches for path in paths if (found := search(path))), [])
+        return next((files for search in searches for path in paths if (files := search(path))), [])
 
     def files(self) -> Iterator[str]:
         return walk_files(self.folder)
@@ -103,7 +103,7 @@ class ImageFolder:
         files = self._by_ending.get(name, [])
         if not folders or len(files) != 1 or files != self._by_ending.get(f"{folders[-1]}/{name}"):
             return []
-        parts = [set(_PART_OF_A_SET.findall(folded(each.rpartition("/")[0]))) for each in (path, files[0])]
+        parts = [set(_PART_OF_A_SET.findall(folded(file.rpartition("/")[0]))) for file in (path, files[0])]
         if all(parts) and parts[0] != parts[1]:
             return []
         if not self._warned_of_folders:

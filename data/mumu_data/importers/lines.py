@@ -24,9 +24,9 @@ def matching_lines(path: Path, pattern: str, example: str, report: Report) -> It
     """Match each line, and list those that do not fit, such as a title. A quoted cell may span lines."""
     compiled, last = re.compile(pattern, re.IGNORECASE), None
     for number, line in numbered_lines(path):
-        if found := compiled.fullmatch(line):
+        if match := compiled.fullmatch(line):
             yield from filter(None, [last])
-            last = found
+            last = match
         elif last and _OPEN_QUOTE.search(last[0]) and (joined := compiled.fullmatch(f"{last[0]} {line}")):
             last = joined
         else:

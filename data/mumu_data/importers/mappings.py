@@ -39,14 +39,14 @@ def export_mappings(out: Path) -> list[str]:
     return list(built_in)
 
 
-def read_mapping(name: str, own: Path | None, required: Columns) -> list[Row]:
+def read_mapping(name: str, user_file: Path | None, required: Columns) -> list[Row]:
     """Read the user's own file, or else the built-in one of that name."""
-    return read_table(own or MAPPINGS_FOLDER / f"{name}.csv", required)
+    return read_table(user_file or MAPPINGS_FOLDER / f"{name}.csv", required)
 
 
-def mapping_note(name: str, own: Path | None) -> str:
-    if own:
-        return f"Its labels were mapped with the organizer's {own.name}."
+def mapping_note(name: str, user_file: Path | None) -> str:
+    if user_file:
+        return f"Its labels were mapped with the organizer's {user_file.name}."
     return f"Its labels were mapped with {name}.csv, which is model-labelled."
 
 
@@ -68,27 +68,31 @@ def tags_in(row: Row, column: str, rules: Rules) -> list[Tag]:
 
 
 def set_categories(
-    source: Source, given: Mapping[Key, Category], own: Path | None, built_in: str
+    source: Source, given: Mapping[Key, Category], user_file: Path | None, built_in: str
 ) -> dict[Key, str]:
     """Give the source its categories, mapped and without repeats, and return the name for each key."""
-    mapped = _read_category_mapping(built_in, own) if own or built_in != "lvis" else {}
+    mapped = _read_category_mapping(built_in, user_file) if user_file or built_in != "lvis" else {}
     # In somebody's own vocabulary, "mouse" need not be the thing that COCO means.
-    if not own and built_in == "coco" and mapped.keys() - {normalize_label(c.name) for c in given.values()}:
+    if (
+        not user_file
+        and built_in == "coco"
+        and mapped.keys() - {normalize_label(c.name) for c in given.values()}
+    ):
         mapped = {}
     if mapped:
-        source.notes.append(mapping_note(built_in, own))
+        source.notes.append(mapping_note(built_in, user_file))
     categories: dict[str, Category] = {}
     labels = {}
-    for key, found in given.items():
-        if not (name := single_line(found.name)):
+    for key, original in given.items():
+        if not (name := single_line(original.name)):
             raise MumuError(f"The category {key} has no name.")
         category = mapped.get(normalize_label(name)) or Category(name)
-        synonyms = dict.fromkeys((*category.synonyms, *found.synonyms, name))
+        synonyms = dict.fromkeys((*category.synonyms, *original.synonyms, name))
         category = replace(
             category,
             synonyms=tuple(s for s in synonyms if normalize_label(s) != normalize_label(category.name)),
             sets=(source.name,),
-            synset=category.synset or found.synset,
+            synset=category.synset or original.synset,
         )
         labels[key] = categories.setdefault(normalize_label(category.name), category).name
     source.categories = list(categories.values())
@@ -100,7 +104,7 @@ def mark_novel(source: Source, names_file: Path) -> None:
     names = label_lookup((category.name, category.synonyms) for category in with_synonyms(source.categories))
     given = read_category_list(names_file)
     # A split's categories.json lists all of them, and says which are novel.
-    wanted = [category.name for category in [each for each in given if each.novel] or given]
+    wanted = [category.name for category in [entry for entry in given if entry.novel] or given]
     novel = {names.get(normalize_label(name)) for name in wanted}
     source.categories = [replace(c, novel=position in novel) for position, c in enumerate(source.categories)]
     _log.info("%d of the %d categories are novel.", len(novel - {None}), len(source.categories))
@@ -109,7 +113,7 @@ def mark_novel(source: Source, names_file: Path) -> None:
         _log.warning("These names of %s match no category here: %s.%s", names_file, listed(missing), hint)
 
 
-def _read_category_mapping(name: str, own: Path | None) -> dict[str, Category]:
+def _read_category_mapping(name: str, user_file: Path | None) -> dict[str, Category]:
     """The category that each of a source's names, normalized, stands for."""
     return {
         normalize_label(row["label"]): Category(
@@ -117,6 +121,6 @@ def _read_category_mapping(name: str, own: Path | None) -> dict[str, Category]:
             synonyms=tuple(filter(None, map(str.strip, row["synonyms"].split("|")))),
             synset=row["synset"] or None,
         )
-        for row in read_mapping(name, own, ("label", "name", "synset", "synonyms"))
+        for row in read_mapping(name, user_file, ("label", "name", "synset", "synonyms"))
         if row["label"]
     }

@@ -72,5 +72,6 @@ def _entries(images: list[str], concepts: list[_Concept]) -> Iterator[Entry]:
         unknown = {tag for concept in concepts if concept.marks[position] is None for tag in concept.same_as}
         absent = {tag: False for tag in answered if tag not in unknown}
         yield Entry(
-            [image], tags=absent | {tag: True for found in present for tag in found.same_as + found.implies}
+            [image],
+            tags=absent | {tag: True for concept in present for tag in concept.same_as + concept.implies},
         )

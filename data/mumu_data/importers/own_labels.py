@@ -81,7 +81,7 @@ def _checked_beside(
     `indoor` and `outdoor` form a group of their own, since a photo in `forest` may be outdoor too.
     """
     if all_tags:
-        return [tag for tag in rules.tag_labels if any(tag[0] == own[0] for own in present)]
+        return [tag for tag in rules.tag_labels if any(tag[0] == other[0] for other in present)]
     kinds = {(tag[0], tag in _BROAD) for tag in present}
     return [tag for tag in used if (tag[0], tag in _BROAD) in kinds]
 

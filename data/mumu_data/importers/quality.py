@@ -38,7 +38,7 @@ _SPAQ_SCENES = (
     "others",
 )
 _COLUMNS = {"koniq10k": ("mos",), "live-challenge": ("mos",), "spaq": _SPAQ_SCORES + _SPAQ_SCENES}
-_LARGEST_DEVIATION = 30
+_MAX_DEVIATION = 30
 _PRACTICE_IMAGE = re.compile(r"t\d\.bmp", re.IGNORECASE)
 
 
@@ -92,22 +92,22 @@ def koniq_scores(path: Path) -> Iterator[tuple[str, Scores]]:
 
 
 def spaq_scores(scores: Path, scenes: Path | None) -> Iterator[tuple[str, Scores]]:
-    found: dict[str, tuple[str, Scores]] = {}
+    by_image: dict[str, tuple[str, Scores]] = {}
     for path, columns, highest in ((scores, _SPAQ_SCORES, 100), (scenes, _SPAQ_SCENES, 1)):
         for row in read_table(path, _IMAGE | dict.fromkeys(columns, ())) if path else ():
-            _, values = found.setdefault(row["image name"].casefold(), (row["image name"], {}))
+            _, values = by_image.setdefault(row["image name"].casefold(), (row["image name"], {}))
             for column in columns:
                 if values.setdefault(column, value := row.number(column, 0, highest)) != value:
                     raise MumuError(f"{row}: {row['image name']} is listed before, with another {column}.")
-    yield from found.values()
+    yield from by_image.values()
 
 
 def live_scores(path: Path, report: Report) -> Iterator[tuple[str, Scores]]:
     native = path.is_dir() or path.suffix.lower() == ".mat"
     scores = _live_matrices(path if path.is_dir() else path.parent) if native else _live_table(path)
-    if scores and max(mos for _, mos in scores) <= _LARGEST_DEVIATION:
+    if scores and max(mos for _, mos in scores) <= _MAX_DEVIATION:
         raise MumuError(
-            f"No score in {path} is above {_LARGEST_DEVIATION}, but LIVE's MOS runs to 100. "
+            f"No score in {path} is above {_MAX_DEVIATION}, but LIVE's MOS runs to 100. "
             "Are these its deviations, or scores on another scale?"
         )
     for image, mos in scores:

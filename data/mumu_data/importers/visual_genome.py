@@ -58,8 +58,8 @@ def read_visual_genome(
     sizes = {image.image_id or image.id: (round(image.width), round(image.height)) for image in described}
     synsets: dict[str, Counter[str]] = defaultdict(Counter)
     for image in _items(objects, _Objects, progress):
-        for found in image.objects:
-            synsets[found.name][found.synsets[0] if len(found.synsets) == 1 else ""] += 1
+        for region in image.objects:
+            synsets[region.name][region.synsets[0] if len(region.synsets) == 1 else ""] += 1
     synsets.pop("", None)
     by_name = {name: _category(name, votes.most_common(1)[0][0]) for name, votes in synsets.items()}
     counts: Counter[str] = Counter()
@@ -97,16 +97,16 @@ def _entry(
     number = image.image_id or image.id
     names = [f"{folder}{number}.jpg" for folder in ("", "VG_100K/", "VG_100K_2/")]
     objects = []
-    for found in image.objects:
-        if not found.name:
+    for region in image.objects:
+        if not region.name:
             report(BAD_BOX, names[0], "it has no name")
-        elif found.x is None or found.y is None or found.w is None or found.h is None:
-            report(BAD_BOX, names[0], f"{found.name} lacks one of x, y, w and h")
-        elif found.name not in labels:
-            report("box of a category below --min-count, left out", names[0], found.name)
+        elif region.x is None or region.y is None or region.w is None or region.h is None:
+            report(BAD_BOX, names[0], f"{region.name} lacks one of x, y, w and h")
+        elif region.name not in labels:
+            report("box of a category below --min-count, left out", names[0], region.name)
         else:
-            box = found.x, found.y, found.x + found.w, found.y + found.h
-            objects.append(LabelledObject(labels[found.name], box))
+            box = region.x, region.y, region.x + region.w, region.y + region.h
+            objects.append(LabelledObject(labels[region.name], box))
     if not objects:
         return Entry(names, sizes.get(number))
     return Entry(

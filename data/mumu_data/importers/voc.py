@@ -46,16 +46,14 @@ def read_voc(
         for photo in (file for file in images.files() if is_image(file) and file not in labelled):
             report("no label file, left out", photo, "no readable .xml file names it")
     source = Source("voc", UNKNOWN_LICENCE, entries, box_grid=box_grid)
-    source.relative_boxes = all(max(found.bbox_xyxy) <= 1 for e in entries for found in e.objects or ())
-    given = {
-        name for e in entries for name in (*(found.label for found in e.objects or ()), *(e.partial or ()))
-    }
+    source.relative_boxes = all(max(box.bbox_xyxy) <= 1 for e in entries for box in e.objects or ())
+    given = {name for e in entries for name in (*(box.label for box in e.objects or ()), *(e.partial or ()))}
     names = set_categories(source, {name: Category(name) for name in sorted(given)}, mapping, "coco")
     for entry in entries:
         entry.covers = source.name if names and entry.covers else None
         entry.partial = sorted({names[name] for name in entry.partial or ()})
-        for found in entry.objects or ():
-            found.label = names[found.label]
+        for box in entry.objects or ():
+            box.label = names[box.label]
     return source
 
 
@@ -76,8 +74,10 @@ def _entry(folder: Path, file: str, images: ImageFolder, report: Report) -> Entr
     first_pixel = int("VOC" in (root.findtext("source/database") or ""))
     objects = []
     unreadable: list[str] = []
-    kept = (each for each in root.findall("object") if _number(each, "deleted") != 1)  # LabelMe marks those.
-    for item, edges in ((each, box) for each in kept for box in each.findall("bndbox") or [each]):
+    kept = (
+        element for element in root.findall("object") if _number(element, "deleted") != 1
+    )  # LabelMe marks those.
+    for item, edges in ((element, box) for element in kept for box in element.findall("bndbox") or [element]):
         name = single_line(item.findtext("name") or "")
         x1, y1, x2, y2 = (_number(edges, edge) for edge in ("xmin", "ymin", "xmax", "ymax"))
         if not name or x1 is None or y1 is None or x2 is None or y2 is None:

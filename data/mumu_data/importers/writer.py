@@ -126,9 +126,9 @@ class _Import:
         self.list_problem(kind, str(item), details)
 
     def records(self, source: Source, prefix: str, fingerprints: BinaryIO) -> Iterator[Record]:
-        found = self._with_files(source.entries)
+        located = self._with_files(source.entries)
         for (entry, path), image in map_in_order(
-            lambda pair: self.inspect(self.images.absolute(pair[1])), found
+            lambda pair: self.inspect(self.images.absolute(pair[1])), located
         ):
             if isinstance(image, str):
                 self.report("broken image, left out", path, image)

@@ -17,6 +17,7 @@ from mumu_scoring.common.textfiles import read_text
 from mumu_scoring.split import LabelledObject
 
 _log = logging.getLogger(__name__)
+_MAX_SURE_BACKGROUNDS = 10
 _LIST_FILES = ("train.txt", "val.txt", "valid.txt", "test.txt")
 
 
@@ -69,6 +70,12 @@ def read_yolo(
             report("label file fits several images, left out", photo, details)
         else:
             paths[photo] = folder.folder / candidates[0] if candidates else None
+    unlabelled = list(paths.values()).count(None)
+    if unlabelled > max(_MAX_SURE_BACKGROUNDS, len(paths) / 2) and not image_lists:
+        raise MumuError(
+            f"{unlabelled:,} of the {len(paths):,} photos have no label file, so they may never have been "
+            "labelled. Name the photos that were with --image-list, or give each background an empty .txt."
+        )
     rows = (
         (f"{path}, line {number}", values[1:])
         for path in filter(None, paths.values())
@@ -135,6 +142,7 @@ def _listed_photos(
             return [photo for photo in photos if photo in listed]
         if given:
             raise MumuError(f"No line of {names} names an image in {images.folder}.")
+        _log.info("%s names no image in %s, so it is not used.", lists[0], images.folder)
     return photos
 
 

@@ -37,6 +37,8 @@ def _read_file(path: Path) -> dict[int, Category]:
     lines = [
         single_line(line) for line in read_text(path).replace("\ufeff", "").rstrip("\x1a \t\n").split("\n")
     ]
+    if not any(lines):
+        raise MumuError(f"{path} names no class. Write one name a line.")
     if not is_yolos:
         if all(re.fullmatch(r"[^\d:=,;]+ \d+", line) for line in lines):
             raise MumuError(

@@ -16,7 +16,7 @@ from mumu_data.splitting.recipe import Recipe
 from mumu_data.splitting.sizes import DEFAULT_SIZES, plan_sizes
 from mumu_scoring.common.errors import MumuError, listed
 
-_LARGEST_CLUSTER = 8
+_MAX_CLUSTER_SIZE = 8
 """A larger cluster is chained lookalikes, and would weigh too much in a score. It goes to training."""
 _FREE, _AUDIT = -1, len(SPLIT_NAMES)
 
@@ -27,7 +27,7 @@ def assign_photos(
     pool: Pool, clusters: DuplicateClusters, recipe: Recipe, draws: Draws, report: Report
 ) -> dict[str, list[Photo]]:
     place = _reserved_places(pool, clusters, report)
-    drawable = (place == _FREE) & (clusters.sizes > 0) & (clusters.sizes <= _LARGEST_CLUSTER)
+    drawable = (place == _FREE) & (clusters.sizes > 0) & (clusters.sizes <= _MAX_CLUSTER_SIZE)
     held = {name: int(clusters.sizes[place == SPLIT_NAMES.index(name)].sum()) for name in DEFAULT_SIZES}
     plan = plan_sizes(recipe, int(clusters.sizes[drawable].sum()), held)
     groups = _task_groups(pool, clusters, drawable)
@@ -141,9 +141,9 @@ def _fill_train(
         room = recipe.sizes.train - clusters.sizes[place == train].sum()
         for images in _images_by_task(pool).values():
             # A task that the limit would cut off wholly gets one photo.
-            own = np.flatnonzero(np.isin(chosen, clusters.of_image[images]))
-            if len(own) and clusters.sizes[chosen[: own[0] + 1]].sum() > room:
-                chosen = np.concatenate([chosen[own[:1]], np.delete(chosen, own[0])])
+            labelled = np.flatnonzero(np.isin(chosen, clusters.of_image[images]))
+            if len(labelled) and clusters.sizes[chosen[: labelled[0] + 1]].sum() > room:
+                chosen = np.concatenate([chosen[labelled[:1]], np.delete(chosen, labelled[0])])
         chosen = chosen[np.cumsum(clusters.sizes[chosen]) <= room]
     place[chosen] = train
 

@@ -92,22 +92,22 @@ def _degraded_note(split: SplitWriter) -> list[str]:
 
 
 def _too_few(split: SplitWriter) -> list[str]:
-    counts, least = split.counts, split.recipe.min_examples
+    counts, minimum = split.counts, split.recipe.min_examples
     if not counts.images:
         return []
     tags = [(":".join(tag), counts.positives[tag], counts.negatives(tag)) for tag in split.rules.tag_labels]
     boxes = [(category.name, counts.boxes[category.name]) for category in split.plan.by_split[split.name]]
     return [
         f"## Too few examples in {split.name}",
-        f"A label without examples is not scored. With fewer than {least}, its score is mostly chance.",
+        f"A label without examples is not scored. With fewer than {minimum}, its score is mostly chance.",
         f"- Tags without examples: {_listed(name for name, yes, _ in tags if not yes)}\n"
-        f"- Tags with few: {_listed(f'{name} ({yes})' for name, yes, _ in tags if 0 < yes < least)}\n"
+        f"- Tags with few: {_listed(f'{name} ({yes})' for name, yes, _ in tags if 0 < yes < minimum)}\n"
         "- Tags without counter-examples, which are not scored: "
         f"{_listed(name for name, yes, no in tags if yes and not no)}\n"
         "- Tags with few counter-examples, so that always naming them scores well: "
-        f"{_listed(f'{name} ({no})' for name, yes, no in tags if yes and 0 < no < least)}\n"
+        f"{_listed(f'{name} ({no})' for name, yes, no in tags if yes and 0 < no < minimum)}\n"
         f"- Categories without objects: {_listed(name for name, count in boxes if not count)}\n"
-        f"- Categories with few: {_listed(f'{name} ({n})' for name, n in boxes if 0 < n < least)}",
+        f"- Categories with few: {_listed(f'{name} ({n})' for name, n in boxes if 0 < n < minimum)}",
     ]
 
 

@@ -131,8 +131,8 @@ def cut_challenge(
         )
         summary.lookalikes = int(clusters.sizes[clusters.sizes > 1].sum())
         for name, merged in sorted(pool.vocabulary.merged.items()):
-            for source, category, _ in merged.members:
-                list_category(name, pool.sources[source].name, category.name, category.synset or "")
+            for position, category, _ in merged.members:
+                list_category(name, pool.sources[position].name, category.name, category.synset or "")
         _write_documents(folder, splits, summary)
         for name in (ORGANIZER_FOLDER, *splits.keys() & SECRET_SPLITS):
             ignore_in_git(folder / name)
@@ -145,10 +145,10 @@ def cut_challenge(
 def _box_counts(pool: Pool, photos: Sequence[Photo]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for photo in photos:
-        most: Counter[str] = Counter()
+        maxima: Counter[str] = Counter()
         for image in photo:
-            most |= Counter(found.label for found in pool.record(image).objects or () if not found.crowd)
-        counts.update(most)
+            maxima |= Counter(box.label for box in pool.record(image).objects or () if not box.crowd)
+        counts.update(maxima)
     return counts
 
 

@@ -14,7 +14,7 @@ from mumu_scoring.common.git import exclude_from_git
 from mumu_scoring.common.lock import LOCK_SUFFIX, locked
 from mumu_scoring.common.textfiles import read_text
 
-_SHORTEST_KEY = 32
+_MIN_KEY_LENGTH = 32
 _log = logging.getLogger(__name__)
 
 
@@ -41,9 +41,9 @@ def load_key(path: Path, challenge_folder: Path) -> bytes:
         _make_key(path)
     exclude_from_git(path)
     text = read_text(path).strip()
-    if len(text) < _SHORTEST_KEY:
+    if len(text) < _MIN_KEY_LENGTH:
         raise MumuError(
-            f"The key in {path} has under {_SHORTEST_KEY} characters, so it could be guessed. "
+            f"The key in {path} has under {_MIN_KEY_LENGTH} characters, so it could be guessed. "
             "Name a file that does not exist, and a random key is written there."
         )
     return hashlib.sha256(text.encode()).digest()

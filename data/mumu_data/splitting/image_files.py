@@ -81,8 +81,8 @@ def _bare_jpeg(content: bytes, exif: bytes) -> bytes | None:
     """Copy the segments that decoding needs. The compressed data is not touched."""
     kept = [b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif] if exif else []
     header, at = _PLAIN_JFIF, 2
-    while found := _MARKER.search(content, at):
-        start, marker = found.start(), found[0][1]
+    while match := _MARKER.search(content, at):
+        start, marker = match.start(), match[0][1]
         if marker == _END_OF_IMAGE:  # What follows can be a thumbnail or a whole video.
             return b"".join((b"\xff\xd8", header, *kept, b"\xff\xd9"))
         at = start + 2 + int.from_bytes(content[start + 2 : start + 4])

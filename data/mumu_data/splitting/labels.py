@@ -53,12 +53,14 @@ def _merge_objects(merged: Record, records: Sequence[Record], sets: CategorySets
     offers: dict[str, list[tuple[bool, list[LabelledObject]]]] = defaultdict(list)
     for record in records:
         by_label: dict[str, list[LabelledObject]] = defaultdict(list)
-        for found in record.objects or ():
-            by_label[found.label].append(_scaled(found, record, merged))
+        for box in record.objects or ():
+            by_label[box.label].append(_scaled(box, record, merged))
         for label, objects in by_label.items():
             offers[label].append((label not in (record.partial or ()), objects))
-    best = {label: max(found, key=lambda offer: (offer[0], len(offer[1]))) for label, found in offers.items()}
-    merged.objects = [found for _, objects in best.values() for found in objects]
+    best = {
+        label: max(rivals, key=lambda offer: (offer[0], len(offer[1]))) for label, rivals in offers.items()
+    }
+    merged.objects = [box for _, objects in best.values() for box in objects]
     complete = {label for label, (exhaustive, _) in best.items() if exhaustive}
     merged.partial = sorted({label for record in records for label in record.partial or ()} - complete)
     covers = sorted(
@@ -71,20 +73,20 @@ def _merge_objects(merged: Record, records: Sequence[Record], sets: CategorySets
     merged.absent = sorted(checked - best.keys() - (sets[covers[0]] if covers else frozenset()))
 
 
-def _scaled(found: LabelledObject, source: Record, target: Record) -> LabelledObject:
+def _scaled(box: LabelledObject, source: Record, target: Record) -> LabelledObject:
     if (source.width, source.height) == (target.width, target.height):
-        return found
+        return box
     across, down = target.width / source.width, target.height / source.height
-    x1, y1, x2, y2 = found.bbox_xyxy
-    box = round(x1 * across, 2), round(y1 * down, 2), round(x2 * across, 2), round(y2 * down, 2)
-    return LabelledObject(found.label, box, found.crowd)
+    x1, y1, x2, y2 = box.bbox_xyxy
+    corners = round(x1 * across, 2), round(y1 * down, 2), round(x2 * across, 2), round(y2 * down, 2)
+    return LabelledObject(box.label, corners, box.crowd)
 
 
 def keep_categories(record: Record, kept: Set[str], kept_sets: Set[str]) -> None:
     """Remove every trace of the other categories from a record."""
     if record.objects is None:
         return
-    record.objects = [found for found in record.objects if found.label in kept]
+    record.objects = [box for box in record.objects if box.label in kept]
     record.covers = record.covers if record.covers in kept_sets else None
     record.partial = sorted({label for label in record.partial or () if label in kept}) or None
     absent = sorted({label for label in record.absent or () if label in kept})

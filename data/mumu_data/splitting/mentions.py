@@ -28,12 +28,12 @@ class Mentions:
 
     def within(self, text: str) -> set[str]:
         """The names of the categories that the text mentions."""
-        found = words(text) if self._by_first_word else ()
+        tokens = words(text) if self._by_first_word else ()
         return {
             name
-            for start, word in enumerate(found)
+            for start, word in enumerate(tokens)
             for phrase, name in self._by_first_word.get(word, ())
-            if found[start : start + len(phrase)] == phrase
+            if tokens[start : start + len(phrase)] == phrase
         }
 
 

@@ -90,7 +90,7 @@ class NovelPicker:
     def _candidates(self) -> set[str]:
         """The categories whose names are part of no other label: `bear` is given away by `teddy bear`."""
         mentions = Mentions(self._categories[name] for name in self._fixed)
-        exposed = {found for name in self._fixed for found in self._named_in(name, mentions) if found != name}
+        exposed = {other for name in self._fixed for other in self._named_in(name, mentions) if other != name}
         exposed.update(*(mentions.within(label) for _, label in self._rules.tag_labels))
         by_count = sorted(self._fixed, key=lambda name: (-self._pool.box_counts[name], name))
         commonest = by_count[: int(len(by_count) * _COMMONEST_SHARE)]
@@ -130,8 +130,8 @@ class NovelPicker:
                 )
         for split in (PRIVATE_TEST, PUBLIC_TEST):
             for name, category in self._pool.vocabulary.merged.items():
-                own = [m.category for m in category.members if self._pool.sources[m.source].use == split]
-                brought = own and (name not in self._public or any(member.novel for member in own))
+                reserved = [m.category for m in category.members if self._pool.sources[m.source].use == split]
+                brought = reserved and (name not in self._public or any(member.novel for member in reserved))
                 if brought and name not in self._never and name not in self._aliases:
                     novel.setdefault(name, split)
         return novel
@@ -162,7 +162,7 @@ class NovelPicker:
             replace(
                 self._categories[name],
                 novel=name in novel,
-                sets=tuple(each for each in sets if name in pool.vocabulary.sets[each]),
+                sets=tuple(set_name for set_name in sets if name in pool.vocabulary.sets[set_name]),
             )
             for name in sorted(names)
         ]

@@ -145,8 +145,8 @@ class Pool:
             record.image = folder + record.image if relative else str(source.split.image_path(record))
             record.source = source.name
             if record.objects is not None:
-                for found in record.objects:
-                    found.label = renames[found.label]
+                for box in record.objects:
+                    box.label = renames[box.label]
                 if record.covers is not None or record.absent is None:
                     record.covers = self.source_sets[position].get(record.covers)
                 record.absent = [renames[name] for name in record.absent or ()]
@@ -160,7 +160,7 @@ class Pool:
         self.quality.append(
             UNRATED if quality is None else RATED_GOOD if quality == [GOOD_QUALITY] else RATED_OTHERWISE
         )
-        self.box_counts.update([found.label for found in record.objects or ()])
+        self.box_counts.update([box.label for box in record.objects or ()])
         self.source_of.append(position)
         self._packed += image.packed()
         self._ends.append(self._ends[-1] + self._scratch.write(self._encode(record)))

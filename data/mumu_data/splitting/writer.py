@@ -66,7 +66,7 @@ class SplitWriter:
         """The split's photos and degraded copies, sorted by id so that the order hides their source."""
         copies = plan_copies(self.pool, self.photos, self.recipe.degraded, self.name, self.draws, self.rules)
         self.copies = len(copies)
-        return sorted(self._planned(*each) for each in (*((photo, "") for photo in self.photos), *copies))
+        return sorted(self._planned(*image) for image in (*((photo, "") for photo in self.photos), *copies))
 
     def write(self) -> None:
         (self.folder / "images").mkdir(parents=True)
@@ -97,7 +97,9 @@ class SplitWriter:
     def _records(self) -> Iterator[tuple[Record, str]]:
         categories = self.plan.by_split[self.name]
         kept, kept_sets = {c.name for c in categories}, {name for c in categories for name in c.sets}
-        originals = {each.photo[0] for each in self.planned if each.fault and self.recipe.originals_are_good}
+        originals = {
+            image.photo[0] for image in self.planned if image.fault and self.recipe.originals_are_good
+        }
         for image_id, photo, fault in self.planned:
             parts = [self.pool.record(image) for image in photo]
             origins = [(part.source, part.image_id, part.image) for part in parts]
