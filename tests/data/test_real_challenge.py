@@ -84,15 +84,24 @@ def test_test_images_have_their_pixels_and_tell_nothing_else(challenge):
     } == {(1_767_225_600, 1, 1)}
 
 
-def test_the_labels_themselves_score_100_through_the_bundle(challenge, mumu, java, tmp_path):
+def test_the_labels_in_other_words_score_100_through_the_bundle(challenge, mumu, java, tmp_path):
     bundle, references = tmp_path / "bundle.zip", tmp_path / "references"
     rules = written(tmp_path / "rules.json", QUICK)
+    phases = {
+        name: {"start": f"2080-0{month}-01 00:00:00", "end": f"2080-0{month}-20 00:00:00"}
+        for month, name in enumerate(("validation", *TESTS), start=1)
+    }
+    phases["private_test"]["sealed"] = False
+    settings = {"contact_email": "a@uni.test", "docker_image": "uni/worker:1", "phases": phases}
+    other_words = {c.name: (*c.synonyms, c.name)[0] for c in challenge.split("private_test").categories}
     mumu(
         "bundle",
         "--challenge",
         challenge.folder,
         "--rules",
         rules,
+        "--settings",
+        written(tmp_path / "settings.json", settings),
         "--references",
         references,
         "--out",
@@ -102,7 +111,7 @@ def test_the_labels_themselves_score_100_through_the_bundle(challenge, mumu, jav
         prediction(
             record.image_id,
             [
-                {"label": o.label, "score": 1, "bbox_xyxy": o.bbox_xyxy}
+                {"label": other_words[o.label], "score": 1, "bbox_xyxy": o.bbox_xyxy}
                 for o in record.objects or ()
                 if not o.crowd
             ],
