@@ -89,7 +89,7 @@ def rank(
         ranking = write_ranking(ranking, output.path)
         write_template(ranking, output.path)
     say_ranking(ranking, out, as_json)
-    if any(one.provisional for one in ranking.honours):
+    if any(honour.provisional for honour in ranking.honours):
         note(f"The open questions are in {out / TEMPLATE_FILE}. Answer them in a file for --jury.")
 
 
@@ -141,14 +141,13 @@ def _say_standings(ranking: "Ranking") -> None:
 def _say_outcome(ranking: "Ranking") -> None:
     say()
     money = {prize.name: f", {prize.amount:,.10g} {prize.currency}" for prize in ranking.prizes}
-    for one in ranking.honours:
-        say(
-            f"{one.name}{money.get(one.name, '')}: {one.team or 'nobody'}{' (provisional)' * one.provisional}"
-        )
-        others = [f"It goes to {other.team or 'nobody'} if {other.condition}." for other in one.otherwise]
-        for line in (*(f"Open: {question}" for question in one.open_questions), *others, *one.remarks):
+    for honour in ranking.honours:
+        holder = (honour.team or "nobody") + " (provisional)" * honour.provisional
+        say(f"{honour.name}{money.get(honour.name, '')}: {holder}")
+        others = [f"It goes to {other.team or 'nobody'} if {other.condition}." for other in honour.otherwise]
+        for line in (*(f"Open: {question}" for question in honour.open_questions), *others, *honour.remarks):
             say(f"  {line}")
-        for candidate in getattr(one, "candidates", ()):
+        for candidate in getattr(honour, "candidates", ()):
             say(f"  Candidate {candidate.team}: {candidate.evidence}")
     for row in ranking.ranking[len(ranking.prizes) :]:
         for flag in row.flags:

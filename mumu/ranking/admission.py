@@ -9,7 +9,7 @@ import msgspec
 
 from mumu.bundle.settings import PhaseSettings
 from mumu.codabench.records import FINISHED
-from mumu.ranking.entries import DAMAGED_RECORD, NOT_SCORED, OUTDATED, PROCEDURAL, Entry
+from mumu.ranking.entries import CONTRADICTED, DAMAGED_RECORD, NOT_SCORED, OUTDATED, PROCEDURAL, Entry
 from mumu.ranking.jury import TIME_UNKNOWN, Decision, code_of
 from mumu.ranking.phase_limits import PhaseLimits
 from mumu.ranking.registration import Registration, comparable, fact_sheet_problems
@@ -140,7 +140,10 @@ def _size_doubts(path: Path, declared: ModelInfo) -> list[str]:
 def check_teams(entries: Sequence[Entry]) -> None:
     """The challenge disqualifies teams, so one failed rerun is a question about the team's other uploads."""
     for failed in entries:
-        if any(one.from_rerun and one.excludes for one in failed.findings) and not failed.is_ranked:
+        if (
+            any(finding.from_rerun and finding.excludes for finding in failed.findings)
+            and not failed.is_ranked
+        ):
             for entry in entries:
                 if entry.team == failed.team and entry is not failed:
                     entry.find(
@@ -153,9 +156,21 @@ def check_decisions(entries: Sequence[Entry]) -> None:
     standing = {finding.id for entry in entries for finding in entry.findings}
 
     def lost(decision: Decision) -> list[str]:
-        return [one for one in decision.questions if one not in standing and code_of(one) not in PROCEDURAL]
+        return [
+            asked
+            for asked in decision.questions
+            if asked not in standing and code_of(asked) not in PROCEDURAL
+        ]
 
     for entry in entries:
+        # Accepting one finding must not undo, by the file's order alone, a disqualification for another.
+        dates = {decision.date for decision in entry.decisions if decision.decision == "disqualify"}
+        if (
+            (last := entry.latest("accept", "disqualify"))
+            and last.decision == "accept"
+            and last.date in dates
+        ):
+            entry.find(CONTRADICTED, f"The jury both disqualified and accepted it on {last.date}.")
         for decision in filter(None, [entry.disqualification or entry.latest("correct")]):
             if gone := lost(decision):
                 text = f"The decision of {decision.date} to {decision.decision} answered {', '.join(gone)}"

@@ -18,10 +18,11 @@ COST_ESTIMATED = "cost_estimated"
 DAMAGED_RECORD = "damaged_record"
 OUTDATED = "decision_outdated"
 TIE = "tie"
+CONTRADICTED = "decisions_conflict"
 NOT_SCORED = "not_scored"
 PENDING_CHECKS = (NOT_RERUN, NOT_AUDITED, SMALL_SAMPLE, TIME_UNKNOWN, STALE_VERDICT)
 """These say nothing against an upload."""
-PROCEDURAL = (*PENDING_CHECKS, SEVERAL_RERUNS, OUTDATED, TIE, LOWER_IN_RERUN)
+PROCEDURAL = (*PENDING_CHECKS, SEVERAL_RERUNS, OUTDATED, CONTRADICTED, TIE, LOWER_IN_RERUN)
 """These come and go with the organizer's work, so no decision rests on them."""
 ANSWERED_ONLY_BY = {SEVERAL_RERUNS: "choose", COST_ESTIMATED: "correct"}
 
@@ -101,7 +102,9 @@ class Entry:
     def is_answered(self, finding: Finding) -> bool:
         usual = ("accept",) if finding.excludes else ("accept", "settle", "correct")
         kinds = (ANSWERED_ONLY_BY[finding.code],) if finding.code in ANSWERED_ONLY_BY else usual
-        binding = (one for one in self.decisions if one.decision in kinds or one is self.disqualification)
+        binding = (
+            ruling for ruling in self.decisions if ruling.decision in kinds or ruling is self.disqualification
+        )
         return any(finding.id in decision.questions for decision in binding)
 
     @property

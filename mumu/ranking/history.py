@@ -19,9 +19,13 @@ def list_changes(old: Ranking, new: Ranking) -> list[Change]:
     after = {honour.name: _holder(honour) for honour in new.honours}
     for name in {**after, **before}:
         if before.get(name) != after.get(name):
-            involved = {one.team for one in (*old.honours, *new.honours) if one.name == name}
+            involved = {honour.team for honour in (*old.honours, *new.honours) if honour.name == name}
             why = [f"{team}: {cause}" for team in teams if team in involved for cause in causes[team]]
-            why += [f"The jury: {one.reason}" for one in new.decisions if one.award == name and not one.team]
+            why += [
+                f"The jury: {ruling.reason}"
+                for ruling in new.decisions
+                if ruling.award == name and not ruling.team
+            ]
             what = f"{name}: from {before.get(name, 'nobody')} to {after.get(name, 'nobody')}"
             changes.append(Change(what, [*shared, *why] if why else indirect))
     for team in teams:
@@ -43,14 +47,15 @@ def _place(ranking: Ranking, team: str) -> str:
 
 
 def _causes(team: str, old: Ranking, new: Ranking) -> Iterator[str]:
-    for decision in (one for one in new.decisions if one.team == team and one not in old.decisions):
-        yield f"{decision.summary} on {decision.date}: {decision.reason}"
-    for decision in (one for one in old.decisions if one.team == team and one not in new.decisions):
-        yield f"A decision is no longer in the jury's file: {decision.summary}."
+    was, now = ([ruling for ruling in ranking.decisions if ruling.team == team] for ranking in (old, new))
+    yield from (f"{added.summary} on {added.date}: {added.reason}" for added in now if added not in was)
+    yield from (
+        f"A decision is no longer in the jury's file: {gone.summary}." for gone in was if gone not in now
+    )
     if not old.uploads:  # The first release did not list them.
         return
     before, after = (
-        {(u.submission, u.sha256): u for u in one.uploads if u.team == team} for one in (old, new)
+        {(u.submission, u.sha256): u for u in ranking.uploads if u.team == team} for ranking in (old, new)
     )
     yield from (f"Upload {name} is gone." for name, _ in sorted(before.keys() - after.keys()))
     for key, upload in after.items():
@@ -62,11 +67,11 @@ def _causes(team: str, old: Ranking, new: Ranking) -> Iterator[str]:
 
 def _news(old: UploadRow, new: UploadRow) -> Iterator[str]:
     known = {(rerun.name, rerun.verdict, rerun.date) for rerun in old.reruns}
-    for rerun in (one for one in new.reruns if (one.name, one.verdict, one.date) not in known):
+    for rerun in (run for run in new.reruns if (run.name, run.verdict, run.date) not in known):
         kind = "audit" if rerun.is_audit else "rerun"
         yield f"the {kind} {rerun.name} has the new verdict {rerun.verdict}."
-    for name in sorted({one.name for one in old.reruns} - {one.name for one in new.reruns}):
+    for name in sorted({run.name for run in old.reruns} - {run.name for run in new.reruns}):
         yield f"the verdict {name} is gone."
-    was, now = ({question.id: question for question in one.questions} for one in (old, new))
+    was, now = ({question.id: question for question in upload.questions} for upload in (old, new))
     yield from (f"new finding. {now[key].text}" for key in now if key not in was)
     yield from (f"no longer found. {was[key].text}" for key in was if key not in now and was[key].excludes)

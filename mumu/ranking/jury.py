@@ -179,7 +179,7 @@ def refuse_secrets(
     """Reasons are published, so none may hold one of these names, unless a `public` text holds it too."""
 
     def holds(text: str, name: str) -> bool:
-        words, phrase = (" ".join(words_of(each)) for each in (text, name))
+        words, phrase = (" ".join(words_of(part)) for part in (text, name))
         return bool(phrase) and any(f" {phrase}{ending} " in f" {words} " for ending in ("", "s", "es"))
 
     for decision in decisions:

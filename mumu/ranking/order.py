@@ -50,38 +50,38 @@ class Contender:
         return sum(weight * self.entry.scored.scores[name] for name, weight in weights.items() if weight)
 
 
-def on_equal_terms(one: Contender, other: Contender) -> tuple[dict[str, float], dict[str, float]]:
+def on_equal_terms(contender: Contender, other: Contender) -> tuple[dict[str, float], dict[str, float]]:
     """Both uploads' scores, with the same memory if the noise of measuring it can explain the difference."""
-    low, high = sorted((one.model.peak_memory_gb, other.model.peak_memory_gb))
-    is_measured = any("peak_memory_gb" in each.entry.measured for each in (one, other))
-    if is_measured and math.isclose(low, high, rel_tol=one.rules.prizes.memory_tolerance):
-        one, other = (
-            Contender(each.entry, msgspec.structs.replace(each.model, peak_memory_gb=low), each.rules)
-            for each in (one, other)
+    low, high = sorted((contender.model.peak_memory_gb, other.model.peak_memory_gb))
+    is_measured = any("peak_memory_gb" in side.entry.measured for side in (contender, other))
+    if is_measured and math.isclose(low, high, rel_tol=contender.rules.prizes.memory_tolerance):
+        contender, other = (
+            Contender(side.entry, msgspec.structs.replace(side.model, peak_memory_gb=low), side.rules)
+            for side in (contender, other)
         )
-    return one.scores, other.scores
+    return contender.scores, other.scores
 
 
-def compare(one: Contender, other: Contender) -> tuple[int, str | None]:
+def compare(contender: Contender, other: Contender) -> tuple[int, str | None]:
     """-1 if `one` comes first, else 1; and the tie-break that decided, unless the final score did."""
-    ours, theirs = on_equal_terms(one, other)
+    ours, theirs = on_equal_terms(contender, other)
     for name, sorting, words in ORDER:
         if ours.get(name) != theirs.get(name):
             is_first = (ours[name] > theirs[name]) == (sorting == "desc")
-            first, second = (one, other) if is_first else (other, one)
+            first, second = (contender, other) if is_first else (other, contender)
             if name == "final" and first.scores[name] <= second.scores[name]:
                 words = _EQUAL_MEMORY
             return -1 if is_first else 1, words
-    own, rival = one.entry.upload.place, other.entry.upload.place
-    return -1 if own <= rival else 1, "the earlier upload" if own[0] != rival[0] else "the file's name"
+    place, rival = contender.entry.upload.place, other.entry.upload.place
+    return -1 if place <= rival else 1, "the earlier upload" if place[0] != rival[0] else "the file's name"
 
 
 def in_order(contenders: Iterable[Contender]) -> list[Contender]:
     # A tolerance is not transitive, so the sort starts from an order that does not depend on the caller's.
     by_time = sorted(contenders, key=lambda contender: contender.entry.upload.place)
 
-    def sign(one: Contender, other: Contender) -> int:
-        return compare(one, other)[0]
+    def sign(contender: Contender, other: Contender) -> int:
+        return compare(contender, other)[0]
 
     return sorted(by_time, key=cmp_to_key(sign))
 
@@ -89,8 +89,8 @@ def in_order(contenders: Iterable[Contender]) -> list[Contender]:
 def by_efficiency(ordered: Iterable[Contender]) -> list[Contender]:
     """The highest E first. Equals keep their order."""
 
-    def gap(one: Contender, other: Contender) -> float:
-        ours, theirs = on_equal_terms(one, other)
+    def gap(contender: Contender, other: Contender) -> float:
+        ours, theirs = on_equal_terms(contender, other)
         return theirs["efficiency"] - ours["efficiency"]
 
     return sorted(ordered, key=cmp_to_key(gap))  # type: ignore[arg-type]

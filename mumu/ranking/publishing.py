@@ -24,21 +24,23 @@ def publish_ranking(source: Path, out: Path, *, draft: bool = False) -> Ranking:
     has_accounts = not ranking.uploads or any(upload.account for upload in ranking.uploads)
     if NO_REGISTRATION in ranking.notes and has_accounts:
         raise MumuError("The teams are named after their accounts, which stay private. Rank with --teams.")
-    if not draft and (held := [one for one in ranking.honours if one.provisional]):
+    if not draft and (held := [honour for honour in ranking.honours if honour.provisional]):
         stale = ["This ranking is from before the jury's file. Run `mumu rank` again."]
-        lines = "".join(f"\n  {one.name}: {' '.join(one.open_questions or stale)}" for one in held)
+        lines = "".join(f"\n  {honour.name}: {' '.join(honour.open_questions or stale)}" for honour in held)
         raise MumuError(
             f"These are still provisional:{lines}\nAnswer them in the jury's file and run `mumu finals` "
             "again, or pass --draft."
         )
     unlisted = {upload.team for upload in ranking.uploads if upload.account and not upload.is_registered}
     decisions = [
-        msgspec.structs.replace(one, team="An unregistered account") if one.team in unlisted else one
-        for one in ranking.decisions
+        msgspec.structs.replace(decision, team="An unregistered account")
+        if decision.team in unlisted
+        else decision
+        for decision in ranking.decisions
     ]
     ranked = [row.team for row in ranking.ranking]
     teams = dict.fromkeys([*ranked, *(upload.team for upload in ranking.uploads if upload.is_registered)])
-    outcomes = {team: {one.outcome for one in ranking.uploads if one.team == team} for team in teams}
+    outcomes = {team: {row.outcome for row in ranking.uploads if row.team == team} for team in teams}
     unranked = {team: "disqualified" in outcomes[team] for team in teams if team not in ranked}
     with write_output(out, PUBLICATION, inputs=[source]) as folder:
         page = render("public.html", ranking, draft=draft, decisions=decisions, unranked=unranked)
@@ -81,9 +83,9 @@ def _write_csv(ranking: Ranking, path: Path, draft: bool) -> None:
         for row in ranking.ranking:
             figures = [*row.scores.values(), *(end for pair in row.intervals.values() for end in pair)]
             won = [
-                one.name + " (provisional)" * one.provisional
-                for one in ranking.honours
-                if one.team == row.team
+                honour.name + " (provisional)" * honour.provisional
+                for honour in ranking.honours
+                if honour.team == row.team
             ]
             ending = ", ".join(won), row.sha256, "draft" if draft else "final"
             write(row.rank, row.team, row.affiliation, *figures, *map(row.source_of, costs), *ending)

@@ -117,8 +117,8 @@ def _rank(paths: Sequence[Path], cache: ScoreCache, options: RankingOptions, pro
         awards=awards,
         left_out=left_out,
         uploads=[
-            _upload_row(one, ranks.get(one.upload.name), finals.get(one), holds_up.get(one, []))
-            for one in entries
+            _upload_row(entry, ranks.get(entry.upload.name), finals.get(entry), holds_up.get(entry, []))
+            for entry in entries
         ],
         decisions=decisions,
         jury_file=str(options.jury.resolve()) if options.jury else None,
@@ -134,7 +134,7 @@ def _rank(paths: Sequence[Path], cache: ScoreCache, options: RankingOptions, pro
 
 def _rules_in_force(reference: Reference, options: RankingOptions) -> tuple[Rules, list[str]]:
     rules, floor = reference.rules, options.efficiency_floor
-    notes = ["The images are generated, so these scores say nothing about photos."] * reference.generated
+    notes = list(reference.notes)
     if any(higher < lower for higher, lower in pairwise(rules.prizes.amounts)):
         notes.append(
             "A lower place gets more money than a higher one. Check prizes.amounts for a comma in a number."
@@ -160,7 +160,11 @@ def _check_reasons(
     members = registration.members.values() if registration else ()
     accounts = {entry.upload.record.owner for entry in entries} | {member.username for member in members}
     novel = [category for category in reference.categories if category.novel]
-    names = {name for one in novel for name in (without_qualifier(normalize_label(one.name)), *one.synonyms)}
+    names = {
+        name
+        for category in novel
+        for name in (without_qualifier(normalize_label(category.name)), *category.synonyms)
+    }
     refuse_secrets(decisions, "hidden category", names, settings.public_names, path)
     if registration:
         public = [text for member in members for text in (member.team, member.affiliation)]
@@ -211,20 +215,30 @@ def _upload_row(entry: Entry, rank: int | None, final: float | None, holds_up: l
         outcome="repeated" if entry.repeats else "disqualified" if entry.disqualification else outcome,
         final=final,
         questions=[
-            Question(one.id, one.text, one.excludes, one in still_open, entry.is_answered(one))
-            for one in entry.findings
+            Question(
+                finding.id, finding.text, finding.excludes, finding in still_open, entry.is_answered(finding)
+            )
+            for finding in entry.findings
         ],
         reruns=[
-            RerunRow(one.name, one.page, v.verdict, v.date, one.coverage, bool(v.audit), one is entry.rerun)
-            for one in entry.reruns
-            if (v := one.verdict)
+            RerunRow(
+                rerun.name,
+                rerun.page,
+                verdict.verdict,
+                verdict.date,
+                rerun.coverage,
+                bool(verdict.audit),
+                rerun is entry.rerun,
+            )
+            for rerun in entry.reruns
+            if (verdict := rerun.verdict)
         ],
         holds_up=holds_up,
     )
 
 
 def _notes(scored: Sequence[Entry], options: RankingOptions) -> Iterator[str]:
-    for entry in (one for one in scored if one.open_questions or one.exclusions):
+    for entry in (entry for entry in scored if entry.open_questions or entry.exclusions):
         decision = entry.latest("accept", "settle", "correct", "choose")
         if decision and not {finding.id for finding in entry.findings} & set(decision.questions):
             yield (

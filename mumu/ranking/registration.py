@@ -70,7 +70,9 @@ class Registration:
         return {member.student for member in self._members_of(team)} == {True}
 
     def affiliation_of(self, team: str) -> str:
-        return "; ".join(dict.fromkeys(filter(None, (one.affiliation for one in self._members_of(team)))))
+        return "; ".join(
+            dict.fromkeys(filter(None, (member.affiliation for member in self._members_of(team))))
+        )
 
 
 def default_registration() -> Path | None:

@@ -51,13 +51,17 @@ def weigh_reruns(entry: Entry, reference: Reference) -> None:
     if not reruns:
         entry.find(NOT_RERUN, "It has not been rerun yet.")
         return
-    reruns.sort(key=lambda one: (standing(one), one.verdict.date.timestamp() if one.verdict.date else 0))
+    reruns.sort(
+        key=lambda rerun: (standing(rerun), rerun.verdict.date.timestamp() if rerun.verdict.date else 0)
+    )
     first = entry.rerun = reruns[0]
     # A pass gives way to a fuller or more current rerun. Anything else stands until the jury chooses.
-    rivals = [one for one in reruns if one.verdict.verdict != "pass" or standing(one) == standing(first)]
-    if not all(_agree(first.verdict, one.verdict, reference) for one in rivals):
-        outcomes = ", ".join(f"{one.name} ({one.verdict.verdict})" for one in reruns)
-        key = sorted((one.name, one.verdict.verdict, sorted(_codes(one.verdict))) for one in reruns)
+    rivals = [
+        rerun for rerun in reruns if rerun.verdict.verdict != "pass" or standing(rerun) == standing(first)
+    ]
+    if not all(_agree(first.verdict, rerun.verdict, reference) for rerun in rivals):
+        outcomes = ", ".join(f"{rerun.name} ({rerun.verdict.verdict})" for rerun in reruns)
+        key = sorted((rerun.name, rerun.verdict.verdict, sorted(_codes(rerun.verdict))) for rerun in reruns)
         entry.find(SEVERAL_RERUNS, f"Its reruns disagree: {outcomes}. The jury chooses one.", key=key)
     if choice := entry.latest("choose"):
         by_name = {rerun.name: rerun for rerun in reruns}
@@ -95,12 +99,12 @@ def _codes(verdict: Verdict) -> set[str]:
     return {reason.code for reason in verdict.reasons}
 
 
-def _agree(one: Verdict, other: Verdict, reference: Reference) -> bool:
-    ours, theirs = known(one.measured), known(other.measured)
+def _agree(verdict: Verdict, other: Verdict, reference: Reference) -> bool:
+    ours, theirs = known(verdict.measured), known(other.measured)
     tolerances = {"peak_memory_gb": reference.rules.prizes.memory_tolerance}
-    return (one.verdict, _codes(one), ours.keys()) == (other.verdict, _codes(other), theirs.keys()) and all(
-        math.isclose(ours[name], theirs[name], rel_tol=tolerances.get(name, 1e-4)) for name in ours
-    )
+    if (verdict.verdict, _codes(verdict), ours.keys()) != (other.verdict, _codes(other), theirs.keys()):
+        return False
+    return all(math.isclose(ours[name], theirs[name], rel_tol=tolerances.get(name, 1e-4)) for name in ours)
 
 
 def _check_basis(entry: Entry, rerun: Rerun, reference: Reference) -> None:

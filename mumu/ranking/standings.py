@@ -23,70 +23,75 @@ def list_standings(
     ranked: Sequence[Contender], cache: ScoreCache, resamples: int, seed: int
 ) -> list[Standing]:
     best, rules = best_of_each_team(ranked), ranked[0].rules
-    for place, own in enumerate(ranked):
-        below = next((one for one in ranked[place:] if one.entry.team != own.entry.team), None)
-        _check_rerun_scores(own, below)
+    for place, contender in enumerate(ranked):
+        below = next((other for other in ranked[place:] if other.entry.team != contender.entry.team), None)
+        _check_rerun_scores(contender, below)
     tie_breaks = [compare(higher, lower)[1] for higher, lower in pairwise(best)]
     for pair, tie_break in zip(pairwise(best), tie_breaks, strict=True):
-        for own, other in (pair, pair[::-1]) if tie_break not in PUBLISHED_TIE_BREAKS else ():
+        for contender, other in (pair, pair[::-1]) if tie_break not in PUBLISHED_TIE_BREAKS else ():
             text = f'It ties with "{other.entry.team}" on the final score and all three tie-breaks.'
-            own.entry.find(TIE, f"{text} The order comes from {tie_break}.", key=other.entry.digest)
+            contender.entry.find(TIE, f"{text} The order comes from {tie_break}.", key=other.entry.digest)
 
-    samples = cache.samples([one.entry.digest for one in best], resamples, seed)
+    samples = cache.samples([contender.entry.digest for contender in best], resamples, seed)
     samples = [
-        tasks | cost_scores(tasks, one.model, rules.weights, rules.efficiency.coefficients)
-        for one, tasks in zip(best, samples, strict=True)
+        tasks | cost_scores(tasks, contender.model, rules.weights, rules.efficiency.coefficients)
+        for contender, tasks in zip(best, samples, strict=True)
     ]
     by_preset = {
-        name: _team_ranks(in_order(Contender(one.entry, one.model, other) for one in ranked))
+        name: _team_ranks(
+            in_order(Contender(contender.entry, contender.model, other) for contender in ranked)
+        )
         for name, other in _other_presets(rules).items()
     }
-    standings = [_standing(rank, one, samples[rank - 1], by_preset) for rank, one in enumerate(best, start=1)]
+    standings = [
+        _standing(rank, contender, samples[rank - 1], by_preset)
+        for rank, contender in enumerate(best, start=1)
+    ]
     for place, tie_break in enumerate(tie_breaks):
         differences = samples[place]["final"] - samples[place + 1]["final"]
         standings[place].lead = _lead(standings[place], standings[place + 1], differences, tie_break)
-    for row, own in zip(standings, best, strict=True):
-        if rerun := own.entry.rerun:
-            model = own.entry.model_info(known(rerun.verdict.estimated))
-            if model != own.model:
-                others = (other for other in ranked if other is not own)
-                estimated = in_order([Contender(own.entry, model, rules), *others])
+    for row, contender in zip(standings, best, strict=True):
+        if rerun := contender.entry.rerun:
+            model = contender.entry.model_info(known(rerun.verdict.estimated))
+            if model != contender.model:
+                others = (other for other in ranked if other is not contender)
+                estimated = in_order([Contender(contender.entry, model, rules), *others])
                 row.rank_by_estimate = _team_ranks(estimated)[row.team]
     return standings
 
 
 def _team_ranks(ordered: Sequence[Contender]) -> dict[str, int]:
-    return {one.entry.team: rank for rank, one in enumerate(best_of_each_team(ordered), start=1)}
+    return {contender.entry.team: rank for rank, contender in enumerate(best_of_each_team(ordered), start=1)}
 
 
 def _other_presets(rules: Rules) -> dict[str, Rules]:
-    own, replace = rules.efficiency, msgspec.structs.replace
+    efficiency, replace = rules.efficiency, msgspec.structs.replace
     return {
-        name: replace(rules, efficiency=replace(own, preset=name, alpha=None, beta=None, gamma=None))
-        for name, coefficients in own.presets.items()
-        if coefficients != own.coefficients
+        name: replace(rules, efficiency=replace(efficiency, preset=name, alpha=None, beta=None, gamma=None))
+        for name, coefficients in efficiency.presets.items()
+        if coefficients != efficiency.coefficients
     }
 
 
-def _check_rerun_scores(own: Contender, below: Contender | None) -> None:
+def _check_rerun_scores(contender: Contender, below: Contender | None) -> None:
     """The rerun's tolerance can be wider than a lead, and a few edited answers would then win a place."""
-    if not own.entry.rerun or not below:
+    if not contender.entry.rerun or not below:
         return
-    changes, rules = own.entry.rerun.verdict.scores, own.rules
+    changes, rules = contender.entry.rerun.verdict.scores, contender.rules
     weights = msgspec.structs.asdict(rules.weights)
     # A rerun that skipped a caption metric has the others in place of C.
     for metric, share in msgspec.structs.asdict(rules.captioning.weights).items():
         weights[metric] = share * rules.weights.captioning
-    loss = own.scores["efficiency"] * sum(
-        weights[n] * (one.submitted - one.rerun) for n, one in changes.items()
+    loss = contender.scores["efficiency"] * sum(
+        weights[n] * (change.submitted - change.rerun) for n, change in changes.items()
     )
-    lead = max(own.scores["final"] - below.scores["final"], 0)
+    lead = max(contender.scores["final"] - below.scores["final"], 0)
     if round(loss - lead, DECIMALS) > 0:
         text = (
             f"The rerun's answers score {loss:.4f} points less than the submitted ones, "
             f'and its lead over "{below.entry.team}" is {lead:.4f}.'
         )
-        own.entry.find(LOWER_IN_RERUN, text, key=[changes, below.entry.digest])
+        contender.entry.find(LOWER_IN_RERUN, text, key=[changes, below.entry.digest])
 
 
 def _rounded(low: float, high: float) -> tuple[float, float]:
@@ -109,7 +114,9 @@ def _standing(
         declared=msgspec.structs.asdict(entry.declared),
         measured=[name for name in entry.measured if name not in entry.corrected],
         verdict=entry.rerun.verdict.verdict if entry.rerun else None,
-        flags=[one.text for one in entry.open_questions if one.code not in (NOT_RERUN, NOT_AUDITED)],
+        flags=[
+            finding.text for finding in entry.open_questions if finding.code not in (NOT_RERUN, NOT_AUDITED)
+        ],
         rank_by_preset={name: ranks[entry.team] for name, ranks in by_preset.items()},
         uploaded=entry.upload.uploaded,
         corrected=list(entry.corrected),

@@ -60,10 +60,10 @@ def lost_uploads(paths: Sequence[Path]) -> list[Upload]:
 
 def passed_over(paths: Sequence[Path], uploads: Sequence[Upload]) -> list[str]:
     """What else lies in the folders of ZIPs, such as a RAR file."""
-    taken = {one.path.resolve() for one in uploads}
-    taken |= {one.path.with_suffix(".json").resolve() for one in uploads if not one.path.is_dir()}
+    taken = {upload.path.resolve() for upload in uploads}
+    taken |= {upload.path.with_suffix(".json").resolve() for upload in uploads if not upload.path.is_dir()}
     folders = (path for path in paths if path.is_dir() and path.resolve() not in taken)
-    return sorted(str(one) for path in folders for one in path.glob("[!.]*") if one.resolve() not in taken)
+    return sorted(str(file) for path in folders for file in path.glob("[!.]*") if file.resolve() not in taken)
 
 
 def _read_upload(path: Path, name: str) -> Upload:

@@ -73,7 +73,7 @@ def finals(tmp_path, monkeypatch):
 
     monkeypatch.setattr(running, "rerun", rerun)
     # Installing the same wheels for each run would take most of the time.
-    monkeypatch.setattr(running, "build_environment", lambda *_: describe_interpreter(sys.executable))
+    monkeypatch.setattr(running, "build_environment", lambda *_: (describe_interpreter(sys.executable), []))
     return call
 
 
@@ -99,7 +99,7 @@ def test_ten_teams_end_with_the_right_prizes(tmp_path, start_phase, finals, bubb
     questions = {team: codes(ranking, number) for team, number in phase.ids.items()}
     assert questions["Silver"] == questions["Bronze"] == []
     assert questions["Gold"] == questions["Copier"] == ["same_weights", "same_predictions"]
-    assert "audit_drop" in questions["Fitted"] and questions["Table"]
+    assert "audit_drop" in questions["Fitted"] and "weights_unaccounted" in questions["Table"]
     assert not {phase.ids[team] for team in ("Early", "Late")} & set(ran)
     with pytest.raises(MumuError, match="still provisional"):
         run("publish finals")

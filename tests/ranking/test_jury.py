@@ -147,6 +147,15 @@ def test_a_team_is_disqualified_with_all_its_uploads(field, upload, rank, jury):
     }
 
 
+def test_an_acceptance_of_the_same_day_does_not_lift_a_disqualification_in_silence(field, rank, jury):
+    decide(jury, ranking := rank(), "gold", "disqualify")
+    decide(jury, ranking, "gold", "accept")
+    ranking = rank()
+    assert (holders(ranking)["Prize 1"], codes(ranking, "gold")) == ("gold?", ["decisions_conflict"])
+    decide(jury, ranking, "gold", "disqualify")
+    assert holders(rank())["Prize 1"] == "silver"
+
+
 def test_an_estimated_cost_stays_open_until_the_jury_sets_it(field, upload, judge, rank, jury):
     path = upload("modest", range(30), gflops_224=0.001)
     judge(path, "review", [review("no_forward_224", "It is missing.")], estimated=Figures(gflops_224=71.6))
