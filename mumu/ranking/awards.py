@@ -9,6 +9,7 @@ from mumu.ranking.entries import SEVERAL_RERUNS, Entry, known
 from mumu.ranking.jury import NOT_RERUN, Decision
 from mumu.ranking.order import Contender, best_of_each_team, by_efficiency, in_order
 from mumu.ranking.results import Alternative, Award, Candidate, Prize, Standing
+from mumu_scoring.common.errors import listed
 from mumu_scoring.rules import Prizes
 
 _CANDIDATES = 3
@@ -93,13 +94,13 @@ def give_honours(
     holds_up = defaultdict(list)
 
     def state(name: str, race: _Race, remarks: list[str], more: Sequence[str] = ()) -> dict[str, Any]:
-        winner, questions = race.order[0].entry if race.order else None, list(more)
-        for entry in dict.fromkeys(entry for entry in race.contenders if entry.open_questions):
+        winner = race.order[0].entry if race.order else None
+        waiting = list(dict.fromkeys(entry for entry in race.contenders if entry.open_questions))
+        for entry in waiting:
             holds_up[entry].append(name)
-            if entry is winner:
-                questions += [finding.text for finding in entry.open_questions]
-            else:
-                questions.append(f"It depends on the open questions about {entry}.")
+        questions = [*more, *(finding.text for finding in (winner.open_questions if winner else ()))]
+        if rivals := [entry for entry in waiting if entry is not winner]:
+            questions.append(f"It depends on the open questions about {listed(rivals)}.")
         team, otherwise = winner.team if winner else None, []
         if questions and race.fallback and race.fallback.team != team:
             otherwise = [Alternative(race.fallback.team, "the uploads in doubt drop out")]

@@ -1,5 +1,6 @@
 """The organizer's guide, from the closed phase to the published page, through the commands."""
 
+import dataclasses
 import re
 import shlex
 import sys
@@ -64,7 +65,7 @@ def finals(tmp_path, monkeypatch):
 
     def rerun(workspace, plan, out, *more):
         folders.append(re.sub("-[0-9a-f]{12}", "", out.parent.name))
-        return real(workspace, plan, out, *more)
+        return real(workspace, dataclasses.replace(plan, seed=1), out, *more)
 
     def call(options=""):
         folders.clear()
