@@ -40,6 +40,8 @@ class Mechanism(NamedTuple):
         return ("tagging",) if self.part == "tags" else _DETECTION_SCORES
 
     def is_on(self, config: Config) -> bool:
+        if self.key == "predict.boxes":  # Its other values are not all "on".
+            return config.predict.boxes == self.on
         return _with(config, f"{self.key}={self.off}") != config
 
     def configs(self, config: Config, novel: Sequence[Category]) -> tuple[Config, Config]:
@@ -54,8 +56,7 @@ class Mechanism(NamedTuple):
             return changed(config, {"predict": {"categories": categories}}), without
         if is_frozen_training and self.part == "head" and self.is_on(config) and not _generates_boxes(config):
             without = _with(without, *_NO_LANGUAGE)
-        keeps_value = self.is_on(config) and self.name != "fusion"
-        return config if keeps_value else _with(config, f"{self.key}={self.on}"), without
+        return config if self.is_on(config) else _with(config, f"{self.key}={self.on}"), without
 
 
 def _with(config: Config, *assignments: str) -> Config:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MODEL_HELP = "A run, or a submission as a folder or a ZIP. Another team's code runs in a sandbox."
 
+_MAX_CONFIG_ROWS = 10
 _ERROR_NAMES = {"both": "loose boxes with a wrong class", "missed": "missed objects"}
 
 
@@ -150,9 +151,11 @@ def _say_evaluation(evaluation: "Evaluation") -> None:
     if evaluation.constant:
         header.append("Constant answer")
     say_table(header, [row[: len(header)] for row in table])
-    if evaluation.config_differences:
+    if config := config_rows(evaluation):
         say()
-        say_table(["Config", *names], config_rows(evaluation))
+        say_table(["Config", *names], config[:_MAX_CONFIG_ROWS])
+        if len(config) > _MAX_CONFIG_ROWS:
+            say(f" The report has all {len(config)} keys that differ.")
     say()
     for model in evaluation.models:
         sentences = list(model.notes)
