@@ -5,10 +5,10 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFont
 
-from mumu_baseline import evaluate
-from mumu_baseline.drawing import draw_prediction
+from mumu_baseline import evaluate, predict
+from mumu_baseline.drawing import _font_for, _fonts, draw_prediction
 from mumu_scoring.html.box_labels import Rectangle, place_labels, shortened
 from mumu_scoring.predictions import Detection, ModelInfo, Prediction, Tags, write_predictions
 from mumu_scoring.report.gallery import top_detections
@@ -40,6 +40,24 @@ def test_no_border_is_drawn_over_a_label():
         return np.array(draw_prediction(Image.new("RGB", (960, 960)), prediction))[265:298, 302:400]
 
     assert label_pixels(best).any() and (label_pixels(best) == label_pixels(best, crossing)).all()
+
+
+def test_letters_are_drawn_in_a_font_that_has_them(need, log):
+    need(len(_fonts(30)) > 1, "no system font is installed")
+
+    def drawn(label):
+        prediction = Prediction("", Tags([], [], []), [Detection(label, 0.5, (9, 9, 50, 50))], label)
+        return draw_prediction(Image.new("RGB", (99, 99)), prediction).tobytes()
+
+    assert drawn("café") != drawn("cafè") and not log.text
+
+
+def test_letters_that_no_font_has_are_named(shared_data, tmp_path, monkeypatch, log):
+    monkeypatch.setattr("mumu_baseline.drawing._fonts", lambda size: [ImageFont.load_default(size)])
+    monkeypatch.setattr("mumu_baseline.drawing._font_for", _font_for.__wrapped__)
+    case = shared_data / "ordinary_files" / "draw-non-ascii"
+    predict(case / "predictions.json", case / "images", draw=tmp_path / "drawn")
+    assert "No font was found" in log.text and "é" in log.text and (tmp_path / "drawn/a.jpg").is_file()
 
 
 @pytest.mark.slow
