@@ -16,7 +16,7 @@ from onnxruntime.tools.mobile_helpers import usability_checker
 from mumu_baseline.checkpoint import Checkpoint, open_checkpoint
 from mumu_baseline.export.graphs import write_onnx_model
 from mumu_baseline.export.quantization import Int8Quantizer
-from mumu_baseline.export.web import check_web_support, write_page
+from mumu_baseline.export.web import check_web_support, web_runtime_archive, write_page
 from mumu_baseline.loading import LoadedModel, as_prediction, load_torch_model, report_untrained_tasks
 from mumu_baseline.packing import write_package_files
 from mumu_baseline.runs import MODEL_FOLDER
@@ -84,6 +84,8 @@ def export_onnx(
     `images` is a folder or a split to calibrate and check on, by default a run's training data.
     """
     checkpoint, changes = open_checkpoint(run_folder), changes or {}
+    if checkpoint.is_onnx:
+        raise MumuError(f"{checkpoint.path} is an ONNX export already. Name its run or its torch submission.")
     if "precision" in changes:
         raise MumuError(
             "An export has float32 weights, or 8-bit ones with --int8. Leave out predict.precision."
@@ -99,13 +101,15 @@ def export_onnx(
         report_untrained_tasks(model.settings, checkpoint.path)
         if web:
             check_web_support(model)
-            write_page(model, folder)
+        web_runtime = web_runtime_archive() if web else None
         expected = _predict(loaded, checked, "Predicting with torch", progress)
         if int8:
             with quantizer.calibrating():
                 _predict(loaded, paths[-_CALIBRATION_IMAGES:], "Calibrating", progress)
         write_onnx_model(model, quantizer.overrides() if int8 else {}, folder / MODEL_FOLDER, progress)
         write_package_files(folder, model.settings, checkpoint.provenance, onnx=True)
+        if web_runtime:
+            write_page(model, web_runtime, folder)
         progress("Checking", 0, 1)
         agreement = _compare(folder, checked, expected, rules.box_iou)
         usability = _check_usability(folder)

@@ -1,16 +1,23 @@
 """Cutting a model into graphs: the image encoder with its heads, Florence-2's text encoder, the decoder."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import onnx
 import torch
+from onnx import numpy_helper
+from onnx.external_data_helper import set_external_data
+from safetensors.numpy import save_file
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
-from mumu_baseline.export.tracing import Graph, Overrides, Tensors, save_graphs, trace
+from mumu_baseline.export.tracing import Graph, Overrides, Tensors, trace
 from mumu_baseline.runtime import onnx_model
 from mumu_baseline.runtime.models import ChatModel, Florence2Model, UnifiedModel
 from mumu_baseline.runtime.models.base import causal_mask
@@ -20,6 +27,12 @@ from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
 
+WEIGHTS_FILE = "weights.safetensors"
+
+# Shapes and axes have to stay in the graph, where shape inference can read them.
+_MIN_EXTERNAL_VALUES = 16
+_HEADER_LENGTH_BYTES = 8
+_TOKEN_AXES, _IMAGE_AXES = {"tokens": {1: "tokens"}}, {"image": {1: "image_tokens"}}
 # Any two tokens: one alone would let the model take a shortcut that only holds for one.
 _EXAMPLE_TOKENS = torch.tensor([[1, 2]])
 _CROSS = "read_"
@@ -50,7 +63,7 @@ def write_onnx_model(model: UnifiedModel, overrides: Overrides, folder: Path, pr
         progress("Tracing", len(graphs), len(graphs))
 
     folder.mkdir()
-    save_graphs(traced(), folder)
+    _save_graphs(traced(), folder)
     language |= {
         "has_reader": onnx_model.TEXT_ENCODER_FILE in graphs,
         "prompts": model.prompts._asdict(),
@@ -91,9 +104,6 @@ def _to_cache(tensors: Tensors, prefix: str = "") -> DynamicCache:
 
 def _cache_axes(names: Iterable[str]) -> dict[str, dict[int, str]]:
     return {name: {2: "read" if name.startswith(_CROSS) else "past"} for name in names}
-
-
-_TOKEN_AXES, _IMAGE_AXES = {"tokens": {1: "tokens"}}, {"image": {1: "image_tokens"}}
 
 
 def _chat(model: Any, image: Tensor) -> tuple[dict[str, Graph], dict[str, Any]]:
@@ -150,3 +160,68 @@ def _florence(model: Any, image: Tensor) -> tuple[dict[str, Graph], dict[str, An
         "before_answer": model.decoder_prefix,
     }
     return {onnx_model.TEXT_ENCODER_FILE: encoder, onnx_model.DECODER_FILE: decoder}, template
+
+
+def _compact(graph: onnx.GraphProto) -> None:
+    """Make every constant an initializer, and give values short names in place of their modules' paths."""
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+        else:
+            nodes.append(node)
+    kept = {"", *(value.name for value in (*graph.input, *graph.output))}
+    kept |= {value.name for value in graph.initializer if value.name.startswith("model.")}
+    names = {name: name for name in kept}
+    for value in (*graph.initializer, *graph.value_info):
+        value.name = names.setdefault(value.name, f"v{len(names)}")
+    for node in nodes:
+        node.name = ""
+        for values in (node.input, node.output):
+            values[:] = [names.setdefault(name, f"v{len(names)}") for name in values]
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def _save_graphs(graphs: Iterable[tuple[str, onnx.ModelProto]], folder: Path) -> None:
+    """Keep the weights of all graphs once, in a safetensors file that the graphs point into.
+
+    ONNX Runtime reads external data at any offset of any file, and the published rules accept this format.
+    """
+    models: dict[str, onnx.ModelProto] = {}
+    arrays: dict[str, np.ndarray] = {}
+    stored_as: dict[object, str] = {}
+    for file, model in graphs:
+        # The exporter counts an empty tensor as one row when it works out these shapes.
+        for output in model.graph.output:
+            output.type.tensor_type.ClearField("shape")
+        if not any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute):
+            _compact(model.graph)
+        for tensor in model.graph.initializer:
+            array = numpy_helper.to_array(tensor)
+            if array.size >= _MIN_EXTERNAL_VALUES and array.dtype in (np.float32, np.int8):
+                content = array.dtype, array.shape, hashlib.sha256(tensor.raw_data).digest()
+                key = stored_as.setdefault(content, f"{Path(file).stem}.{tensor.name}")
+                arrays.setdefault(key, array)
+                set_external_data(tensor, key)
+                tensor.ClearField("raw_data")
+        # A message frees its memory only as a whole.
+        models[file] = onnx.load_from_string(model.SerializeToString())
+    save_file(arrays, folder / WEIGHTS_FILE)
+    spans = _spans(folder / WEIGHTS_FILE)
+    for file, model in models.items():
+        for tensor in filter(lambda tensor: tensor.external_data, model.graph.initializer):
+            offset, length = spans[tensor.external_data.pop().value]
+            for key, value in (("location", WEIGHTS_FILE), ("offset", offset), ("length", length)):
+                tensor.external_data.add(key=key, value=str(value))
+        (folder / file).write_bytes(model.SerializeToString())
+
+
+def _spans(path: Path) -> dict[str, tuple[int, int]]:
+    """Where each tensor's bytes start in the file, and how many they are."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")))
+        first = file.tell()
+    offsets = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: (first + start, stop - start) for name, (start, stop) in offsets.items()}

@@ -1,4 +1,4 @@
-"""How layers with weights go into a graph: in float32, or in 8 bits after calibration."""
+"""Dynamic int8 quantization with SmoothQuant and bias correction, both of which ONNX Runtime's own lacks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,134 +9,121 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mumu_baseline.export.tracing import Operator, Overrides, Overriding
+from mumu_baseline.export.tracing import Operator, Overrides, Overriding, embedding_tables
 
 # Smaller matrices save nothing, and include the last layers of the box head, which place the boxes.
 _MIN_WEIGHTS = 2048
 # x86 without VNNI adds two products in 16 bits. With 127 that overflows, or needs a kernel a quarter slower.
-_TOP_LEVEL = 64
-_SMOOTHING_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
-
-
-def _tables(model: nn.Module) -> dict[int, Tensor]:
-    """The embedding tables, by their address, as all weights are known here."""
-    return {each.weight.data_ptr(): each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
+_MAX_LEVEL = 64
+_SMOOTHING_ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass
-class _Inputs:
-    """What each channel of a linear layer's input held during calibration."""
+class _Statistics:
+    """Of each channel of a linear layer's input, during calibration."""
 
-    peak: Tensor
+    abs_max: Tensor
     total: Tensor
     squares: Tensor
-    count: int
+    count: int = 0
 
     def add(self, rows: Tensor) -> None:
-        self.peak = self.peak.maximum(rows.abs().amax(dim=0))
+        self.abs_max = self.abs_max.maximum(rows.abs().amax(dim=0))
         self.total = self.total + rows.sum(dim=0)
         self.squares = self.squares + rows.square().sum(dim=0)
         self.count += len(rows)
 
 
-class _Rounded(NamedTuple):
-    values: Tensor
-    scales: Tensor
-    """One for each row, with as many axes as `values`."""
-
-    @classmethod
-    def of(cls, weight: Tensor) -> "_Rounded":
-        scales = (
-            weight.abs().amax(dim=list(range(1, weight.ndim)), keepdim=True).clamp_min(1e-12) / _TOP_LEVEL
-        )
-        return cls((weight / scales).round().to(torch.int8), scales)
-
-
 class _Linear(NamedTuple):
     input_factors: Tensor | None
-    values: Tensor
-    """[inputs, outputs]"""
-    scales: Tensor
-    zeros: Tensor
+    operands: tuple[Tensor, ...]
+    """The weights [inputs, outputs], their scales and their zero point."""
     bias_correction: Tensor
 
 
-def _smoothing(weight: Tensor, seen: _Inputs) -> Tensor:
+def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The int8 values, and a scale for each output channel."""
+    scales = weight.flatten(1).abs().amax(dim=1).clamp_min(1e-12) / _MAX_LEVEL
+    return (weight.flatten(1) / scales[:, None]).round().to(torch.int8).view(weight.shape), scales
+
+
+def _smoothing_scales(weight: Tensor, inputs: _Statistics) -> Tensor:
     """What to divide each input channel by, and multiply its weights by (SmoothQuant, Xiao et al. 2023).
 
-    A few channels of a transformer are far larger than the rest, and would use up all 256 levels. Of several
-    strengths, this takes the one with the least expected rounding error, of inputs and weights together.
+    A transformer's few outlier channels would use up all 256 levels. This takes the alpha with the least
+    expected rounding error, of inputs and weights together.
     """
-    peak, reach = (
-        each.clamp_min(1e-3 * float(each.max()) + 1e-12) for each in (seen.peak, weight.abs().amax(0))
+    input_max, weight_max = (
+        peak.clamp_min(1e-3 * float(peak.max()) + 1e-12) for peak in (inputs.abs_max, weight.abs().amax(0))
     )
-    energy, gain = seen.squares / seen.count, weight.square().sum(dim=0)
+    energy, gain = inputs.squares / inputs.count, weight.square().sum(dim=0)
 
-    def error(divisors: Tensor) -> float:
-        of_inputs = (peak / divisors).max().square() * (gain * divisors.square()).sum()
-        of_weights = (weight * divisors).abs().amax(dim=1).square().sum() * (energy / divisors.square()).sum()
-        return float(of_inputs / 127**2 + of_weights / _TOP_LEVEL**2)
+    def error(scales: Tensor) -> float:
+        of_inputs = (input_max / scales).max().square() * (gain * scales.square()).sum()
+        of_weights = (weight * scales).abs().amax(dim=1).square().sum() * (energy / scales.square()).sum()
+        return float(of_inputs / 127**2 + of_weights / _MAX_LEVEL**2)
 
-    return min((peak**power / reach ** (1 - power) for power in _SMOOTHING_POWERS), key=error)
+    return min((input_max**alpha / weight_max ** (1 - alpha) for alpha in _SMOOTHING_ALPHAS), key=error)
 
 
 class Int8Quantizer:
     """Linear layers multiply in 8 bits. Convolutions and embeddings are only stored so."""
 
     def __init__(self, model: nn.Module) -> None:
-        large = (each for each in (*model.parameters(), *model.buffers()) if each.numel() >= _MIN_WEIGHTS)
-        self._weights = {each.data_ptr(): each for each in large if each.ndim > 1}
-        self._tables = _tables(model)
-        self._kernels = {each.weight.data_ptr() for each in model.modules() if isinstance(each, nn.Conv2d)}
-        self._seen: dict[int, _Inputs] = {}
+        matrices = (tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.ndim > 1)
+        self._weights = {tensor.data_ptr(): tensor for tensor in matrices if tensor.numel() >= _MIN_WEIGHTS}
+        self._tables = embedding_tables(model)
+        self._kernels = {layer.weight.data_ptr() for layer in model.modules() if isinstance(layer, nn.Conv2d)}
+        self._statistics: dict[int, _Statistics] = {}
 
     @contextmanager
     def calibrating(self) -> Iterator[None]:
-        """Watch the model while it predicts in this block."""
+        """Observe the model while it predicts in this block."""
 
         def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             if (address := weight.data_ptr()) in self._weights:
-                nothing = torch.zeros(weight.shape[1])
-                seen = self._seen.setdefault(address, _Inputs(nothing, nothing, nothing, 0))
-                seen.add(inputs.reshape(-1, weight.shape[1]))
+                zeros = torch.zeros(weight.shape[1])
+                statistics = self._statistics.setdefault(address, _Statistics(zeros, zeros, zeros))
+                statistics.add(inputs.reshape(-1, weight.shape[1]))
             return functional.linear(inputs, weight, bias)
 
         with Overriding({functional.linear: linear}):
             yield
 
     def _linear(self, address: int) -> _Linear:
-        weight, seen = self._weights[address], self._seen[address]
+        weight, inputs, is_tied = self._weights[address], self._statistics[address], address in self._tables
         # A table that also gives the logits must stay one matrix.
-        divisors = torch.ones(weight.shape[1]) if address in self._tables else _smoothing(weight, seen)
-        values, scales = _Rounded.of(weight * divisors)
-        correction = (weight - values * scales / divisors) @ (seen.total / seen.count)
-        factors = None if address in self._tables else 1 / divisors
-        zeros = torch.zeros((), dtype=torch.int8)
-        return _Linear(factors, values.T.contiguous(), scales.flatten(), zeros, correction)
+        smoothing = torch.ones(weight.shape[1]) if is_tied else _smoothing_scales(weight, inputs)
+        values, scales = _quantize(weight * smoothing)
+        correction = (weight - values * scales[:, None] / smoothing) @ (inputs.total / inputs.count)
+        operands = values.T.contiguous(), scales, torch.zeros((), dtype=torch.int8)
+        return _Linear(None if is_tied else 1 / smoothing, operands, correction)
 
     def overrides(self) -> Overrides:
-        linears = {address: self._linear(address) for address in self._seen}
-        stored = (self._tables.keys() | self._kernels) & self._weights.keys()
-        rounded = {address: _Rounded.of(self._weights[address]) for address in stored}
-        kernels = {address: (values, scales.flatten()) for address, (values, scales) in rounded.items()}
+        """For tracing, after calibration."""
+        linears = {address: self._linear(address) for address in self._statistics}
+        addresses = (self._tables.keys() | self._kernels) & self._weights.keys()
+        stored = {address: _quantize(self._weights[address]) for address in addresses}
 
         def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             if (layer := linears.get(weight.data_ptr())) is None:
                 return functional.linear(inputs, weight, bias)
-            smooth = inputs if layer.input_factors is None else inputs * layer.input_factors
-            shift = () if bias is None else (bias + layer.bias_correction,)
-            product = Operator("com.microsoft::DynamicQuantizeMatMul", {}, len(weight))
-            return product(lambda: functional.linear(inputs, weight, bias), smooth, *layer[1:4], *shift)
+            smoothed = inputs if layer.input_factors is None else inputs * layer.input_factors
+            corrected = () if bias is None else (bias + layer.bias_correction,)
+            product = Operator("com.microsoft::DynamicQuantizeMatMul", {}, [len(weight)])
+            return product(
+                lambda: functional.linear(inputs, weight, bias), smoothed, *layer.operands, *corrected
+            )
 
         def embedding(tokens: Tensor, weight: Tensor, *rest: Any, **options: Any) -> Tensor:
-            if (table := rounded.get(weight.data_ptr())) is None:
+            if weight.data_ptr() not in stored:
                 return functional.embedding(tokens, weight, *rest, **options)
-            return table.values[tokens].float() * table.scales[tokens]
+            values, scales = stored[weight.data_ptr()]
+            return values[tokens].float() * scales[tokens][..., None]
 
         def convolution(maps: Tensor, weight: Tensor, *rest: Any, **options: Any) -> Tensor:
-            if (kernel := kernels.get(weight.data_ptr())) is not None:
-                restore = Operator("DequantizeLinear", {"axis_i": 0})
-                weight = restore(weight.clone, *kernel)
+            if kernel := stored.get(weight.data_ptr()):
+                weight = Operator("DequantizeLinear", {"axis_i": 0})(weight.clone, *kernel)
             return functional.conv2d(maps, weight, *rest, **options)
 
         return {functional.linear: linear, functional.embedding: embedding, functional.conv2d: convolution}

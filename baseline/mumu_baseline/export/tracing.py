@@ -1,19 +1,19 @@
-"""Tracing torch code into an ONNX graph, with some functions swapped for forms that export or run better."""
+"""Tracing torch code into an ONNX graph, with some functions replaced by forms that export or run better.
 
-import hashlib
-import json
+This uses the TorchScript exporter. The one on torch.export takes many times as long, and gives slower graphs.
+"""
+
+import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 import torch
-from onnx import numpy_helper
-from onnx.external_data_helper import set_external_data
-from safetensors.numpy import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -21,15 +21,11 @@ from torch.overrides import TorchFunctionMode
 from mumu_scoring.common.errors import MumuError
 
 OPSET = 20
-WEIGHTS_FILE = "weights.safetensors"
 Tensors = dict[str, Tensor]
 Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
 
-# From this many keys on, attention is quicker in ONNX Runtime's tiled kernel, and needs far less memory.
-_MANY_KEYS = 256
-# Shapes and axes have to stay in the graph, where shape inference can read them.
-_MIN_VALUES = 16
-_LENGTH_BYTES = 8
+# From this many tokens on, attention is faster in ONNX Runtime's tiled kernel, and needs far less memory.
+_MIN_FUSED_TOKENS = 256
 
 
 class Graph(NamedTuple):
@@ -52,17 +48,17 @@ class Overriding(TorchFunctionMode):
 
 
 class Operator(NamedTuple):
-    """An ONNX operator that torch has no function for. Its output is float, and shaped as its first input.
+    """An ONNX operator that torch has no function for.
 
-    `width` replaces the length of the last axis.
+    Its output is float, and shaped as its first input, but for the `last_sizes`.
     """
 
     name: str
     attributes: dict[str, Any]
-    width: int | None = None
+    last_sizes: Sequence[int] = ()
 
     def __call__(self, compute: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
-        """`compute` gives the value that tracing goes on with."""
+        """`compute` gives the value that tracing continues with."""
         return _Node.apply((self, compute), *inputs)
 
 
@@ -73,13 +69,11 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, call: tuple[Operator, Any], *inputs: Any) -> Any:
-        operator, kind = call[0], inputs[0].type()
-        node = graph.op(operator.name, *inputs, **operator.attributes)
-        sizes = kind.varyingSizes()
-        if sizes:
-            node.setType(
-                kind.with_dtype(torch.float32).with_sizes([*sizes[:-1], operator.width or sizes[-1]])
-            )
+        (name, attributes, last_sizes), kind = call[0], inputs[0].type()
+        node = graph.op(name, *inputs, **attributes)
+        if sizes := kind.varyingSizes():
+            sizes = [*sizes[: len(sizes) - len(last_sizes)], *last_sizes]
+            node.setType(kind.with_dtype(torch.float32).with_sizes(sizes))
         return node
 
 
@@ -99,14 +93,12 @@ def _attention(
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, **options)
     depth = int(query.shape[-1])
     scale = depth**-0.5 if scale is None else float(scale)
-    if attn_mask is None and query.ndim == 4 and min(query.shape[2], key.shape[2]) >= _MANY_KEYS:
+    if attn_mask is None and query.ndim == 4 and min(query.shape[2], key.shape[2]) >= _MIN_FUSED_TOKENS:
         heads = int(query.shape[1])
         attributes = {"num_heads_i": heads, "scale_f": scale}
-        joined = [each.transpose(1, 2).flatten(2) for each in (query, key, value)]
-        mixed = Operator("com.microsoft::MultiHeadAttention", attributes, heads * depth)(
-            joined[0].clone, *joined
-        )
-        return mixed.reshape(int(query.shape[0]), -1, heads, depth).transpose(1, 2)
+        fused = Operator("com.microsoft::MultiHeadAttention", attributes, [heads * depth])
+        joined = [tensor.transpose(1, 2).flatten(2) for tensor in (query, key, value)]
+        return fused(joined[0].clone, *joined).reshape(int(query.shape[0]), -1, heads, depth).transpose(1, 2)
     scores = (query * scale) @ key.transpose(-1, -2)
     if attn_mask is not None:
         is_boolean = attn_mask.dtype == torch.bool
@@ -114,144 +106,115 @@ def _attention(
     return scores.softmax(dim=-1) @ value
 
 
-def _adaptive_mean(maps: Tensor, output_size: int | Sequence[int]) -> Tensor:
+def _adaptive_avg_pool(maps: Tensor, output_size: int | Sequence[int]) -> Tensor:
     """ONNX has no pooling into windows of unequal size."""
     sizes = (output_size, output_size) if isinstance(output_size, int) else output_size
     for axis, count in zip((-2, -1), sizes, strict=True):
         length = int(maps.shape[axis])
-        spans = [(each * length // count, -(-(each + 1) * length // count)) for each in range(count)]
+        spans = [(index * length // count, -(-(index + 1) * length // count)) for index in range(count)]
         maps = torch.cat([maps.narrow(axis, a, b - a).mean(axis, keepdim=True) for a, b in spans], axis)
     return maps
 
 
-def _plain_size(tensor: Tensor, dim: int | None = None) -> Any:
+def _interpolate(maps: Tensor, size: Any = None, **options: Any) -> Tensor:
+    """The exporter lacks antialiasing, with which some ViTs resize their position embeddings."""
+    compute = partial(functional.interpolate, maps, size, **options)
+    if not options["antialias"] or size is None or options["align_corners"]:
+        return compute()
+    sizes = [size] * 2 if isinstance(size, int) else list(map(int, size))
+    attributes = {"antialias_i": 1, "cubic_coeff_a_f": -0.5, "exclude_outside_i": 1}
+    resize = Operator("Resize", attributes | {"mode_s": options["mode"].removeprefix("bi")}, sizes)
+    unused = torch.zeros(0)
+    return resize(compute, maps, unused, unused, torch.tensor([*map(int, maps.shape[:2]), *sizes]))
+
+
+def _linear(tables: Mapping[int, Tensor], inputs: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    compute = partial(functional.linear, inputs, weight, bias)
+    if weight.data_ptr() not in tables or bias is not None or inputs.ndim != 2:
+        return compute()
+    # The exporter would store a second, transposed copy of a tied embedding table.
+    return Operator("Gemm", {"transB_i": 1}, [len(weight)])(compute, inputs, weight)
+
+
+def embedding_tables(model: nn.Module) -> dict[int, Tensor]:
+    """By their address, which is how an override recognises a weight."""
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Embedding))
+    return {layer.weight.data_ptr(): layer.weight for layer in layers}
+
+
+def _static_size(tensor: Tensor, dim: int | None = None) -> Any:
     return torch.Size(map(int, tensor.size())) if dim is None else int(tensor.size(dim))
 
 
-_ALWAYS: Overrides = {
+_EXPORTABLE_FORMS: Overrides = {
     functional.scaled_dot_product_attention: _attention,
-    functional.adaptive_avg_pool2d: _adaptive_mean,
+    functional.adaptive_avg_pool2d: _adaptive_avg_pool,
+    functional.interpolate: _interpolate,
     torch.linalg.vecdot: lambda first, second, dim=-1: (first * second).sum(dim),
     Tensor.mT.__get__: lambda tensor: tensor.transpose(-1, -2),  # type: ignore[attr-defined]
 }
 # The tracer makes a tensor of every length, and then records the arithmetic on it.
-_FIXED_SHAPES: Overrides = {
-    Tensor.shape.__get__: _plain_size,  # type: ignore[attr-defined]
-    Tensor.size: _plain_size,
+_STATIC_SHAPES: Overrides = {
+    Tensor.shape.__get__: _static_size,  # type: ignore[attr-defined]
+    Tensor.size: _static_size,
     Tensor.numel: lambda tensor: int(tensor.numel()),
 }
 
 
-class _Traced(nn.Module):
-    def __init__(
-        self, model: nn.Module, function: Callable[..., Any], names: list[str], overrides: Overrides
-    ) -> None:
+class _Wrapper(nn.Module):
+    def __init__(self, model: nn.Module, graph: Graph, overrides: Overrides) -> None:
         super().__init__()
-        self.model, self._function, self._names, self._overrides = model, function, names, overrides
+        self.model, self._graph = model, graph
+        self._overrides = {
+            **_EXPORTABLE_FORMS,
+            **({} if graph.dynamic_axes else _STATIC_SHAPES),
+            functional.linear: partial(_linear, embedding_tables(model)),
+            **overrides,
+        }
         self.output_names: list[str] = []
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with Overriding(self._overrides):
-            outputs = self._function(**dict(zip(self._names, inputs, strict=True)))
+            outputs = self._graph.function(**dict(zip(self._graph.inputs, inputs, strict=True)))
         self.output_names[:] = outputs
         return tuple(outputs.values())
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """On a failure, the exporter prints the whole graph from C++, whatever `verbose` says."""
+    stdout = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as sink, warnings.catch_warnings(action="ignore"):
+            os.dup2(sink.fileno(), 1)
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def trace(model: nn.Module, graph: Graph, overrides: Overrides) -> onnx.ModelProto:
-    function, inputs, varying = graph
-    tables = {layer.weight.data_ptr() for layer in model.modules() if isinstance(layer, nn.Embedding)}
-
-    def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.data_ptr() not in tables or bias is not None or inputs.ndim != 2:
-            return functional.linear(inputs, weight, bias)
-        # The exporter would store a second, transposed copy of the table.
-        gemm = Operator("Gemm", {"transB_i": 1}, len(weight))
-        return gemm(lambda: functional.linear(inputs, weight), inputs, weight)
-
-    overrides = {functional.linear: linear, **overrides}
-    # On a failure it would print the whole graph.
-    torch._C._jit_set_onnx_log_enabled(False)
-    # What `torch.from_numpy` leaves in a trace.
-    torch.onnx.register_custom_op_symbolic("aten::lift_fresh", lambda _graph, value: value, OPSET)
-    traced = _Traced(
-        model, function, list(inputs), {**_ALWAYS, **({} if varying else _FIXED_SHAPES), **overrides}
-    )
-    with tempfile.TemporaryDirectory(prefix="mumu-export-") as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    wrapper = _Wrapper(model, graph, overrides).eval()
+    with tempfile.TemporaryDirectory(prefix="mumu-export-") as scratch, _silenced():
         path = Path(scratch, "graph.onnx")
         try:
+            # What `torch.from_numpy` leaves in a trace.
+            torch.onnx.register_custom_op_symbolic("aten::lift_fresh", lambda _graph, value: value, OPSET)
             torch.onnx.export(
-                traced.eval(),
-                tuple(inputs.values()),
+                wrapper,
+                tuple(graph.inputs.values()),
                 str(path),
                 dynamo=False,
                 opset_version=OPSET,
-                input_names=list(inputs),
-                output_names=traced.output_names,
-                dynamic_axes=varying,
+                input_names=list(graph.inputs),
+                output_names=wrapper.output_names,
+                dynamic_axes=graph.dynamic_axes,
                 autograd_inlining=False,
             )
-        except torch.onnx.OnnxExporterError as error:
-            raise MumuError(f"This model cannot be exported. {str(error).splitlines()[0][:300]}") from error
+        except Exception as error:  # The tracer, the exporter and the model's own code each have their kinds.
+            cause = (str(error).strip() or repr(error)).splitlines()[0][:300].rstrip(". ")
+            raise MumuError(
+                f"torch {torch.__version__} cannot export this model: {cause}. "
+                "`mumu pack` submits it without ONNX."
+            ) from error
         return onnx.load(path)
-
-
-def _tidy(graph: onnx.GraphProto) -> None:
-    """Make every constant an initializer, and give values short names in place of their modules' paths."""
-    nodes = []
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            graph.initializer.append(node.attribute[0].t)
-            graph.initializer[-1].name = node.output[0]
-        else:
-            nodes.append(node)
-    kept = {"", *(each.name for each in (*graph.input, *graph.output))}
-    kept |= {each.name for each in graph.initializer if each.name.startswith("model.")}
-    names = {name: name for name in kept}
-    for each in (*graph.initializer, *graph.value_info):
-        each.name = names.setdefault(each.name, f"v{len(names)}")
-    for node in nodes:
-        node.name = ""
-        for values in (node.input, node.output):
-            values[:] = [names.setdefault(name, f"v{len(names)}") for name in values]
-    del graph.node[:]
-    graph.node.extend(nodes)
-
-
-def save_graphs(graphs: Iterable[tuple[str, onnx.ModelProto]], folder: Path) -> None:
-    models: dict[str, onnx.ModelProto] = {}
-    arrays: dict[str, np.ndarray] = {}
-    stored_as: dict[object, str] = {}
-    for file, model in graphs:
-        # The exporter counts an empty tensor as one row when it works out these shapes.
-        for output in model.graph.output:
-            output.type.tensor_type.ClearField("shape")
-        if not any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute):
-            _tidy(model.graph)
-        for tensor in model.graph.initializer:
-            array = numpy_helper.to_array(tensor)
-            if array.size >= _MIN_VALUES and array.dtype in (np.float32, np.int8):
-                content = array.dtype, array.shape, hashlib.sha256(tensor.raw_data).digest()
-                key = stored_as.setdefault(content, f"{Path(file).stem}.{tensor.name}")
-                arrays.setdefault(key, array)
-                set_external_data(tensor, key)
-                tensor.ClearField("raw_data")
-        # A message frees its memory only as a whole.
-        models[file] = onnx.load_from_string(model.SerializeToString())
-    save_file(arrays, folder / WEIGHTS_FILE)
-    spans = _spans(folder / WEIGHTS_FILE)
-    for file, model in models.items():
-        for tensor in filter(lambda tensor: tensor.external_data, model.graph.initializer):
-            offset, length = spans[tensor.external_data.pop().value]
-            for key, value in (("location", WEIGHTS_FILE), ("offset", offset), ("length", length)):
-                tensor.external_data.add(key=key, value=str(value))
-        (folder / file).write_bytes(model.SerializeToString())
-
-
-def _spans(path: Path) -> dict[str, tuple[int, int]]:
-    """Where each tensor's bytes start in the file, and how many they are."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        first = file.tell()
-    offsets = {name: entry["data_offsets"] for name, entry in header.items()}
-    return {name: (first + start, stop - start) for name, (start, stop) in offsets.items()}

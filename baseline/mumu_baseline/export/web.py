@@ -11,7 +11,8 @@ import onnx
 from PIL import Image
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mumu_baseline.export.tracing import OPSET, WEIGHTS_FILE
+from mumu_baseline.export.graphs import WEIGHTS_FILE
+from mumu_baseline.export.tracing import OPSET
 from mumu_baseline.runs import MODEL_FOLDER
 from mumu_baseline.runtime.constraints import NO_REPEAT_NGRAM_SIZE
 from mumu_baseline.runtime.english import mentions, word_forms, words
@@ -32,13 +33,13 @@ PAGE_FILE = "index.html"
 WEB_FOLDER = "web"
 
 _SOURCE = Path(__file__).with_name("page")
-_RESIZE_FILE = "resize.onnx"
+_RESIZE_FILE, _WASM_FILE = "resize.onnx", "ort-wasm-simd-threaded.wasm"
 _VERSION = "1.31.1"
 _SHA256 = "bdccdb9fbb9ab537247c0c734e9b1d2b1b338b4f2a09faa58f0dc1cfa27c312c"
 _PACK = ("pack", f"onnxruntime-web@{_VERSION}")
 _TIMEOUT_S = 600
 # Some servers give .mjs a type that browsers refuse to run.
-_FILES = {"ort.wasm.bundle.min.mjs": "ort.js", "ort-wasm-simd-threaded.wasm": "ort-wasm-simd-threaded.wasm"}
+_FILES = {"ort.wasm.bundle.min.mjs": "ort.js", _WASM_FILE: _WASM_FILE}
 
 
 def check_web_support(model: UnifiedModel) -> None:
@@ -55,16 +56,25 @@ def check_web_support(model: UnifiedModel) -> None:
         raise MumuError(f"The page makes one greedy pass over a photo. Add {' '.join(changes).lower()}.")
 
 
-def write_page(model: UnifiedModel, folder: Path) -> None:
+def write_page(model: UnifiedModel, runtime_archive: Path, folder: Path) -> None:
+    """Add the page to a folder that holds the exported model."""
     web = shutil.copytree(_SOURCE, folder / WEB_FOLDER, copy_function=shutil.copyfile)
     (web / PAGE_FILE).rename(folder / PAGE_FILE)
-    with tarfile.open(web_runtime_archive(), "r|gz") as members:
+    with tarfile.open(runtime_archive, "r|gz") as members:
         for member in members:
             name = _FILES.get(member.name.removeprefix("package/dist/"))
             if name and (content := members.extractfile(member)):
                 (web / name).write_bytes(content.read())
     onnx.save(_resize_graph(model.settings.architecture), web / _RESIZE_FILE)
-    write_json(web / "settings.json", _page_settings(model))
+    paths = {
+        "runtime": _WASM_FILE,
+        "resize": _RESIZE_FILE,
+        "image": f"../{MODEL_FOLDER}/{image_graph_file(model.settings.architecture.image_size)}",
+        "decoder": f"../{MODEL_FOLDER}/{DECODER_FILE}",
+        "weights": f"../{MODEL_FOLDER}/{WEIGHTS_FILE}",
+    }
+    files = {name: {"path": path, "size": (web / path).stat().st_size} for name, path in paths.items()}
+    write_json(web / "settings.json", {"files": files, **_page_settings(model)})
 
 
 def _resize_graph(architecture: Architecture) -> onnx.ModelProto:
@@ -126,12 +136,6 @@ def _page_settings(model: Any) -> dict[str, Any]:
 
     max_tokens = min(settings.predict.caption_tokens, model.max_new_tokens)
     return {
-        "graphs": {
-            "resize": _RESIZE_FILE,
-            "image": f"../{MODEL_FOLDER}/{image_graph_file(settings.architecture.image_size)}",
-            "decoder": f"../{MODEL_FOLDER}/{DECODER_FILE}",
-        },
-        "weights": WEIGHTS_FILE,
         "classes": settings.box_head.classes if settings.box_head else [],
         "tags": {key: [tag_rule(key, label) for label in labels] for key, labels in settings.tags.items()},
         "text": {
