@@ -4,9 +4,9 @@ from mumu.bundle.settings import PhaseSettings
 from mumu_scoring.rules import Rules
 from mumu_scoring.split import Split
 
-# CPU seconds for the slowest legal upload, rounded up from docs/results/codabench.md.
-_START_S, _IMAGE_S = 30, 0.006
-_CAPTION_S = {"cider": 0.001, "clipscore": 0.04, "spice": 0.16}
+# CPU seconds for the slowest legal upload. benchmarks/codabench.py compares their sum with a run.
+_START_S, _IMAGE_S = 40, 0.006
+_CAPTION_S = {"cider": 0.001, "clipscore": 0.05, "spice": 0.24}
 
 
 def deadline_s(limit_s: int) -> int:

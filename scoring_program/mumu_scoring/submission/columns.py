@@ -32,11 +32,11 @@ class Submission:
     boxes: np.ndarray
 
     def prediction(self, position: int) -> Prediction:
-        rows = slice(self.starts[position], self.starts[position + 1])
+        span = slice(self.starts[position], self.starts[position + 1])
         rows = zip(
-            self.label_numbers[rows].tolist(),
-            self.scores[rows].tolist(),
-            self.boxes[rows].tolist(),
+            self.label_numbers[span].tolist(),
+            self.scores[span].tolist(),
+            self.boxes[span].tolist(),
             strict=True,
         )
         detections = [Detection(self.labels[number], score, tuple(box)) for number, score, box in rows]
