@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 
 from mumu.bundle.settings import Settings
+from mumu_data.challenge import COMPETITION_FILE
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules
 
-COMPETITION_FILE = "competition.json"
 _FORMAT = 1
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from mumu.bundle.record import COMPETITION_FILE, CompetitionRecord, read_competition_record
+from mumu.bundle.record import CompetitionRecord, read_competition_record
 from mumu.bundle.settings import SCORED_PHASES, PhaseSettings, competition_template, platform_date
 from mumu.codabench.client import Platform
 from mumu.codabench.pulling import listed_rows, pull_phase
@@ -21,7 +21,7 @@ from mumu.codabench.resources import Competition, PhaseInfo, Upload
 from mumu.ranking.order import ORDER
 from mumu.ranking.phase_limits import PhaseLimits
 from mumu.ranking.score_cache import ScoreCache
-from mumu_data.challenge import PRIVATE_TEST, VALIDATION
+from mumu_data.challenge import COMPETITION_FILE, PRIVATE_TEST, VALIDATION
 from mumu_scoring import SubmissionError, prepare_reference
 from mumu_scoring.common.codabench_worker import OUTSIDE_DATES, OVER_CAP, UNUSABLE, WAITING
 from mumu_scoring.common.errors import MumuError, explain_fault
