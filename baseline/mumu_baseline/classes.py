@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModel, AutoProcessor
 
+from mumu_baseline.building import model_errors
 from mumu_baseline.config import SPELLING
 from mumu_baseline.runs import digest_of
 from mumu_baseline.runtime.models import UnifiedModel, cpu
 from mumu_baseline.runtime.models.box_head import BoxHead
-from mumu_baseline.runtime.models.pretrained import ModelError, Pretrained, first_line
+from mumu_baseline.runtime.models.pretrained import ModelError, Pretrained
 from mumu_baseline.runtime.settings import Category
 from mumu_baseline.runtime.vocabulary import Vocabulary
 from mumu_scoring.common.atomic import atomic_file
@@ -106,10 +107,8 @@ def find_dual_encoder(name: str) -> Pretrained:
 def load_dual_encoder(name: str) -> tuple[Any, Any]:
     """A model such as CLIP or SigLIP on the best device, and its processor."""
     base = find_dual_encoder(name)
-    try:
+    with model_errors(f"{name} for the box head"):
         network, processor = base.load_network(AutoModel), base.load(AutoProcessor)
-    except (OSError, ValueError) as error:
-        raise MumuError(f"Cannot load {name} for the box head: {first_line(error)}") from error
     if not (hasattr(network, "get_text_features") and hasattr(network, "get_image_features")):
         raise MumuError(f"{name} does not embed images and texts apart, as CLIP and SigLIP do.")
     on_gpu = torch.cuda.is_available()

@@ -94,6 +94,7 @@ def load(
 
         config = load_config(model, changes={"predict": changes or {}})
         untrained = create_model(config, load_rules(), find_base_model(config))
+        check_box_source(untrained.settings, model)
         report_untrained_tasks(untrained.settings, model)
         return LoadedModel(untrained.for_inference(device))
     return load_checkpoint(open_checkpoint(model), changes, device)
@@ -163,6 +164,8 @@ def report_untrained_tasks(settings: Settings, name: object) -> None:
         logger.warning("%s was never trained to caption, so it gives every image the same placeholder.", name)
     if not settings.thresholds:
         logger.warning("%s was never trained to tag, so it gives only the tags that its caption names.", name)
+    elif (learned := len(settings.thresholds)) < (total := len(settings.tag_names)):
+        logger.info("%s has learned %d of the %d tags. The others had no labels.", name, learned, total)
 
 
 def load_answerer(run_folder: Path | str, *, adapted: bool = True) -> LoadedModel:

@@ -2,9 +2,8 @@
 
 import importlib.metadata
 import logging
-import math
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from mumu_baseline.checkpoint import PACKAGE_MARKER, Checkpoint, Provenance, ope
 from mumu_baseline.devices import distributed_state, free_memory, on_main, unusable_gpu
 from mumu_baseline.loading import LoadedModel, as_prediction, load_torch_model, report_untrained_tasks
 from mumu_baseline.migrate import first_release_files
+from mumu_baseline.profiling import declared_figures, measure
 from mumu_baseline.readme import write_readme
 from mumu_baseline.runs import MODEL_FOLDER, digest_of
 from mumu_baseline.runtime.images import ImageGeometry, UnreadableImageError
@@ -26,7 +26,7 @@ from mumu_baseline.runtime.postprocessing import Postprocessor, RawOutput
 from mumu_baseline.runtime.predictor import ImageInput, load_model
 from mumu_baseline.runtime.settings import SETTINGS_FILE, Settings, read_settings
 from mumu_ingestion.errors import RunError
-from mumu_ingestion.profiling import Profile, profile_package
+from mumu_ingestion.profiling import Profile
 from mumu_scoring.common.archives import files_in, write_zip, zip_names
 from mumu_scoring.common.atomic import remove, scratch_folder, swap_folder, write_text
 from mumu_scoring.common.codabench_worker import storage_name_problem
@@ -35,7 +35,7 @@ from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.outputs import FileKind, FolderKind, Output, claim_output, write_output
 from mumu_scoring.common.progress import Progress, no_progress
-from mumu_scoring.predictions import ModelInfo, write_predictions
+from mumu_scoring.predictions import write_predictions
 from mumu_scoring.rules import Rules
 from mumu_scoring.submission.predicting import (
     check_unreadable,
@@ -50,7 +50,6 @@ PACKAGE_FOLDER = FolderKind("submission", first_release_files)
 SUBMISSION_ZIP = FileKind("submission", lambda path: PACKAGE_MARKER in zip_names(path))
 _REQUIREMENTS = ("lemminflect", "msgspec", "numpy", "pillow", "pillow-heif", "pyyaml", "regex", "tokenizers")
 _TORCH_REQUIREMENTS = ("safetensors", "torch", "transformers")
-_PROFILED_IMAGES = 3
 
 
 @dataclass(frozen=True)
@@ -195,19 +194,6 @@ def _predict_missing(
                     "Predicting", len(images) - max(0, len(missing) - done * state.num_processes), len(images)
                 )
     return sorted(gather_object(unreadable))
-
-
-def measure(package: Path, images: Sequence[Path]) -> Profile:
-    logger.info("Measuring parameters, GFLOPs and peak memory.")
-    # Decoding the largest image takes the most memory, and the size of its file is a cheap guess at that.
-    chosen = [*images[: _PROFILED_IMAGES - 1], max(images, key=lambda path: path.stat().st_size)]
-    return profile_package(package, list(dict.fromkeys(chosen)))
-
-
-def declared_figures(profile: Profile) -> ModelInfo:
-    """Rounding up never understates."""
-    figures = profile.parameters_m, profile.gflops_224, profile.peak_memory_gb
-    return ModelInfo(*(math.ceil(value * 1000) / 1000 for value in figures))
 
 
 def _publish(package: Path, output: Output, rules: Rules, image_ids: list[str]) -> str:

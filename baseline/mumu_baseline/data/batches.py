@@ -88,7 +88,7 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
         distills: bool = False,
     ) -> None:
         self.reader, self.settings, self.cache, self._distills = reader, model.settings, cache, distills
-        self.transforms = build_transforms(reader.rules, reader.train)
+        self.transforms = build_transforms(reader.degradation, reader.train)
         self.prompts = PromptBuilder(model, reader.train)
         self._classes = {
             category.name: index for index, category in enumerate(self.settings.trained_categories)

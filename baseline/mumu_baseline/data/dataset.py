@@ -33,6 +33,10 @@ class LabelReader:
         self._names = frozenset(category.name for category in self.categories)
         present, checked = index.tag_counts
         is_quality = np.array([namespace == "quality" for namespace, _ in rules.tag_labels])
+        is_good = np.array([label == GOOD_QUALITY for _, label in rules.tag_labels])
+        faults = present[is_quality & ~is_good].sum()
+        if faults >= max(1, index.labelled("tags").sum()) and not present[is_good].any():
+            self.degradation.tags = []  # Only an image without a known fault is degraded.
         degrades = bool(self.degradation.tags and train.tasks.tags)
         self.assumes_good_quality = degrades and not checked[is_quality].any()
         """A split without quality labels can teach the faults, if its images are taken to have none."""

@@ -81,12 +81,12 @@ class BatchSampler:
         seed, size = self.train.seed, self.train.batch_size
         for step in self.steps:
             draws = []
-            for position, number in enumerate(self._pool_numbers(step).tolist()):
+            for slot, number in enumerate(self._pool_numbers(step).tolist()):
                 pool = self.pools[number]
                 epoch, position = divmod(int(drawn[number]), len(pool.rows))
                 if position == 0 or number not in orders:
                     orders[number] = np.random.default_rng([seed, 1, number, epoch]).permutation(pool.rows)
-                draws.append(SampleKey(int(orders[number][position]), pool.task, (seed, step, position)))
+                draws.append(SampleKey(int(orders[number][position]), pool.task, (seed, step, slot)))
                 drawn[number] += 1
             local = draws[self.process :: self.processes]
             yield from (local[start : start + size] for start in range(0, len(local), size))

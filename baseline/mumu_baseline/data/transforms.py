@@ -120,8 +120,8 @@ def random_flip(sample: Sample, rng: np.random.Generator) -> None:
             sample.objects = [item._replace(box=flip_box(item.box)) for item in sample.objects]
 
 
-def build_transforms(rules: Rules, train: TrainConfig) -> list[Transform]:
-    transforms: list[Transform] = [RandomDegradation(rules, train)]
+def build_transforms(degradation: RandomDegradation, train: TrainConfig) -> list[Transform]:
+    transforms: list[Transform] = [degradation]
     # Cropped and flipped copies would multiply the cache.
     if not train.uses_feature_cache:
         if train.smallest_crop < 1:

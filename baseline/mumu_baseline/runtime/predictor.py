@@ -96,9 +96,12 @@ class Predictor:
             prompt = (model.tokens.encode(model.prompts.detect or "a") * 8)[:_GFLOPS_PROMPT_TOKENS]
             return model.start_decoding(model.prefill(features), [prompt]).logits
 
+    def _needs_grid(self, image: ImageInput) -> bool:
+        return image.wants_boxes and self.settings.box_head is not None
+
     def _load(self, image: ImageInput) -> _Loaded | UnreadableImageError:
         architecture, flips = self.settings.architecture, image.wants_boxes and self.options.flip
-        if self.cache and (cached := self.cache.read(image.source, None, image.wants_boxes)):
+        if self.cache and (cached := self.cache.read(image.source, None, self._needs_grid(image))):
             return _Loaded(image, cached[1], [cached[0]])
         try:
             upright, geometry = load_image(image.source, architecture.image_size)
@@ -111,8 +114,8 @@ class Predictor:
         """The features of each view of each image."""
         if self.cache:
             return [
-                [self.cache.features(self.model, views[0], image.source, None, geometry, image.wants_boxes)]
-                for image, geometry, views in batch
+                [self.cache.features(self.model, view, image.source, None, geometry, self._needs_grid(image))]
+                for image, geometry, (view,) in batch
             ]
         features = iter(self.model.encode(np.stack([view for loaded in batch for view in loaded.views])))
         return [[next(features) for _ in loaded.views] for loaded in batch]

@@ -60,6 +60,9 @@ def initial_model(
         earlier = _load_earlier(init, plan)
     if data is None or not plan.steps:
         check_box_source(earlier.settings, "this model")
+        # The split's categories still give the model's free text their names.
+        categories = data.categories if data else ()
+        earlier.settings = msgspec.structs.replace(earlier.settings, trained_categories=categories)
         return earlier
 
     before, weights, box = earlier.settings, config.train.loss_weights, config.heads.box

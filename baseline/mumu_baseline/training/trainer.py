@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_UNREADABLE, _MIN_DRAWS_TO_JUDGE = 0.2, 50
 # Reading the losses waits for the device, which costs nothing on a CPU.
-_GPU_STEPS_BETWEEN_LOGS = 20
+_STEPS_BETWEEN_LOGS = {"cpu": 1, "cuda": 20}
 
 
 class Trainer:
@@ -93,7 +93,7 @@ class Trainer:
         )
         batches, unlogged = load_batches(self.dataset, sampler), []
         meter = ProgressMeter(done, plan.steps, plan.images_per_step)
-        log_every = 1 if accelerator.device.type == "cpu" else _GPU_STEPS_BETWEEN_LOGS
+        log_every = _STEPS_BETWEEN_LOGS[accelerator.device.type]
         try:
             for step in range(done + 1, plan.steps + 1):
                 unlogged.append(self.step(step, batches))

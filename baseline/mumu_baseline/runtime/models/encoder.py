@@ -152,10 +152,12 @@ def _load_encoder(base: Pretrained) -> tuple[Any, int, int]:
     config, fixed_size = base.load(AutoConfig), None
     if config.model_type in _DUAL_ENCODERS:
         config = config.vision_config
-    elif (timm_config := base.config.get("pretrained_cfg", {})).get("fixed_input_size"):
-        if _takes_any_size(config.architecture):
-            config.model_args = (config.model_args or {}) | {"dynamic_img_size": True}
-        else:
+    elif timm_config := base.config.get("pretrained_cfg"):
+        # timm's `save_for_hf` records the size of the classifier, which transformers sets itself.
+        config.model_args = {k: v for k, v in (config.model_args or {}).items() if k != "num_classes"}
+        if timm_config.get("fixed_input_size") and _takes_any_size(config.architecture):
+            config.model_args["dynamic_img_size"] = True
+        elif timm_config.get("fixed_input_size"):
             fixed_size = timm_config["input_size"][-1]
     vision = base.load_network(AutoModel, strict=False, config=config).eval()
     if fixed_size:
