@@ -1,1 +1,1 @@
-"""`mumu doctor`: what works on this machine, and how to mend the rest."""
+"""`mumu doctor`: what works on this machine, and how to fix the rest."""

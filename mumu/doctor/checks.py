@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mumu_baseline.config import Config
+from mumu_baseline.config import SPELLING, Config
 from mumu_ingestion.sandbox import bubblewrap_problem
 from mumu_scoring.captions import clip_models, ptb, spice
 from mumu_scoring.captions.java import find_java
@@ -69,11 +69,8 @@ def _clip(rules: ClipRules) -> str:
 
 def _base_model(config: Config) -> str:
     revisions = {config.model.name: config.model.revision} if config.model.name else {}
-    if box := config.heads.get("box"):
-        from mumu_baseline.tasks.box.embeddings import SPELLING
-
-        teaches = box["teacher_weight"] and box["teacher_crops"]
-        names = [box["text_encoder"], box["teacher"] if teaches else SPELLING]
+    if box := config.heads.box:
+        names = [box.text_encoder, box.teacher if box.distills else SPELLING]
         revisions |= {name: None for name in names if name != SPELLING}
     if missing := [name for name, revision in revisions.items() if not has_weights(name, revision=revision)]:
         raise MumuError(
@@ -85,20 +82,17 @@ def _base_model(config: Config) -> str:
 
 def _bubblewrap() -> str:
     if problem := bubblewrap_problem():
-        raise MumuError(
-            f"A team's code cannot be isolated: {problem}. "
-            "It needs Linux, `apt install bubblewrap`, and user namespaces, which Docker denies by default."
-        )
+        raise MumuError(f"A team's code cannot be isolated: {problem}.")
     return shutil.which("bwrap") or ""
 
 
 def _shared_memory(config: Config) -> str:
-    feeding, train = require("mumu_baseline.training.feeding", "baseline"), config.train
-    workers = feeding.MOST_WORKERS if train.workers is None else train.workers
+    batches, train = require("mumu_baseline.data.batches", "baseline"), config.train
+    workers = batches.MAX_WORKERS if train.workers is None else train.workers
     batch_bytes = train.batch_size * 3 * (config.model.image_size or _FLORENCE2_SIZE) ** 2
-    needed, free = feeding.shared_memory_needed(workers, batch_bytes), feeding.free_shared_memory()
-    if workers and needed > free:
-        raise MumuError(feeding.shared_memory_advice(workers, needed, free))
+    if problem := batches.shared_memory_problem(workers, batch_bytes):
+        raise MumuError(f"{problem} Until then, training uses fewer workers.")
+    needed = batches.shared_memory_needed(workers, batch_bytes)
     return f"enough for {workers} workers, which need {needed / 2**20:.0f} MB"
 
 
@@ -108,12 +102,12 @@ def _disk() -> str:
         name: shutil.disk_usage(next(filter(Path.exists, (path, *path.parents)))).free
         for name, path in places.items()
     }
-    found = ", ".join(f"{size / _GB:.1f} GB free for {name}" for name, size in free.items())
+    summary = ", ".join(f"{size / _GB:.1f} GB free for {name}" for name, size in free.items())
     if min(free.values()) < _DISK_NEEDED:
         raise MumuError(
-            f"{found}. Free {_DISK_NEEDED // _GB} GB, or move --out, MUMU_CACHE and HF_HOME to another disk."
+            f"{summary}. Free {_DISK_NEEDED // _GB} GB, or put --out, MUMU_CACHE and HF_HOME on another disk."
         )
-    return found
+    return summary
 
 
 def usable_gpu() -> str:
