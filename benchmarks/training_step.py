@@ -1,190 +1,121 @@
 """A training step of the default config against a plain peft and transformers loop, and the step's memory.
 
-    python -m benchmarks.training_step --images 2
+    python -m benchmarks.training_step --images 1
 
-The model is Florence-2-base at full size with random weights. Every image has tags, boxes and a caption. Both
-sides freeze the image encoder, have the same LoRA, and learn the same prompts and answers. The plain loop has
-one row for each image and prompt. It has no tagging head, so it learns the tags as one more answer.
+The model is Florence-2-base at full size with random weights. Every image has boxes and a caption. Both sides
+freeze the image encoder, have the same LoRA and precision, and learn the same prompts and answers. The plain
+loop has one row for each image and prompt, and learns no tags.
 """
 
 import argparse
 import resource
 import tempfile
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import peft
 import torch
-from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Florence2ForConditionalGeneration
 
 from benchmarks.measure import print_table
-from benchmarks.prediction import Stopwatch
-from benchmarks.prediction_package import write_model, write_split
+from benchmarks.prediction import PHRASES, Stopwatch, generated_images, load_model
 from mumu_baseline import load_config, train
-from mumu_baseline.tasks.base import Sample
-from mumu_baseline.tasks.box.embeddings import load_dual_encoder
-from mumu_baseline.tasks.language import Target
-from mumu_baseline.training.mixing import SampleKey
-from mumu_baseline.training.optimizing import cast_frozen_layers
+from mumu_baseline.classes import load_dual_encoder
+from mumu_baseline.config import SIGLIP
+from mumu_baseline.data.batches import Batch, collate
+from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.training.trainer import Trainer
+from mumu_scoring.split import Category, LabelledObject, Record, write_split_files
 
-_GB = 2**30
+
+def write_split(folder: Path) -> Path:
+    """One generated image with eight boxes of three categories, and a caption."""
+    folder.mkdir()
+    generated_images(1, 640)[0].save(folder / "a.jpg")
+    names = PHRASES.split(", ")
+    objects = [LabelledObject(names[n % 3], (10 + 40 * n, 20 + 9 * n, 300 + 40 * n, 400)) for n in range(8)]
+    record = Record("a", "a.jpg", 640, 640, objects=objects, captions=["A man, a horse."])
+    write_split_files(folder, list(map(Category, names)), [record])
+    return folder
 
 
-def make_trainer(folder: Path, images: int) -> Trainer:
+def make_trainer(folder: Path) -> Trainer:
     """The default config's, with one pass a step, whole images, and the teacher from the first step."""
+    load_model().half().save(folder / "model")
     changes = {
-        "train": {"steps": 1, "batch_size": images, "accumulation": 1, "smallest_crop": 1},
-        "heads": {"box": {"teacher_start": 0}},
+        "train": {"steps": 1, "accumulation": 1, "smallest_crop": 1},
+        "heads": {"box": {"teacher_start": 0, "general_names": False}},
     }
-    config = load_config(model=str(write_model(folder / "model")), changes=changes)
+    config = load_config(model=str(folder / "model"), changes=changes)
     stopped = mock.patch.object(Trainer, "fit", autospec=True, side_effect=InterruptedError)
     with stopped as fit, suppress(InterruptedError):
         train(config, write_split(folder / "split"), folder / "run")
     return fit.call_args.args[0]
 
 
-def draw(trainer: Trainer, count: int) -> list[Sample]:
-    return [trainer.samples[SampleKey(0, "detect", (0, 0, place))] for place in range(count)]
-
-
 class PlainLoop:
-    def __init__(self, trainer: Trainer) -> None:
-        network, lora = (
-            Florence2ForConditionalGeneration.from_pretrained(
-                trainer.run.checkpoint.name, dtype=torch.float32
-            ),
-            trainer.config.lora,
-        )
-        layers = r".*language_model.*\.(q_proj|k_proj|v_proj|out_proj|fc1|fc2)"
+    def __init__(self, trainer: Trainer, base_model: Path) -> None:
+        network = Florence2ForConditionalGeneration.from_pretrained(base_model, dtype=torch.float32)
+        lora, layers = trainer.config.lora, r".*language_model.*\.(q_proj|k_proj|v_proj|out_proj|fc1|fc2)"
         config = peft.LoraConfig(
             r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=layers
         )
-        self.trainer, self.backbone = trainer, trainer.assembly.model.backbone
-        self.network = peft.get_peft_model(network, config).to(self.backbone.device).train()
-        self.optimizer = torch.optim.AdamW([each for each in network.parameters() if each.requires_grad])
+        self.trainer, self.network = trainer, peft.get_peft_model(network, config).to(trainer.model.device)
+        self.optimizer = torch.optim.AdamW([p for p in network.train().parameters() if p.requires_grad])
 
-    def step(self, samples: Sequence[Sample], watch: Stopwatch) -> None:
-        """A batch for each prompt, which needs the least padding."""
-        tokens = self.backbone.tokens
-        tags = Target("tags", tokens.encode("Locate the tags."), [*tokens.encode("a beach"), tokens.end])
-        for rows in zip(*([tags, *sample.targets["language"]] for sample in samples), strict=True):
-            with watch.timing(rows[0].loss):
-                with self.trainer.accelerator.autocast():
-                    loss = self.network(**self._inputs(samples, rows)).loss
-                loss.backward()
-        with watch.timing("optimizer"):
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-
-    def _inputs(self, samples: Sequence[Sample], rows: Sequence[Target]) -> dict[str, Tensor]:
-        backbone, processor = self.backbone, self.trainer.assembly.processor
-        image, start = [processor.image_token_id] * processor.num_image_tokens, backbone.opening[1]
-        prompts, mask = backbone.pad([[*image, start, *row.prompt, backbone.tokens.end] for row in rows])
-        labels = pad_sequence([backbone.upload([start, *row.answer]) for row in rows], True, -100)
-        pixels = backbone.normalise(torch.stack([sample.pixels for sample in samples]))
-        return {"input_ids": prompts, "attention_mask": mask.long(), "pixel_values": pixels, "labels": labels}
+    def step(self, batch: Batch) -> None:
+        """A pass for each kind of prompt, which needs the least padding."""
+        model, pairs = self.trainer.model, list(zip(batch.example_losses, batch.examples, strict=True))
+        image = [model.processor.image_token_id] * model.processor.num_image_tokens
+        start, end = model.tokens.tokenizer.bos_token_id, model.tokens.end
+        for kind in dict(pairs):
+            rows = [example for loss, example in pairs if loss == kind]
+            prompts, mask = model.pad([[*image, start, *row.prompt, end] for row in rows])
+            labels = pad_sequence([model.to_device([start, *row.answer]) for row in rows], True, -100)
+            pixels = model.normalize(torch.stack([model.to_device(batch.images[row.image]) for row in rows]))
+            with self.trainer.accelerator.autocast():
+                outputs = self.network(
+                    input_ids=prompts, attention_mask=mask.long(), pixel_values=pixels, labels=labels
+                )
+            outputs.loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
 
-def baseline_step(trainer: Trainer, samples: list[Sample]) -> Stopwatch:
-    watch, features = Stopwatch(), trainer.objective.features
-
-    def timed_features(samples: Sequence[Sample]) -> Any:
-        with watch.timing("encoder"):
-            return features(samples)
-
-    with mock.patch.object(trainer.objective, "features", timed_features), watch.timing("step"):
-        trainer._step(1, iter([samples]))
-    return watch
-
-
-class LiveTensors(TorchDispatchMode):
-    """The most bytes that the results of operators hold at one time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: dict[int, int] = {}
-        self.peak = 0
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **kwargs or {})
-        for each in () if operator.is_view else result if isinstance(result, tuple | list) else [result]:
-            if isinstance(each, Tensor) and id(storage := each.untyped_storage()) not in self.sizes:
-                self.sizes[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.sizes.pop, id(storage))
-                self.peak = max(self.peak, sum(self.sizes.values()))
-        return result
-
-
-def counted_gb(trainer: Trainer, samples: list[Sample], dtype: torch.dtype) -> float:
-    """Weights, the teacher, AdamW's state, and the peak of a pass on tensors that have only sizes."""
-    model, learned = trainer.assembly.model, list(trainer.assembly.learned().values())
-    cast_frozen_layers(model.backbone.network, dtype)
-    teacher = load_dual_encoder(trainer.run.config.head("box").teacher)[0]
-    # Two moments, and the gradient that is kept from the pass before.
-    held = [*model.parameters(), *model.buffers(), *teacher.parameters(), *learned * 3]
-    autocast = torch.autocast("cpu", enabled=dtype != torch.float32)
-    with FakeTensorMode(allow_non_fake_inputs=True), LiveTensors() as live:
-        with autocast:
-            loss = trainer.objective.train()(samples)[0]
-        torch.autograd.grad(loss, learned, allow_unused=True)
-    return (live.peak + sum(each.nbytes for each in held)) / _GB
-
-
-def measured_gb() -> float:
+def peak_memory_gb() -> float:
     if torch.cuda.is_available():
-        return torch.cuda.max_memory_reserved() / _GB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / _GB
+        return torch.cuda.max_memory_reserved() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--images", type=int, default=load_config().train.batch_size, help="in a step")
-    images, on_gpu = parser.parse_args().images, torch.cuda.is_available()
+    # On a GPU, the first call of a kernel takes much longer.
+    images, repeats = parser.parse_args().images, range(1 + torch.cuda.is_available())
     with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(Path(folder), images)
-        samples = draw(trainer, images)
-        # Loading the teacher and its names is no part of a step.
-        load_dual_encoder(trainer.run.config.head("box").teacher)
-        assert len(trainer.tasks["box"]._teacher._names)
-        same_work = [replace(each, targets=each.targets | {"box": None}) for each in samples]
-        # On a GPU, the first call of a kernel takes much longer.
-        for _ in range(1 + on_gpu):
-            steps = {"with the box head and its teacher": baseline_step(trainer, samples)}
-        memory = [(images, "measured", measured_gb())]
-        loop = PlainLoop(trainer)
-        for _ in range(1 + on_gpu):
-            loop.step(samples, plain := Stopwatch())
-            steps["the same work"] = baseline_step(trainer, same_work)
-        del loop
-        print(f"Florence-2-base with random weights on {trainer.accelerator.device}: {images} images a step")
-        print_table(("Plain loop", *plain), [(plain.total(), *plain.values())])
-        peers = plain.total(), plain.total() - plain["tags"]
-        print_table(
-            ("Baseline", "Seconds", "Against the plain loop", "Without its tags", "Image encoder"),
-            [
-                (name, w["step"], *(peer / w["step"] for peer in peers), w["encoder"])
-                for name, w in steps.items()
-            ],
-        )
-        if not on_gpu:
-            default = load_config().train.batch_size
-            for count, dtype in (
-                (images, torch.float32),
-                (default, torch.float32),
-                (default, torch.bfloat16),
-            ):
-                memory.append((count, f"counted, {dtype}", counted_gb(trainer, draw(trainer, count), dtype)))
-        print_table(("Images in a pass", "Peak memory", "GB"), memory)
+        trainer, seconds = make_trainer(Path(folder)), {}
+        batch = collate([trainer.dataset[SampleKey(0, "detect", (0, 0, n))] for n in range(images)])
+        load_dual_encoder(SIGLIP)  # Loading the teacher is no part of a step.
+
+        def time(name: str, step: Callable[[], object]) -> None:
+            for _ in repeats:
+                with (watch := Stopwatch()).timing(name):
+                    step()
+            seconds.update(watch)
+
+        time("With the box head and its teacher", lambda: trainer.step(1, iter([batch])))
+        time("The same work", lambda: trainer.step(1, iter([batch._replace(box_queries=None)])))
+        memory, loop = peak_memory_gb(), PlainLoop(trainer, Path(folder, "model"))
+        time("Plain loop", lambda: loop.step(batch))
+    accelerator = trainer.accelerator
+    print(f"{images} images a step on {accelerator.device}, mixed precision: {accelerator.mixed_precision}")
+    rows = [(name, value, seconds["Plain loop"] / value) for name, value in seconds.items()]
+    print_table(("Step", "Seconds", "Speed-up"), rows)
+    print(f"The baseline's peak memory: {memory:.1f} GB")
 
 
 if __name__ == "__main__":
