@@ -34,4 +34,4 @@ def log(caplog, monkeypatch):
 @pytest.fixture
 def unmeasured(packed, monkeypatch):  # noqa: F811
     """Packing takes the figures of `packed`: measuring starts a process that imports torch again."""
-    monkeypatch.setattr("mumu_baseline.packing.profile_package", lambda *_: packed.profile)
+    monkeypatch.setattr("mumu_baseline.profiling.profile_package", lambda *_, **__: packed.profile)

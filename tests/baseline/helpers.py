@@ -1,7 +1,11 @@
 """Small models with random weights, of each family."""
 
 import json
+import shutil
+from pathlib import Path
 
+import msgspec
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -12,6 +16,7 @@ from mumu_baseline.building import create_model, find_base_model
 from mumu_baseline.config import load_config, parse_changes
 from mumu_baseline.runtime.models.pretrained import train_tokenizer, wrap_tokenizer
 from mumu_scoring.rules import load_rules
+from mumu_scoring.split import write_split_files
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUICK = (
@@ -22,7 +27,11 @@ QUICK = (
     "predict.box_tokens=16",
     "predict.caption_tokens=12",
 )
+NO_BOXES = dict.fromkeys(("objects", "covers", "absent", "partial"))
+UNVALIDATED = "train.validation_images=0"
+"""Validation starts Java, which takes longer than a few steps."""
 TEXTS = ["A man rides a horse on the beach.", "A dog and a cat sit by a red car."] * 5
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU that torch can use")
 
 
 def quick_config(*changes, model=None):
@@ -63,6 +72,34 @@ def largest_difference(first, second):
 def untrained_model(config):
     """A UnifiedModel without a box head."""
     return create_model(config, load_rules(), find_base_model(config), TEXTS)
+
+
+def stop_after(step):
+    """A `progress` that presses Ctrl-C."""
+
+    def progress(stage, done, total):
+        if (stage, done) == ("Training", step):
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def write_split(folder, categories, records):
+    folder.mkdir(exist_ok=True)
+    write_split_files(folder, categories, records)
+    return folder
+
+
+def changed_split(split, folder, categories, changes):
+    """Copies of a split's first images, each with one of `changes` to its record."""
+    folder.mkdir()
+    records = [
+        msgspec.structs.replace(
+            record, image=Path(shutil.copy(split.image_path(record), folder)).name, **change
+        )
+        for record, change in zip(split.records(), changes, strict=False)
+    ]
+    return write_split(folder, categories, records)
 
 
 def tiny_florence(*changes):

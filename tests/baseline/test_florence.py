@@ -14,25 +14,20 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, Florence2Config, Florence2ForConditionalGeneration
 from transformers.utils import cached_file
 
-from benchmarks.prediction import stock_inputs, wrap
-from mumu_baseline import export_package, load_config, train
-from mumu_baseline.config import ModelConfig
-from mumu_baseline.families.checkpoints import Checkpoint, ModelUnavailableError
-from mumu_baseline.families.florence2.legacy import ADDED_TOKENS
-from mumu_baseline.families.florence2.scratch import florence_processor
-from mumu_baseline.families.loading import load_base
-from mumu_baseline.families.tokenizers import learn_tokenizer
-from mumu_baseline.runtime.boxes import parse_boxes
-from mumu_baseline.runtime.generation.tokens import Tokens
+import mumu_baseline
+from benchmarks.prediction import processor_inputs
+from mumu_baseline.building import BaseModelUnavailableError
+from mumu_baseline.runtime.generation import parse_boxes
 from mumu_baseline.runtime.images import ImageGeometry
-from mumu_baseline.runtime.pipeline import Pipeline
-from mumu_baseline.runtime.predictor import Predictor
-from mumu_baseline.runtime.settings import OutputLimits, Settings
-from mumu_baseline.runtime.text.captions import legal_caption
+from mumu_baseline.runtime.models.florence2_sources import ADDED_TOKENS, florence_processor
+from mumu_baseline.runtime.models.pretrained import train_tokenizer
+from mumu_baseline.runtime.postprocessing import Postprocessor, legal_caption
+from mumu_baseline.runtime.settings import OutputLimits
+from mumu_baseline.runtime.tokens import Tokens
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
-from tests.baseline.helpers import TEXTS, tiny_florence
+from tests.baseline.helpers import TEXTS, tiny_florence, untrained_model
 
 LIMITS = OutputLimits(detections=300, label_characters=200, caption_tokens=30, caption_characters=300)
 
@@ -64,23 +59,20 @@ def test_added_tokens_get_the_ids_of_the_converted_model(processor):
 @pytest.mark.slow
 def test_real_detections_are_parsed_as_the_official_processor_does_and_become_legal(generations, processor):
     tokens, total = Tokens(processor.tokenizer, 51328, "</s>"), 0
-    base = tiny_florence()
-    pipeline = Pipeline(
-        wrap(base), Settings(base_model="", architecture=base.architecture, limits=LIMITS, tags={})
-    )
+    postprocess = Postprocessor(tiny_florence().settings)
     for row in (row for row in generations if row["prompt"] == "<OD>"):
-        written = processor.tokenizer.encode(row["raw_output"], add_special_tokens=False)
-        found = parse_boxes(written, [1.0] * len(written), tokens)
-        assert [item.label for item in found] == row["prediction"]["labels"]
-        total += len(found)
-        if not found:
+        token_ids = processor.tokenizer.encode(row["raw_output"], add_special_tokens=False)
+        boxes = parse_boxes(token_ids, [1.0] * len(token_ids), tokens)
+        assert [item.label for item in boxes] == row["prediction"]["labels"]
+        total += len(boxes)
+        if not boxes:
             continue
         # The file does not give the image's size, but any one box does.
         official = np.array(row["prediction"]["bboxes"])
-        geometry = ImageGeometry(*np.rint(official[0].reshape(2, 2).max(axis=0) / found[0].box[2:]))
-        assert np.allclose([geometry.to_pixels(item.box) for item in found], official, atol=0.01)
-        detections = pipeline.detections(
-            pipeline.merged(found), ImageGeometry(int(geometry.width), int(geometry.height))
+        geometry = ImageGeometry(*np.rint(official[0].reshape(2, 2).max(axis=0) / boxes[0].box[2:]))
+        assert np.allclose([geometry.to_pixels(item.box) for item in boxes], official, atol=0.01)
+        detections = postprocess.detections(
+            postprocess.map_labels(boxes), ImageGeometry(int(geometry.width), int(geometry.height))
         )
         assert detections and faults(detections, "A dog.") == []
     assert total == 22108
@@ -90,8 +82,8 @@ def test_real_detections_are_parsed_as_the_official_processor_does_and_become_le
 def test_real_captions_become_legal_and_keep_their_beginning(generations, processor):
     tokens, shortened, whole_sentences = Tokens(processor.tokenizer, 51328, "</s>"), 0, 0
     for row in (row for row in generations if row["prompt"] != "<OD>"):
-        written = processor.tokenizer.encode(row["raw_output"], add_special_tokens=False)
-        text = tokens.decode([token for token in written if tokens.is_text[token]])
+        token_ids = processor.tokenizer.encode(row["raw_output"], add_special_tokens=False)
+        text = tokens.decode([token for token in token_ids if tokens.is_text[token]])
         assert text == row["prediction"].strip()
         caption = legal_caption(text, LIMITS)
         assert faults([], caption) == []
@@ -138,7 +130,7 @@ def old_name(key):
 @pytest.fixture
 def old_model(tmp_path):
     """Writes a folder in Microsoft's format, whose own code fails if anyone runs it."""
-    tokenizer = learn_tokenizer(TEXTS, 300)
+    tokenizer = train_tokenizer(TEXTS, 300)
     size = tokenizer.get_vocab_size() + len(ADDED_TOKENS)
     base = tiny_florence(f"model.scratch.text.vocab_size={size}")
     config = base.network.config.to_dict()
@@ -160,7 +152,7 @@ def old_model(tmp_path):
 
 
 def load(folder):
-    return load_base(Checkpoint(str(folder)), ModelConfig(name=str(folder)))
+    return untrained_model(mumu_baseline.load_config("zero-shot", model=str(folder)))
 
 
 @pytest.mark.parametrize("file", ["pytorch_model.bin", "model.safetensors"])
@@ -174,24 +166,24 @@ def test_the_old_format_loads_as_the_same_model(old_model, file):
             folder / file,
         )
     converted = load(folder)
-    inputs = stock_inputs(original, [Image.effect_noise((64, 64), 60).convert("RGB")], "A dog")
+    inputs = processor_inputs(original, Image.effect_noise((64, 64), 60).convert("RGB"), "A dog")
     expected = original.network(**inputs).logits
     inputs["input_ids"][inputs["input_ids"] == original.processor.image_token_id] = (
         converted.processor.image_token_id
     )
     assert torch.allclose(converted.network(**inputs).logits[..., :-1], expected, atol=1e-5)
-    assert wrap(converted).backbone.tokens.bins == 1000
+    assert converted.tokens.bins == 1000
 
 
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
         ("image_proj_norm.bias", None, "1 missing, such as model.multi_modal_projector.image_proj_norm.bias"),
-        ("vision_tower.head.weight", torch.ones(1), "1 left over, such as model.vision_tower.head.weight"),
+        ("vision_tower.head.weight", torch.ones(1), "1 unexpected, such as model.vision_tower.head.weight"),
         (
             "language_model.final_logits_bias",
             torch.ones(1),
-            "1 left over, such as language_model.final_logits_bias",
+            "1 unexpected, such as language_model.final_logits_bias",
         ),
         ("image_proj_norm.bias", torch.ones(1), "1 of another shape"),
         ("language_model.lm_head.weight", torch.ones(1), "ties them"),
@@ -223,7 +215,7 @@ def test_the_old_format_in_shards_and_at_another_size(old_model, file, settings)
     (folder / "preprocessor_config.json").unlink()
     (folder / file).write_text(json.dumps(settings))
     loaded = load(folder)
-    assert loaded.architecture.image_size == 96
+    assert loaded.settings.architecture.image_size == 96
     assert torch.equal(loaded.network.lm_head.weight[:-1], original.network.lm_head.weight)
     (folder / shard).unlink()
     with pytest.raises(MumuError, match=f"lacks {shard}"):
@@ -258,14 +250,14 @@ def test_a_replica_of_transformers_conversion(tmp_path, shard, size):
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "1MB")
 
     loaded = load(tmp_path)
-    assert loaded.architecture.image_size == size
+    assert loaded.settings.architecture.image_size == size
     weights = loaded.network.state_dict()
     assert all(torch.equal(weights[key], value.float()) for key, value in network.state_dict().items())
-    backbone = wrap(loaded).backbone
-    assert backbone.tokens.bins == 1000 and loaded.processor.image_token_id == config.image_token_id
-    assert backbone.tokens.encode("A dog") == tokenizer.encode("A dog", add_special_tokens=False)
+    assert loaded.tokens.bins == 1000 and loaded.processor.image_token_id == config.image_token_id
+    assert loaded.tokens.encode("A dog") == tokenizer.encode("A dog", add_special_tokens=False)
     pixels = torch.zeros(1, 3, size, size, dtype=torch.uint8)
-    assert backbone.encode_images(pixels).tokens.shape[1] == images["image_seq_length"]
+    with torch.no_grad():
+        assert loaded.encode(pixels)[0].tokens.shape[1] == images["image_seq_length"]
 
 
 @pytest.mark.slow
@@ -273,12 +265,12 @@ def test_real_weights_work_without_training(shared_data, tmp_path):
     """Runs where the default model can be downloaded, or where MUMU_FLORENCE2 names it or its folder."""
     given = os.environ.get("MUMU_FLORENCE2")
     try:
-        run = train(load_config("zero-shot", model=given), None, tmp_path / "run")
-    except ModelUnavailableError as error:
+        run = mumu_baseline.train(mumu_baseline.load_config("zero-shot", model=given), None, tmp_path / "run")
+    except BaseModelUnavailableError as error:
         if given:
             raise
         pytest.skip(error.cause)
-    predictor = Predictor(export_package(run.folder, tmp_path / "package") / "model")
+    predictor = mumu_baseline.load(run.folder).predictor
     result = predictor.predict(shared_data / "coco_sample/images/000000000802.jpg")
     assert "kitchen" in result["caption"].lower()
     assert "kitchen" in result["tags"]["scene"]

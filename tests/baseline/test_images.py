@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from mumu_baseline.runtime.images import UnreadableImageError, open_upright
+from benchmarks.prediction import generated_images
+from mumu_baseline.runtime.images import UnreadableImageError, load_image
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".webp"])
@@ -14,7 +15,7 @@ def test_a_rotated_image_is_seen_upright_and_boxes_go_back_to_the_stored_grid(tm
     exif[0x0112] = orientation
     path = tmp_path / f"a{suffix}"
     stored.save(path, exif=exif, **({} if suffix == ".tif" else {"quality": 100}))
-    upright, geometry = open_upright(path)
+    upright, geometry = load_image(path)
     stored.info["exif"] = exif.tobytes()
     seen = upright.convert("L").point(lambda level: 255 * (level > 127)).getbbox()
     assert seen == ImageOps.exif_transpose(stored).getbbox()
@@ -39,7 +40,7 @@ def test_a_rotated_image_is_seen_upright_and_boxes_go_back_to_the_stored_grid(tm
 )
 def test_every_mode_looks_as_in_a_viewer(tmp_path, name, image, colour):
     image.save(tmp_path / name)
-    upright, geometry = open_upright(tmp_path / name)
+    upright, geometry = load_image(tmp_path / name)
     assert (upright.mode, geometry.width, geometry.height) == ("RGB", *image.size)
     assert upright.getpixel((0, 0)) == pytest.approx(colour, abs=2)
 
@@ -54,4 +55,16 @@ def test_unreadable_images_are_named(tmp_path):
         ("gone.jpg", "No such file"),
     ):
         with pytest.raises(UnreadableImageError, match=f"{name}: .*{reason}"):
-            open_upright(tmp_path / name)
+            load_image(tmp_path / name)
+
+
+def test_a_large_jpeg_is_decoded_small_and_keeps_its_geometry(tmp_path):
+    photo, exif = generated_images(1, 64)[0].resize((2003, 1201)), Image.Exif()
+    exif[274] = 6
+    photo.save(tmp_path / "large.jpg", exif=exif)
+    photo.resize((1600, 1200)).save(tmp_path / "usual.jpg")
+    (whole, geometry), (draft, same) = (load_image(tmp_path / "large.jpg", size) for size in (None, 200))
+    assert (whole.size, draft.size, same) == ((1201, 2003), (301, 501), geometry)
+    small = [np.asarray(image.resize((200, 200)), float) for image in (whole, draft)]
+    assert abs(small[0] - small[1]).mean() < 1.5
+    assert load_image(tmp_path / "usual.jpg", 200)[0].size == (1600, 1200)

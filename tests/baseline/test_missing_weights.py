@@ -1,22 +1,24 @@
 """No loader leaves a weight random: not one that is missing, nor all of them under a wrapper's prefix."""
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mumu_baseline.config import ModelConfig
-from mumu_baseline.families.checkpoints import Checkpoint
-from mumu_baseline.families.loading import load_base
-from mumu_baseline.runtime.backbones.florence2 import FlorenceBackbone
-from mumu_baseline.tasks.box.embeddings import load_dual_encoder
+from mumu_baseline.classes import load_dual_encoder
+from mumu_baseline.runtime.models import Florence2Model
 from mumu_scoring.common.errors import MumuError
-from tests.baseline.helpers import save_tiny_chat, save_tiny_encoder, tiny_florence
+from tests.baseline.helpers import (
+    quick_config,
+    save_tiny_chat,
+    save_tiny_encoder,
+    tiny_florence,
+    untrained_model,
+)
 
 
 def save_florence(folder):
-    base = tiny_florence()
-    base.network.save_pretrained(folder)
-    base.processor.save_pretrained(folder)
+    tiny_florence().save(folder)
 
 
 def save_clip(folder):
@@ -33,7 +35,7 @@ def damage(folder, prefix):
 
 
 def as_base(folder):
-    load_base(Checkpoint(str(folder)), ModelConfig(name=str(folder)))
+    untrained_model(quick_config(model=str(folder)))
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
@@ -56,5 +58,5 @@ def test_base_models(tmp_path, save, load, prefix):
 def test_a_packed_model(tmp_path):
     save_florence(tmp_path)
     damage(tmp_path, "")
-    with pytest.raises(ValueError, match="lacks 1 weights"):
-        FlorenceBackbone.load_network(tmp_path)
+    with pytest.raises(ValueError, match="  1 missing"):
+        Florence2Model.load_network(tmp_path, torch.float32)

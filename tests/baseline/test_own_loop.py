@@ -20,8 +20,8 @@ def test_the_manuals_loop_learns_tags(demo, tmp_path, monkeypatch):
     torch.manual_seed(0)
     names = {}
     exec(code.replace("data/", "").replace("steps=1000", "steps=40"), names)
-    every = list(SplitDataset("train"))
-    pixels, tags = names["as_batch"](every)
+    items = list(SplitDataset("train"))
+    pixels, tags = names["as_batch"](items)
     chance = masked_tag_loss(torch.zeros(tags.shape), tags)
     assert masked_tag_loss(names["model"](pixels), tags) < chance / 2
     assert list(names["thresholds"]) == names["train"].tag_names
@@ -49,8 +49,10 @@ def test_draws_resume_and_a_degraded_image_has_that_tag(demo):
     assert list(TaskSampler(dataset, first_step=3, **options)) == whole[3:]
     pairs = [(dataset[key], dataset[key.row]) for batch in whole for key in batch]
     good = dataset.tag_names.index("quality:quality_good")
-    sound = [(drawn, plain) for drawn, plain in pairs if plain.tags[good] == 1]
-    assert sound and all(drawn.tags[good] == 0 and drawn.image != plain.image for drawn, plain in sound)
+    good_pairs = [(drawn, plain) for drawn, plain in pairs if plain.tags[good] == 1]
+    assert good_pairs and all(
+        drawn.tags[good] == 0 and drawn.image != plain.image for drawn, plain in good_pairs
+    )
     with pytest.raises(MumuError, match="detection"):
         TaskSampler(dataset, steps=1, batch_size=1, tasks={"detection": 1})
 

@@ -9,16 +9,13 @@ import pytest
 from PIL import Image
 from safetensors import safe_open
 
-from mumu_baseline import export_package, pack
-from mumu_baseline.runtime.predictor import Predictor
-from mumu_baseline.submission.predicting import predict_missing
+from mumu_baseline import load, pack
+from mumu_baseline.checkpoint import open_checkpoint
 from mumu_scoring import read_submission
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.images import find_images
-from mumu_scoring.common.progress import no_progress
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
-from mumu_scoring.submission.predicting import finished_predictions
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +24,7 @@ import json, sys
 for name in ("mumu", "mumu_baseline", "mumu_scoring", "mumu_ingestion", "mumu_data", "peft"):
     sys.modules[name] = None
 from inference import UnifiedPredictor
-predictor = UnifiedPredictor("model")
+predictor = UnifiedPredictor("model/model.safetensors")
 print(json.dumps([predictor.predict(path) for path in sys.argv[1:]]))
 """
 
@@ -45,39 +42,30 @@ def images(demo):
     return find_images(demo.split("validation").folder)
 
 
-@pytest.fixture
-def unmeasured(packed, monkeypatch):
-    """Measuring starts a process that imports torch again. `packed` has done it for the same model."""
-    monkeypatch.setattr("mumu_baseline.submission.measuring.profile_package", lambda *_: packed.profile)
-
-
-def read_finished(journal, images):
-    return {each.image_id: each for each in finished_predictions(journal, images)}
-
-
 def assert_same(first, second):
     assert (first["tags"], first["caption"]) == (second["tags"], second["caption"])
-    for one, other in zip(first["detections"], second["detections"], strict=True):
-        assert (one["label"], one["bbox_xyxy"]) == (
+    for box, other in zip(first["detections"], second["detections"], strict=True):
+        assert (box["label"], box["bbox_xyxy"]) == (
             other["label"],
             pytest.approx(other["bbox_xyxy"], abs=0.02),
         )
-        assert one["score"] == pytest.approx(other["score"], abs=1e-4)
+        assert box["score"] == pytest.approx(other["score"], abs=1e-4)
 
 
-def test_the_zip_declares_what_was_measured(packed, package, images):
+def test_the_zip_declares_what_was_measured_and_holds_no_path(quick_run, packed, package, images):
     submission = read_submission(packed.path, image_ids=list(images))
     with safe_open(package / "model/model.safetensors", "np") as weights:
         assert {weights.get_slice(key).get_dtype() for key in weights.keys()} == {"F16"}  # noqa: SIM118
-    held = sum(value.numel() for value in Predictor(package / "model").model.parameters())
+    held = sum(value.numel() for value in load(package).model.parameters())
     assert submission.model_info.parameters_m == pytest.approx(held / 1e6, rel=0.01)
     readme = (package / "README.md").read_text()
     assert f"{packed.profile.gflops_224:.3f}" in readme and "generated" in readme
+    assert "trained for 40 steps of 4 images, without LoRA." in readme
     assert all(
         "==" in line and "+" not in line for line in (package / "requirements.txt").read_text().split()
     )
     assert not list(packed.path.parent.glob(".*"))
-    for path in package.rglob("*.*"):
+    for path in (*package.rglob("*.*"), *(quick_run.folder / "model").rglob("*.*")):
         assert str(packed.path.parents[1]).encode() not in path.read_bytes(), path
 
 
@@ -94,11 +82,11 @@ def test_inference_py_repeats_the_predictions_one_by_one_offline_and_without_mum
 
 
 def test_the_image_encoder_runs_once_and_forward_224_runs_all_that_predict_does(package, images):
-    predictor, calls = Predictor(package / "model/model.safetensors"), []
+    predictor, calls = load(package).predictor, []
     for name, module in predictor.model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
     predictor.predict(next(iter(images.values())))
-    assert calls.count("backbone.network.model.vision_tower") == 1
+    assert calls.count("network.model.vision_tower") == 1
     in_predict = set(calls)
     calls.clear()
     predictor.forward_224()
@@ -132,7 +120,7 @@ def test_the_image_encoder_runs_once_and_forward_224_runs_all_that_predict_does(
     ],
 )
 def test_odd_images_get_legal_predictions_under_any_options(quick_run, tmp_path, changes):
-    predictor = Predictor(export_package(quick_run.folder, tmp_path / "package", changes=changes) / "model")
+    predictor = load(quick_run.folder, changes=changes).predictor
     sizes = {"dot.png": (1, 1), "line.png": (3000, 1)} | (
         {"huge.jpg": (8660, 5774)} if "flip" in changes else {}
     )
@@ -141,23 +129,41 @@ def test_odd_images_get_legal_predictions_under_any_options(quick_run, tmp_path,
     results = predictor.predict_batch([tmp_path / name for name in sizes])
     for size, result in zip(sizes.values(), results, strict=True):
         assert prediction_faults({"image_id": "a", **result}, load_rules()) == []
-        assert all(np.less_equal(found["bbox_xyxy"], size * 2).all() for found in result["detections"])
+        assert all(np.less_equal(box["bbox_xyxy"], size * 2).all() for box in result["detections"])
 
 
-def test_prediction_resumes_after_a_kill_and_redoes_changed_images(package, images, tmp_path):
-    copies = {name: tmp_path / shutil.copy(path, tmp_path) for name, path in images.items()}
-    journal, steps = tmp_path / "journal", []
-    predict_missing(package / "model", copies, journal, no_progress)
-    whole = read_finished(journal, copies)
-    (part,) = journal.iterdir()
-    lines = part.read_bytes().splitlines(keepends=True)
-    part.write_bytes(b"".join(lines[:6]) + lines[6][:40])
-    Image.new("RGB", (9, 9)).save(copies[next(iter(copies))])
-    assert len(read_finished(journal, copies)) == 5
-    predict_missing(package / "model", copies, journal, lambda *args: steps.append(args))
-    assert sorted(len(path.read_bytes().splitlines()) for path in journal.iterdir()) == [5, 7]
-    resumed = read_finished(journal, copies)
-    assert [resumed[name].caption for name in copies][1:] == [whole[name].caption for name in copies][1:]
+@pytest.mark.usefixtures("unmeasured")
+def test_prediction_resumes_after_a_kill_and_redoes_changed_images(quick_run, packed, images, tmp_path):
+    folder, out, steps = (
+        shutil.copytree(next(iter(images.values())).parent, tmp_path / "images"),
+        tmp_path / "a.zip",
+        [],
+    )
+
+    def stop(stage, done, total):
+        if done == 7:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pack(quick_run.folder, folder, out, progress=stop)
+    (journal,) = tmp_path.glob(".*/*/predictions/*")
+    lines = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(b"".join(lines[:6]) + lines[6][:40])
+    Image.new("RGB", (9, 9)).save(min(folder.iterdir()))
+    pack(quick_run.folder, folder, out, progress=lambda stage, done, total: steps.append(done))
+    assert steps == [6, 7, 8, 9, 10]
+    whole, resumed = (list(read_submission(path).predictions()) for path in (packed.path, out))
+    assert [p.caption for p in resumed[1:]] == [p.caption for p in whole[1:]] and resumed[0] != whole[0]
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_a_zip_and_a_moved_checkpoint_are_packed_like_their_run(quick_run, packed, demo, tmp_path, log):
+    expected = list(read_submission(packed.path).predictions())
+    for source in (packed.path, shutil.copytree(quick_run.folder / "model", tmp_path / "moved")):
+        again = pack(source, demo.split("validation").folder, tmp_path / f"{source.stem}.zip")
+        assert list(read_submission(again.path).predictions()) == expected
+    learned = len(open_checkpoint(quick_run.folder).settings.thresholds)
+    assert f"has learned {learned} of the 63 tags" in log.text
 
 
 @pytest.mark.usefixtures("unmeasured")
@@ -191,6 +197,7 @@ def test_two_files_with_one_stem_and_foreign_outputs_are_refused(quick_run, demo
         (tmp_path / "a.jpg", True, "did not write"),
         (tmp_path, True, "is a folder"),
         (tmp_path, False, "did not write"),
+        (tmp_path / "private_test.zip", True, "private"),
     ):
         with pytest.raises(MumuError, match=message):
             pack(quick_run.folder, demo.split("validation").folder, out, as_zip=as_zip)

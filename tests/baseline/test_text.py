@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mumu_baseline.runtime.boxes import ScoredBox
+from mumu_baseline.runtime.english import mentions, noun_phrases
+from mumu_baseline.runtime.generation import ScoredBox, Text
+from mumu_baseline.runtime.postprocessing import choose_caption, legal_caption
 from mumu_baseline.runtime.settings import Category, OutputLimits
-from mumu_baseline.runtime.text.captions import Text, choose_caption, legal_caption
-from mumu_baseline.runtime.text.english import mentions, noun_phrases
-from mumu_baseline.runtime.text.vocabulary import Vocabulary
+from mumu_baseline.runtime.vocabulary import Vocabulary
 from mumu_scoring.common.plurals import number_forms
 from mumu_scoring.rules import load_rules
 from mumu_scoring.submission.checks import prediction_faults
@@ -65,7 +65,7 @@ def test_free_text_is_mapped(text, labels):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("name", "plural"),
     [
         ("cookie", "cookies"),
         ("scarf", "scarves"),
@@ -80,13 +80,13 @@ def test_free_text_is_mapped(text, labels):
         ("child", "children"),
     ],
 )
-def test_a_plural_finds_its_category_and_is_made_singular_without_one(name, said):
-    assert Vocabulary([Category(name=name)]).labels(said) == Vocabulary([]).labels(said) == [(name, 1.0)]
-    assert said in number_forms(name) and name in number_forms(said)
+def test_a_plural_finds_its_category_and_is_made_singular_without_one(name, plural):
+    assert Vocabulary([Category(name=name)]).labels(plural) == Vocabulary([]).labels(plural) == [(name, 1.0)]
+    assert plural in number_forms(name) and name in number_forms(plural)
 
 
-def test_a_qualifier_is_spoken_only_where_it_is_needed():
-    assert [VOCABULARY.spoken(name) for name in NAMES[:2]] == ["car", "bat (animal)"]
+def test_a_qualifier_is_written_only_where_it_is_needed():
+    assert [VOCABULARY.display_name(name) for name in NAMES[:2]] == ["car", "bat (animal)"]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,6 @@ def test_any_text_becomes_a_legal_caption(text, ended):
 
 def test_detections_can_choose_the_beam():
     beams = [Text("A cat on a sofa.", -0.5, True), Text("Two dogs on a sofa.", -0.7, True)]
-    found = [ScoredBox("dog", 0.9, (0, 0, 1, 1)), ScoredBox("cat", 0.1, (0, 0, 1, 1))]
-    assert choose_caption(beams, found, 0.0, LIMITS) == "A cat on a sofa."
-    assert choose_caption(beams, found, 0.5, LIMITS) == "Two dogs on a sofa."
+    boxes = [ScoredBox("dog", 0.9, (0, 0, 1, 1)), ScoredBox("cat", 0.1, (0, 0, 1, 1))]
+    assert choose_caption(beams, boxes, 0.0, LIMITS) == "A cat on a sofa."
+    assert choose_caption(beams, boxes, 0.5, LIMITS) == "Two dogs on a sofa."

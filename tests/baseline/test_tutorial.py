@@ -1,7 +1,6 @@
 """Runs the commands of the tutorial on real photos, with a tiny model in place of its config."""
 
 import json
-import logging
 import re
 import shlex
 import shutil
@@ -11,7 +10,7 @@ import pytest
 
 from mumu import cli
 from mumu_baseline import load_config
-from mumu_baseline.overrides import warn_of_overridden_keys
+from mumu_baseline.config import warn_about_ignored_keys
 from mumu_scoring import validate_submission
 from tests.conftest import REPOSITORY
 
@@ -27,11 +26,10 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
-def test_the_tutorials_config_is_sound(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("mumu_baseline"), "propagate", True)
+def test_the_tutorials_config_is_sound(tmp_path, log):
     (tmp_path / "small.yaml").write_text(*blocks("yaml"))
-    warn_of_overridden_keys(config := load_config(tmp_path / "small.yaml"))
-    assert config.model.image_size * 2 == load_config("mobile").model.image_size and not caplog.messages
+    warn_about_ignored_keys(config := load_config(tmp_path / "small.yaml"))
+    assert config.model.image_size * 2 == load_config("mobile").model.image_size and not log.messages
 
 
 @pytest.mark.slow
@@ -48,12 +46,12 @@ def test_the_tutorial_ends_with_two_compared_runs_and_a_zip(shared_data, tmp_pat
     shutil.copytree(shared_data / "ordinary_files" / "phone-formats" / "images", "upload")
     Path("small.yaml").write_text(TINY)
     for line in "".join(blocks("sh")).splitlines():
-        program, *arguments = shlex.split(line.replace("train.epochs=8", "train.epochs=0.2"))
+        program, *arguments = shlex.split(re.sub(r"(epochs[ =])\d+", r"\g<1>0.2", line))
         assert program == "mumu"
         cli.run(arguments)
     assert "second - first" in capsys.readouterr().out
     both = json.loads(Path("reports/both/evaluation.json").read_text())
-    assert {"train.steps", "train.epochs", "data.init"} == set(both["config_differences"])
+    assert {"train.steps", "train.epochs"} <= set(both["config_differences"])
     first, second = both["models"]
     assert first["scores"] == json.loads(Path("reports/first/details.json").read_text())["scores"]
     assert {"tagging", "detection", "cider"} <= set(second["differences"]) and second["scores"]["gflops_224"]

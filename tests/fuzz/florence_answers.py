@@ -5,12 +5,11 @@ import atheris
 from tests.fuzz.harness import fuzz
 
 with atheris.instrument_imports(include=["mumu_baseline.runtime"]):
-    from mumu_baseline.runtime.boxes import average_views, parse_boxes, suppress_overlaps
+    from mumu_baseline.runtime.english import singular
+    from mumu_baseline.runtime.generation import Text, parse_boxes
+    from mumu_baseline.runtime.postprocessing import choose_caption, fuse_boxes, nms
     from mumu_baseline.runtime.settings import OutputLimits
-    from mumu_baseline.runtime.text.captions import Text, choose_caption
-    from mumu_baseline.runtime.text.english import singular
 
-from benchmarks.prediction import wrap
 from mumu_scoring import load_rules
 from mumu_scoring.submission.checks import prediction_faults
 from tests.baseline.helpers import tiny_florence
@@ -18,7 +17,7 @@ from tests.scoring.samples import box, prediction
 
 RULES = load_rules()
 LIMITS = OutputLimits(detections=300, caption_characters=300, caption_tokens=30, label_characters=200)
-TOKENS = wrap(tiny_florence("model.location_bins=1000")).backbone.tokens
+TOKENS = tiny_florence("model.location_bins=1000").tokens
 SEEDS = [
     "<s>dog<loc_1><loc_20><loc_300><loc_999><loc_5><loc_5><loc_5><loc_5>Red cars<loc_9><loc_8><loc_7></s>",
     "</s><s>The image shows João’s two dogs, which run on a beach. " + "It is a sunny day and " * 8,
@@ -27,10 +26,10 @@ SEEDS = [
 
 def check(folder, content):
     text = content.decode(errors="ignore")
-    written = TOKENS.tokenizer.encode(text, add_special_tokens=False)
-    chances = [content[place % len(content)] % 32 / 31 for place in range(len(written))]
-    found = parse_boxes(written, chances, TOKENS)
-    merged = suppress_overlaps(average_views(found, found[::-1][:-1]), 0.5)
+    token_ids = TOKENS.tokenizer.encode(text, add_special_tokens=False)
+    chances = [content[place % len(content)] % 32 / 31 for place in range(len(token_ids))]
+    boxes = parse_boxes(token_ids, chances, TOKENS)
+    merged = nms(fuse_boxes(boxes, boxes[::-1][:-1]), 0.5)
     assert all(0 <= side <= 1 for item in merged for side in item.box)
     assert all(isinstance(singular(item.label), str) for item in merged)
     caption = choose_caption([Text(text, 0.0, len(content) % 2 == 0)], merged, 1.0, LIMITS)

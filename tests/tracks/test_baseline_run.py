@@ -1,18 +1,17 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import mumu_baseline
-from mumu_data import make_demo
-from tests.baseline.helpers import quick_config
+from tests.baseline.fixtures import quick_run  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_run_of_the_baseline_is_asked_before_and_after_fine_tuning(qa, monkeypatch):
-    demo = make_demo(Path("demo"), train_images=80, eval_images=10)
-    mumu_baseline.train(quick_config("train.steps=2"), demo.split("train").folder, Path("mine"))
+def test_a_run_of_the_baseline_is_asked_before_and_after_fine_tuning(qa, quick_run, monkeypatch):  # noqa: F811
+    shutil.copytree(quick_run.folder, "mine")
     loaded, load = [], mumu_baseline.load_answerer
     monkeypatch.setattr(
         mumu_baseline,
@@ -31,7 +30,7 @@ def test_a_run_of_the_baseline_is_asked_before_and_after_fine_tuning(qa, monkeyp
         names.append(result["context"]["model"]["name"])
     assert (names, loaded) == (["mine-before", "mine-after", "mine-after"], [False, True])
 
-    with Path("mine/best.safetensors").open("ab") as weights:
+    with Path("mine/model/model.safetensors").open("ab") as weights:
         weights.write(b"trained again")
     assert (
         "weights was" in qa("run", "mmmu-pro", "--samples", "--run", "mine", "--max-tokens", 3, status=2).err

@@ -2,21 +2,16 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.prediction import wrap
-from mumu_baseline.runtime.boxes import ScoredBox, average_views, parse_boxes, suppress_overlaps
-from mumu_baseline.runtime.generation.constraints import (
-    BoxConstraint,
-    Constraint,
-    PhraseConstraint,
-    TextConstraint,
-)
-from mumu_baseline.runtime.generation.decoding import decode_greedily, search_beams
+from mumu_baseline.runtime.constraints import BoxConstraint, Constraint, PhraseConstraint, TextConstraint
+from mumu_baseline.runtime.decoding import beam_search, greedy_search
+from mumu_baseline.runtime.generation import ScoredBox, parse_boxes
+from mumu_baseline.runtime.postprocessing import fuse_boxes, nms
 from tests.baseline.helpers import tiny_florence
 
 
 @pytest.fixture(scope="module")
 def tokens():
-    return wrap(tiny_florence("model.location_bins=100")).backbone.tokens
+    return tiny_florence("model.location_bins=100").tokens
 
 
 class Script:
@@ -39,13 +34,13 @@ def write(request, tokens):
         table = np.full((len(steps), len(tokens.is_text)), 1e-9)
         for row, wanted in zip(table, steps, strict=True):
             row[list(wanted)] = list(wanted.values())
-        return decode_greedily(Script([table], request.param), [constraint])[0]
+        return greedy_search(Script([table], request.param), [constraint])[0]
 
     return answer
 
 
 def boxes_of(answer, tokens):
-    return parse_boxes(answer.written, answer.probabilities, tokens)
+    return parse_boxes(answer.token_ids, answer.probabilities, tokens)
 
 
 def random_rows(tokens, count):
@@ -61,38 +56,40 @@ def test_any_probabilities_give_only_whole_boxes(tokens, phrases):
         PhraseConstraint(tokens, 60, 0.5, [phrases] * 150) if phrases else BoxConstraint(tokens, 60, 0.5, 150)
     )
     total = 0
-    for answer in decode_greedily(Script(random_rows(tokens, 150), torch.from_numpy), [constraint]):
-        found = boxes_of(answer, tokens)
-        places = [token for token in answer.written if tokens.is_location(token)]
-        boxes = [places[start : start + 4] for start in range(0, len(places) - 3, 4)]
+    for answer in greedy_search(Script(random_rows(tokens, 150), torch.from_numpy), [constraint]):
+        parsed = boxes_of(answer, tokens)
+        locations = [token for token in answer.token_ids if tokens.is_location(token)]
+        boxes = [locations[start : start + 4] for start in range(0, len(locations) - 3, 4)]
         assert all(x1 < x2 and y1 < y2 for x1, y1, x2, y2 in boxes)
-        assert not answer.ended or len(places) % 4 == 0
-        assert all(0 <= item.score <= 1 for item in found)
+        assert not answer.ended or len(locations) % 4 == 0
+        assert all(0 <= item.score <= 1 for item in parsed)
         assert phrases is None or (
-            len(found) == len(boxes) and {item.label for item in found} <= set(phrases)
+            len(parsed) == len(boxes) and {item.label for item in parsed} <= set(phrases)
         )
-        total += len(found)
+        total += len(parsed)
     assert total > 300
 
 
 def test_a_mixed_batch_in_numpy_writes_what_torch_writes_row_by_row(tokens):
     rows, lists = random_rows(tokens, 8), [("dog", "dog and cat"), ("a red car",)]
 
-    def constraints(own):
-        kinds = TextConstraint(tokens, 20, len(own)), BoxConstraint(tokens, 60, 0.5, len(own))
-        return [*kinds, PhraseConstraint(tokens, 40, 0.9, own), Constraint(tokens, 7, len(own))]
+    def constraints(phrases):
+        kinds = TextConstraint(tokens, 20, len(phrases)), BoxConstraint(tokens, 60, 0.5, len(phrases))
+        return [*kinds, PhraseConstraint(tokens, 40, 0.9, phrases), Constraint(tokens, 7, len(phrases))]
 
-    together = decode_greedily(Script(rows, np.asarray), constraints(lists))
-    assert len({len(answer.written) for answer in together}) > 3
+    together = greedy_search(Script(rows, np.asarray), constraints(lists))
+    assert len({len(answer.token_ids) for answer in together}) > 3
     for row, answer in enumerate(together):
         constraint = constraints([lists[row % 2]])[row // 2]
-        (alone,) = decode_greedily(Script(rows[[row]], torch.from_numpy), [constraint])
-        assert (answer.written, answer.ended) == (alone.written, alone.ended)
+        (alone,) = greedy_search(Script(rows[[row]], torch.from_numpy), [constraint])
+        assert (answer.token_ids, answer.ended) == (alone.token_ids, alone.ended)
         assert answer.probabilities == pytest.approx(alone.probabilities, rel=1e-4)
     first, second = (
-        search_beams(Script(rows, each), tokens, 3, 9) for each in (np.asarray, torch.from_numpy)
+        beam_search(Script(rows, convert), tokens, 3, 9) for convert in (np.asarray, torch.from_numpy)
     )
-    assert [beam.written for row in first for beam in row] == [beam.written for row in second for beam in row]
+    assert [beam.token_ids for row in first for beam in row] == [
+        beam.token_ids for row in second for beam in row
+    ]
 
 
 def test_a_model_that_repeats_one_box_is_stopped(tokens, write):
@@ -109,8 +106,8 @@ def test_a_phrase_is_used_once_and_a_shared_word_counts_once(tokens, write):
     box = [{first + corner: 1} for corner in (1, 2, 30, 40)]
     phrases = [["dog", "dog and cat", "dog and a man"]]
     steps = [{dog: 1}, {tokens.encode("dog and")[1]: 0.4, first + 1: 0.6}, *box[1:], {dog: 1}, *box * 9]
-    found = boxes_of(write(PhraseConstraint(tokens, 20, 0.5, phrases), steps), tokens)
-    assert found[0].label == "dog" and found[1].label.startswith("dog and")
+    parsed = boxes_of(write(PhraseConstraint(tokens, 20, 0.5, phrases), steps), tokens)
+    assert parsed[0].label == "dog" and parsed[1].label.startswith("dog and")
 
 
 def test_confidence_comes_from_the_label_and_the_mass_near_each_coordinate(tokens, write):
@@ -124,9 +121,9 @@ def test_confidence_comes_from_the_label_and_the_mass_near_each_coordinate(token
         {first + 90: 0.5, first + 40: 0.4, cat: 0.1},
         {tokens.end: 1.0},
     ]
-    (found,) = boxes_of(write(BoxConstraint(tokens, 50, 0.5), steps), tokens)
-    assert (found.label, found.box) == ("dog", pytest.approx((0.105, 0.205, 0.705, 0.905)))
-    assert found.score == pytest.approx(0.8 * (0.45 * 1.0 * 0.1 * 0.5) ** 0.25, rel=1e-5)
+    (box,) = boxes_of(write(BoxConstraint(tokens, 50, 0.5), steps), tokens)
+    assert (box.label, box.box) == ("dog", pytest.approx((0.105, 0.205, 0.705, 0.905)))
+    assert box.score == pytest.approx(0.8 * (0.45 * 1.0 * 0.1 * 0.5) ** 0.25, rel=1e-5)
 
 
 @pytest.mark.parametrize(("stop_probability", "boxes"), [(0.5, 0), (0.9, 1)])
@@ -140,23 +137,23 @@ def test_the_stop_probability_decides_on_a_doubtful_box(tokens, write, stop_prob
 def test_a_caption_is_never_empty_and_holds_no_location_or_loop(tokens, write):
     (dog,), (cat,) = tokens.encode("dog"), tokens.encode("cat")
     steps = [{tokens.end: 0.5, tokens.locations.start: 0.4, cat: 0.1}, *[{dog: 0.9, tokens.end: 0.1}] * 50]
-    assert tokens.decode(write(TextConstraint(tokens, 50), steps).written) == "cat dog dog dog dog dog"
+    assert tokens.decode(write(TextConstraint(tokens, 50), steps).token_ids) == "cat dog dog dog dog dog"
 
 
 def test_nms_is_class_wise():
     box, near, far = (0.1, 0.1, 0.5, 0.5), (0.1, 0.1, 0.5, 0.52), (0.6, 0.6, 0.9, 0.9)
-    found = [
+    parsed = [
         ScoredBox("dog", 0.5, box),
         ScoredBox("dog", 0.9, near),
         ScoredBox("cat", 0.4, box),
         ScoredBox("dog", 0.2, far),
     ]
-    assert suppress_overlaps(found, 0.7) == found[1:]
+    assert nms(parsed, 0.7) == parsed[1:]
 
 
-def test_two_views_are_averaged_by_confidence():
+def test_two_views_are_fused_by_confidence():
     first = [ScoredBox("dog", 0.6, (0.0, 0.0, 0.4, 0.4)), ScoredBox("cat", 0.6, (0.5, 0.5, 0.9, 0.9))]
-    dog, cat, car = average_views(
+    dog, cat, car = fuse_boxes(
         first, [ScoredBox("dog", 0.2, (0.04, 0.0, 0.48, 0.4)), ScoredBox("car", 0.2, first[1].box)]
     )
     assert (dog.score, *dog.box) == pytest.approx((0.4, 0.01, 0, 0.42, 0.4))
