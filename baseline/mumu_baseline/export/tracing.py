@@ -165,7 +165,7 @@ class _Wrapper(nn.Module):
     def __init__(self, model: nn.Module, graph: Graph, overrides: Overrides) -> None:
         super().__init__()
         self.model, self._graph = model, graph
-        self._overrides = {
+        self._overrides: Overrides = {
             **_EXPORTABLE_FORMS,
             **({} if graph.dynamic_axes else _STATIC_SHAPES),
             functional.linear: partial(_linear, embedding_tables(model)),
