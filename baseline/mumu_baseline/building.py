@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from mumu_baseline.checkpoint import open_checkpoint
 from mumu_baseline.config import TINY_CONFIG, Config, LoraConfig, TrainConfig
 from mumu_baseline.runtime.models import MODELS, Florence2Model, UnifiedModel
 from mumu_baseline.runtime.models.pretrained import ModelError, ModelUnavailableError, Pretrained, first_line
@@ -115,11 +114,9 @@ def adapted_modules(model: UnifiedModel, train: TrainConfig) -> list[nn.Module]:
     return model.language_modules() + ([] if train.freeze_image_encoder else model.image_encoder_modules())
 
 
-def learning_rate_key(config: Config, init: Path | None) -> str:
+def learning_rate_key(config: Config, family: str | None = None) -> str:
     """The key that --lr sets: that of the pretrained weights, unless none of them learns."""
-    if init and init.exists():
-        family = open_checkpoint(init).settings.architecture.family
-    else:
+    if family is None:
         base = find_base_model(config)
         family = model_class(base).family if base else Florence2Model.family
     only_new_layers = not MODELS[family].pretrained_tasks and config.train.freeze_image_encoder

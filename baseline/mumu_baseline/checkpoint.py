@@ -14,15 +14,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from mumu_baseline import runtime
+from mumu_baseline import migrate, runtime
 from mumu_baseline.config import Config
-from mumu_baseline.runs import MODEL_FOLDER, RUN_FILE, Run, load_run
-from mumu_baseline.runtime.settings import GRAPHS_FILE, SETTINGS_FILE, SETTINGS_FORMAT, Settings
+from mumu_baseline.runs import (
+    MODEL_FOLDER,
+    OUTPUTS,
+    PACKAGE_MARKER,
+    PROVENANCE_FILE,
+    RUN_FILE,
+    RUN_FORMAT,
+    RUNTIME_NAME,
+    Provenance,
+    Run,
+    RunInfo,
+    read_provenance,
+)
+from mumu_baseline.runtime.settings import GRAPHS_FILE, SETTINGS_FILE, Settings
 from mumu_scoring import text_rules
 from mumu_scoring.common import plurals
-from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import walk_files
 from mumu_scoring.common.fingerprints import fingerprint
@@ -33,48 +42,6 @@ from mumu_scoring.submission.findings import Findings
 from mumu_scoring.submission.package import open_package, unpack
 
 logger = logging.getLogger(__name__)
-
-PROVENANCE_FILE = "training.json"
-RUNTIME_NAME = "unified_runtime"
-PACKAGE_MARKER = f"{RUNTIME_NAME}/predictor.py"
-
-
-class Stage(msgspec.Struct, frozen=True, kw_only=True):
-    """One run in a model's history."""
-
-    steps: int
-    images_per_step: int
-    lora_rank: int = 0
-    """0 if no LoRA was merged into the weights."""
-    generated_data: bool = False
-    teacher: str | None = None
-    """The base model of the run that gave pseudo-labels."""
-
-
-class Provenance(msgspec.Struct, frozen=True, kw_only=True):
-    """training.json: how the weights came about."""
-
-    format_version: int = SETTINGS_FORMAT
-    config: dict[str, Any] | None = None
-    rules: dict[str, Any]
-    stages: tuple[Stage, ...] = ()
-    """The first run, and then each that started from it with --init."""
-    train_digests: tuple[str, ...] = ()
-    validation_digests: tuple[str, ...] = ()
-    """Of the labels of each split that any stage used."""
-    description: str = ""
-    """In place of `stages`, where an older package did not record them."""
-
-    def save(self, folder: Path) -> None:
-        write_json(folder / PROVENANCE_FILE, msgspec.to_builtins(self))
-
-
-def read_provenance(folder: Path) -> Provenance:
-    content = read_json(path := folder / PROVENANCE_FILE)
-    check_format_version(
-        content.get("format_version") if isinstance(content, dict) else None, SETTINGS_FORMAT, path
-    )
-    return convert(content, Provenance, path)
 
 
 @dataclass(frozen=True)
@@ -108,8 +75,6 @@ class Checkpoint:
     @cached_property
     def folder(self) -> Path:
         """In today's format. For a ZIP or an older model it is a copy, which lasts as long as this object."""
-        from mumu_baseline import migrate
-
         if not self._is_version_1:
             return self._stored
         folder = self._temporary_folder()
@@ -122,8 +87,6 @@ class Checkpoint:
 
     @cached_property
     def provenance(self) -> Provenance:
-        from mumu_baseline import migrate
-
         if not self._is_version_1:
             return read_provenance(self._stored)
         return migrate.run_provenance(self.run) if self.run else migrate.package_provenance(self._root)
@@ -150,21 +113,42 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the weights or the settings do."""
-        from mumu_baseline import migrate
-
         if self.run and self._is_version_1:
             return migrate.run_fingerprint(self.run)
         return fingerprint(self._stored if self.path.is_dir() else self.path)
 
 
+def load_run(folder: Path | str) -> Run:
+    folder = Path(folder)
+    path = folder / RUN_FILE
+    if not path.is_file():
+        raise MumuError(f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one.")
+    content = read_json(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_format_version(version, RUN_FORMAT, folder)
+    return Run(folder, convert(migrate.upgrade_run_info(content) if version == 1 else content, RunInfo, path))
+
+
+def latest_run(*, finished: bool = True) -> Run:
+    """The newest finished run under outputs/, or the newest unfinished one."""
+    files = [path for pattern in ("*", "*/*") for path in OUTPUTS.glob(f"{pattern}/{RUN_FILE}")]
+    for path in sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        try:
+            run = load_run(path.parent)
+        except MumuError:
+            continue  # Other tools write files of this name too.
+        if run.info.finished == finished and not any(part.startswith(".") for part in path.parts):
+            return run
+    advice = "Train one with `mumu train`, or name one with --run." if finished else "Name it with --out."
+    raise MumuError(f"There is no {'finished' if finished else 'unfinished'} run under {OUTPUTS}/. {advice}")
+
+
 def open_checkpoint(path: Path | str) -> Checkpoint:
     """Find the model in a run, an export, a submission's folder or its ZIP. No code in them ever runs."""
-    from mumu_baseline.migrate import WEIGHTS_FILE
-
     path = Path(path)
     if (path / RUN_FILE).is_file():
         run = load_run(path)
-        if not (path / (WEIGHTS_FILE if run.info.format_version == 1 else MODEL_FOLDER)).exists():
+        if not (path / (migrate.WEIGHTS_FILE if run.info.format_version == 1 else MODEL_FOLDER)).exists():
             raise MumuError(f"{path} has no weights yet. Resume it with: mumu train --resume --out {path}")
         if not run.info.finished:
             logger.warning("%s is not finished. Taking its best step so far.", path)
@@ -199,15 +183,13 @@ def is_own_package(path: Path) -> bool:
 
 def has_own_code(path: Path) -> bool:
     """Whether a package's code is this MUMU's or a release's, so that ours answers as it would."""
-    from mumu_baseline.migrate import is_released_code
-
     if not is_own_package(path):
         return False
     with _listed(path) as package:
         names = [name for name in package.files if name.endswith(".py")]
         code = {name: package.read(name).replace(b"\r\n", b"\n") for name in names}
     current = {name: source.read_bytes().replace(b"\r\n", b"\n") for name, source in package_code().items()}
-    return code.items() <= current.items() or is_released_code(code)
+    return code.items() <= current.items() or migrate.is_released_code(code)
 
 
 def package_code(*, onnx: bool | None = None) -> dict[str, Path]:

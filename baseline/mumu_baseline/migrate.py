@@ -14,18 +14,21 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from mumu_baseline.checkpoint import PACKAGE_MARKER, RUNTIME_NAME, Provenance, Stage
 from mumu_baseline.config import as_json
 from mumu_baseline.runs import (
     INITIAL_FOLDER,
     MODEL_FOLDER,
+    PACKAGE_MARKER,
     RESUME_FILE,
     RUN_FILE,
     RUN_FORMAT,
+    RUNTIME_NAME,
     UNRECORDED,
+    Provenance,
     Run,
+    RunInfo,
+    Stage,
     digest_of,
-    load_run,
 )
 from mumu_baseline.runtime.settings import SETTINGS_FILE, SETTINGS_FORMAT, Settings
 from mumu_scoring.common.atomic import atomic_file, remove, scratch_folder, swap_folder
@@ -183,9 +186,10 @@ def run_provenance(run: Run) -> Provenance:
         rules={}, description="An earlier run, which is no longer at hand." if run.info.init else ""
     )
     if run.info.init and Path(run.info.init) != run.folder.resolve():
-        with suppress(MumuError):
-            if (started_from := load_run(run.info.init)).info.format_version == 1:
-                earlier = run_provenance(started_from)
+        with suppress(MumuError, OSError):
+            path = Path(run.info.init, RUN_FILE)
+            if (info := convert(upgrade_run_info(read_json(path)), RunInfo, path)).format_version == 1:
+                earlier = run_provenance(Run(path.parent, info))
     return Provenance(
         config=run.config.portable(),
         rules=plan.rules,

@@ -14,13 +14,13 @@ import torch
 from accelerate.utils import gather_object
 
 import mumu_scoring
-from mumu_baseline.checkpoint import PACKAGE_MARKER, Checkpoint, Provenance, open_checkpoint, package_code
+from mumu_baseline.checkpoint import Checkpoint, open_checkpoint, package_code
 from mumu_baseline.devices import distributed_state, free_memory, on_main, unusable_gpu
 from mumu_baseline.loading import LoadedModel, as_prediction, load_torch_model, report_untrained_tasks
 from mumu_baseline.migrate import first_release_files
 from mumu_baseline.profiling import declared_figures, measure
 from mumu_baseline.readme import write_readme
-from mumu_baseline.runs import MODEL_FOLDER, digest_of
+from mumu_baseline.runs import MODEL_FOLDER, PACKAGE_MARKER, Provenance, digest_of
 from mumu_baseline.runtime.images import ImageGeometry, UnreadableImageError
 from mumu_baseline.runtime.postprocessing import Postprocessor, RawOutput
 from mumu_baseline.runtime.predictor import ImageInput, load_model

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mumu_baseline.checkpoint import RUNTIME_NAME, Provenance, Stage
+from mumu_baseline.runs import RUNTIME_NAME, Provenance, Stage
 from mumu_baseline.runtime.settings import SETTINGS_FILE, Settings
 from mumu_ingestion.profiling import Profile
 from mumu_scoring.common.atomic import write_text

@@ -1,4 +1,4 @@
-"""A run: the folder that training writes. Its `model/` is the checkpoint of the best step."""
+"""What training records: a run's run.json, and the provenance in its checkpoint, which is `model/`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from mumu_baseline.config import Config
+from mumu_baseline.runtime.settings import SETTINGS_FORMAT
 from mumu_scoring.common.atomic import write_json
-from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.textfiles import check_format_version, convert, read_json
 from mumu_scoring.rules import Rules, rules_with
@@ -22,6 +22,9 @@ WORK_FOLDER = ".work"
 """What training needs until the run finishes."""
 INITIAL_FOLDER = f"{WORK_FOLDER}/initial"
 """The checkpoint before the first step."""
+PROVENANCE_FILE = "training.json"
+RUNTIME_NAME = "unified_runtime"
+PACKAGE_MARKER = f"{RUNTIME_NAME}/predictor.py"
 OUTPUTS = Path("outputs")
 UNRECORDED = "unrecorded"
 """In place of a digest that an older run does not have."""
@@ -92,28 +95,39 @@ def digest_of(*values: Any) -> str:
     return value_digest(values)[:32]
 
 
-def load_run(folder: Path | str) -> Run:
-    from mumu_baseline.migrate import upgrade_run_info
+class Stage(msgspec.Struct, frozen=True, kw_only=True):
+    """One run in a model's history."""
 
-    folder = Path(folder)
-    path = folder / RUN_FILE
-    if not path.is_file():
-        raise MumuError(f"{folder} is not a run: it has no {RUN_FILE}. `mumu train` makes one.")
-    content = read_json(path)
-    version = content.get("format_version") if isinstance(content, dict) else None
-    check_format_version(version, RUN_FORMAT, folder)
-    return Run(folder, convert(upgrade_run_info(content) if version == 1 else content, RunInfo, path))
+    steps: int
+    images_per_step: int
+    lora_rank: int = 0
+    """0 if no LoRA was merged into the weights."""
+    generated_data: bool = False
+    teacher: str | None = None
+    """The base model of the run that gave pseudo-labels."""
 
 
-def latest_run(*, finished: bool = True) -> Run:
-    """The newest finished run under outputs/, or the newest unfinished one."""
-    files = [path for pattern in ("*", "*/*") for path in OUTPUTS.glob(f"{pattern}/{RUN_FILE}")]
-    for path in sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True):
-        try:
-            run = load_run(path.parent)
-        except MumuError:
-            continue  # Other tools write files of this name too.
-        if run.info.finished == finished and not any(part.startswith(".") for part in path.parts):
-            return run
-    advice = "Train one with `mumu train`, or name one with --run." if finished else "Name it with --out."
-    raise MumuError(f"There is no {'finished' if finished else 'unfinished'} run under {OUTPUTS}/. {advice}")
+class Provenance(msgspec.Struct, frozen=True, kw_only=True):
+    """training.json: how the weights came about."""
+
+    format_version: int = SETTINGS_FORMAT
+    config: dict[str, Any] | None = None
+    rules: dict[str, Any]
+    stages: tuple[Stage, ...] = ()
+    """The first run, and then each that started from it with --init."""
+    train_digests: tuple[str, ...] = ()
+    validation_digests: tuple[str, ...] = ()
+    """Of the labels of each split that any stage used."""
+    description: str = ""
+    """In place of `stages`, where an older package did not record them."""
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / PROVENANCE_FILE, msgspec.to_builtins(self))
+
+
+def read_provenance(folder: Path) -> Provenance:
+    content = read_json(path := folder / PROVENANCE_FILE)
+    check_format_version(
+        content.get("format_version") if isinstance(content, dict) else None, SETTINGS_FORMAT, path
+    )
+    return convert(content, Provenance, path)

@@ -13,11 +13,10 @@ from mumu_scoring.common.archives import Files
 from mumu_scoring.common.codabench_worker import storage_name
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import file_digest
+from mumu_scoring.common.images import CHECKSUMS, ID_LIST
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE, Record, Split
 
-ID_LIST = "image_ids.txt"
-CHECKSUMS = "SHA256SUMS"
 _UNFIT_FOR_A_FILE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.')
 
 

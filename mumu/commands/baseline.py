@@ -147,9 +147,9 @@ def train(
     ] = None,
 ) -> None:
     """Train one model for tagging, detection and captioning."""
-    from mumu_baseline.checkpoint import open_checkpoint
+    from mumu_baseline.checkpoint import latest_run, load_run, open_checkpoint
     from mumu_baseline.config import DEFAULT_CONFIG, changed, layered, load_config, parse_changes
-    from mumu_baseline.runs import OUTPUTS, latest_run, load_run
+    from mumu_baseline.runs import OUTPUTS
     from mumu_scoring.rules import load_rules
 
     flags = {
@@ -185,7 +185,8 @@ def train(
     if lr is not None:
         from mumu_baseline.building import learning_rate_key
 
-        chosen = changed(chosen, {"train": {learning_rate_key(chosen, init): lr}}, "--lr")
+        family = open_checkpoint(init).settings.architecture.family if init and init.exists() else None
+        chosen = changed(chosen, {"train": {learning_rate_key(chosen, family): lr}}, "--lr")
     if not data and chosen.train.steps != 0:
         data = [_demo().split("train").folder]
         _tell(f"No --data given: using the generated demo set in {data[0]}.")
@@ -236,7 +237,8 @@ def pack(
     device: Device = None,
 ) -> None:
     """Predict, measure the model, pack a submission and validate it."""
-    from mumu_baseline.runs import OUTPUTS, latest_run
+    from mumu_baseline.checkpoint import latest_run
+    from mumu_baseline.runs import OUTPUTS
 
     options = predict_changes(changes, categories)
     chosen = run or latest_run().folder

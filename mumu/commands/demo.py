@@ -38,8 +38,8 @@ def _run_demo(out: Path, steps: int | None) -> None:
     import yaml
 
     from mumu.demo import demo_rules
+    from mumu_baseline.checkpoint import latest_run
     from mumu_baseline.config import TINY_CONFIG
-    from mumu_baseline.runs import latest_run
     from mumu_data import ensure_demo
     from mumu_scoring.common.atomic import write_text
     from mumu_scoring.rules import rules_with

@@ -10,8 +10,7 @@ import pytest
 
 from mumu_baseline import load_config, train
 from mumu_baseline.building import BaseModelUnavailableError
-from mumu_baseline.checkpoint import open_checkpoint
-from mumu_baseline.runs import latest_run, load_run
+from mumu_baseline.checkpoint import latest_run, load_run, open_checkpoint
 from mumu_baseline.runtime.models import pretrained
 from mumu_data import make_demo
 from mumu_scoring.common.project_files import project_file

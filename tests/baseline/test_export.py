@@ -20,9 +20,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mumu.reproduce import Options, reproduce_submission
 from mumu_baseline import export_onnx, load, pack
-from mumu_baseline.checkpoint import Provenance, open_checkpoint
+from mumu_baseline.checkpoint import open_checkpoint
 from mumu_baseline.export.tracing import Graph, trace
 from mumu_baseline.loading import load_torch_model
+from mumu_baseline.runs import Provenance
 from mumu_baseline.runtime.postprocessing import FALLBACK_CAPTION
 from mumu_baseline.runtime.predictor import Predictor
 from mumu_ingestion import profile_package

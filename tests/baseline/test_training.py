@@ -17,10 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mumu_baseline import load, load_answerer, train
 from mumu_baseline.building import make_trainable
-from mumu_baseline.checkpoint import open_checkpoint
+from mumu_baseline.checkpoint import load_run, open_checkpoint
 from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.loading import labelled_input
-from mumu_baseline.runs import load_run
 from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.base import TextExample
 from mumu_baseline.runtime.predictor import ImageInput, Predictor

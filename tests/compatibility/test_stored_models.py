@@ -10,9 +10,8 @@ import pytest
 
 from mumu.cli import run as run_command
 from mumu_baseline import export_package, load, train
-from mumu_baseline.checkpoint import has_own_code, open_checkpoint
+from mumu_baseline.checkpoint import has_own_code, load_run, open_checkpoint
 from mumu_baseline.config import changed
-from mumu_baseline.runs import load_run
 from mumu_scoring import read_submission
 from mumu_scoring.common.fingerprints import fingerprint
 from mumu_scoring.common.images import find_images

@@ -9,16 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from mumu_baseline.checkpoint import (
-    PROVENANCE_FILE,
-    Checkpoint,
-    has_own_code,
-    is_own_package,
-    open_checkpoint,
-)
+from mumu_baseline.checkpoint import Checkpoint, has_own_code, is_own_package, open_checkpoint
 from mumu_baseline.drawing import draw_prediction
 from mumu_baseline.loading import load_checkpoint
-from mumu_baseline.runs import MODEL_FOLDER, RUN_FILE
+from mumu_baseline.runs import MODEL_FOLDER, PROVENANCE_FILE, RUN_FILE
 from mumu_baseline.runtime.images import UnreadableImageError
 from mumu_baseline.runtime.predictor import ImageInput
 from mumu_ingestion.errors import PredictorError, RunError

@@ -16,7 +16,7 @@ from mumu_baseline.building import (
     model_errors,
     rule_settings,
 )
-from mumu_baseline.checkpoint import Checkpoint, Provenance, Stage
+from mumu_baseline.checkpoint import Checkpoint
 from mumu_baseline.classes import choose_classes, embed_categories, find_dual_encoder, general_classes
 from mumu_baseline.config import BoxConfig, Config, TrainConfig, flattened
 from mumu_baseline.data.batches import TrainingDataset, collate
@@ -25,7 +25,7 @@ from mumu_baseline.data.index import labels_digest
 from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.devices import distributed_state
 from mumu_baseline.loading import check_box_source
-from mumu_baseline.runs import Plan
+from mumu_baseline.runs import Plan, Provenance, Stage
 from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.features import concatenate
 from mumu_baseline.runtime.models.pretrained import Pretrained

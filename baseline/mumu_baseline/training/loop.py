@@ -11,7 +11,7 @@ import torch
 
 from mumu_baseline import migrate
 from mumu_baseline.building import find_base_model
-from mumu_baseline.checkpoint import Checkpoint, open_checkpoint
+from mumu_baseline.checkpoint import Checkpoint, load_run, open_checkpoint
 from mumu_baseline.config import Config, TrainConfig, as_json, flattened, warn_about_ignored_keys
 from mumu_baseline.devices import describe_device, distributed_state, free_memory, on_main, unusable_gpu
 from mumu_baseline.loading import report_untrained_tasks
@@ -26,7 +26,6 @@ from mumu_baseline.runs import (
     Plan,
     Run,
     RunInfo,
-    load_run,
 )
 from mumu_baseline.training.initial import initial_model, provenance
 from mumu_baseline.training.optimizer import training_precision

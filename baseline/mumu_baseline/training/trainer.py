@@ -12,11 +12,18 @@ from accelerate.utils import broadcast
 from torch import Tensor
 
 from mumu_baseline.building import load_from_folder, load_trained_state, make_trainable, trained_state
-from mumu_baseline.checkpoint import read_provenance
 from mumu_baseline.data.batches import Batch, TrainingDataset, load_batches
 from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.data.sampler import BatchSampler
-from mumu_baseline.runs import INITIAL_FOLDER, MODEL_FOLDER, RESUME_FILE, WORK_FOLDER, Run, digest_of
+from mumu_baseline.runs import (
+    INITIAL_FOLDER,
+    MODEL_FOLDER,
+    RESUME_FILE,
+    WORK_FOLDER,
+    Run,
+    digest_of,
+    read_provenance,
+)
 from mumu_baseline.runtime.models import cpu
 from mumu_baseline.runtime.settings import Settings
 from mumu_baseline.training.criterion import Criterion, ModelWithLoss, StepInput

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+ID_LIST, CHECKSUMS = "image_ids.txt", "SHA256SUMS"
+"""Beside the images of a phase's download."""
+
 _PHONE_SUFFIXES = {".avif", ".heic", ".heif", ".jfif", ".webp"}
 IMAGE_SUFFIXES = frozenset(
     {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", *_PHONE_SUFFIXES}
@@ -58,7 +61,7 @@ def list_images(folder: Path) -> list[Path]:
     for name in walk_files(folder, skip=skip):
         if (path := folder / name).suffix.lower() in IMAGE_SUFFIXES:
             found.append(path)
-        else:
+        elif path.name not in (ID_LIST, CHECKSUMS):
             passed_over.append(name)
     if passed_over:
         logger.warning("Passed over in %s, as hidden or not an image: %s.", folder, listed(passed_over))

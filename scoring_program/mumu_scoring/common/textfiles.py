@@ -172,7 +172,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def _explain(error: Exception, target: type) -> str:
     message = str(error).replace("`$.", "`").replace(" - at ", " at ")
     if unknown := re.search(r"unknown field `(.*?)`", message):
-        nearest = difflib.get_close_matches(unknown[1].lower(), [name for name, _ in _fields(target)], n=1)
+        others = [name for name, _ in _fields(target) if name != unknown[1]]
+        nearest = difflib.get_close_matches(unknown[1].lower(), others, n=1)
         message = message.replace("Object contains unknown field", "unknown key")
         message += f" (did you mean `{nearest[0]}`?)" if nearest else ""
     if "Invalid enum value" in message and (key := re.search(r"(\w+)`$", message)):
