@@ -1,6 +1,6 @@
 """The baseline: one model that tags, detects and captions.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """From source data sets to a challenge: importers, splitting and the demo set.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from mumu_data.challenge import Challenge, load_challenge

@@ -1,6 +1,6 @@
 """Runs a submission's inference.py in a child process, and measures it.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from mumu_ingestion.errors import RunError as RunError

@@ -1,6 +1,6 @@
 """Build a Codabench bundle, check it against the platform's rules, and try it as the worker would.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from mumu.bundle.building import build_bundle, write_downloads

@@ -1,6 +1,6 @@
 """Run a competition on Codabench: upload and verify it, pull its submissions, and post their scores.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from mumu.codabench.client import Platform

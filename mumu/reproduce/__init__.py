@@ -1,6 +1,6 @@
 """Rerunning a team's package on one's own machine: `mumu_ingestion` runs it, and `mumu_scoring` judges.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from mumu.reproduce.running import Options, reproduce_submission

@@ -1,6 +1,6 @@
 """Rules, formats, validation and scoring of the MUMU Challenge.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 import importlib

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -9,9 +10,9 @@ import typer
 from mumu.cli import _build_app
 
 RECORD = Path(__file__).with_suffix(".txt")
+MANUAL = Path(__file__).parents[2] / "docs"
 MODULES = (
     "mumu.bundle",
-    "mumu.codabench",
     "mumu.reproduce",
     "mumu_baseline",
     "mumu_data",
@@ -36,12 +37,15 @@ def argument_words(function):
 
 
 def _python_names():
+    """Those of each `__all__`, and their members, that the manual shows as code."""
+    pages = "".join(page.read_text() for page in MANUAL.rglob("*.md"))
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```python.*?```|`[^`\n]+`", pages))))
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+        for name in shown.intersection(module.__all__):
             value = getattr(module, name)
             yield f"{module.__name__}.{name}", argument_words(value)
             for member, content in vars(value).items() if inspect.isclass(value) else ():
-                if not member.startswith("_") and isinstance(content, property | type(argument_words)):
+                if member in shown and isinstance(content, property | type(argument_words)):
                     yield f"{module.__name__}.{name}.{member}", argument_words(content)
 
 

@@ -1,6 +1,6 @@
 """The auxiliary QA tracks: MMMU-Pro, CMMU and MMLU-Pro. They never enter the MUMU score.
 
-The names in `__all__` are the public API. Everything else may change.
+The names that the manual shows are the public API. Everything else may change.
 """
 
 from mumu_tracks.benchmarks.variant import Variant
