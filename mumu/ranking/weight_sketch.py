@@ -1,6 +1,6 @@
 """Comparing models by the values of their weights.
 
-A tensor is known by the histogram of its values' first seven mantissa bits. That survives another name, file
+A tensor is known by the histogram of its values' first six mantissa bits. That survives another name, file
 format, shape, order, sign or floating-point precision, and a few rows more or less. Training moves values to
 other bins, and the chi-squared distance of two histograms, per bin, estimates the share of values that moved.
 """
@@ -19,14 +19,14 @@ from mumu.ranking.tensors import Tensor, read_tensors
 from mumu_ingestion.weight_headers import STORED_SUFFIXES
 from mumu_scoring.common.files import file_digest, is_litter, walk_files
 
-_BINS = 128
-_MIN_FILLED_BINS = 32  # Fewer mean a constant, a mask or a handful of values.
+_BINS = 64
+_MIN_FILLED_BINS = 24  # Fewer mean a constant, a mask or a handful of values.
 _MAX_TENSORS, _FIRST_TENSORS = 4096, 16
-_MAX_MOVED_SHARE = 0.25
+_MAX_MOVED_SHARE = 0.15
 _CHANCE_DISTANCE = 8
 _MAX_DISTANCE_OF_BIN = 4  # A row of padding fills one bin.
 _MIN_FLOAT16 = 2.0**-14
-# Rounds as a conversion to float16 does, and then to seven bits.
+# Rounds as float16 does, and then to bfloat16's seven bits. Ties there go to even, so the last is dropped.
 _ROUNDING = 0x9000
 
 
@@ -73,7 +73,7 @@ def _histogram(tensor: Tensor) -> np.ndarray:
     histogram = np.zeros(_BINS, np.int64)
     for values in tensor.chunks():
         if values.dtype == np.float32:
-            bins = (values[np.abs(values) >= _MIN_FLOAT16].view(np.uint32) + _ROUNDING) >> 16
+            bins = (values[np.abs(values) >= _MIN_FLOAT16].view(np.uint32) + _ROUNDING) >> 17
         else:
             bins = values[values != 0]
         histogram += np.bincount(bins % _BINS, minlength=_BINS)

@@ -117,6 +117,12 @@ def test_every_format_gives_the_same_tensors(sketch, save):
     assert ours.are_in(theirs) and theirs.are_in(ours)
 
 
+@pytest.mark.slow
+def test_a_large_float16_model_matches_its_copy_in_bfloat16(sketch):
+    model = {"table": np.random.default_rng(0).standard_normal(2_000_000).astype(np.float16)}
+    assert is_copy(sketch(model), sketch(model, torch_file("bfloat16")))
+
+
 @pytest.mark.parametrize(
     ("scale", "names"), [(1e-2, SHAPES), (1e-4, SHAPES), (1e-3, ["head"]), (1e-4, ["mlp"])]
 )
