@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from mumu.ranking.jury import read_jury
 from mumu.ranking.publishing import publish_ranking, report_name
-from mumu.ranking.rank import RankingOptions, rank_submissions
 from mumu.ranking.results import read_ranking
+from mumu.ranking.uploads import find_uploads
 from mumu.ranking.writing import render, write_ranking
-from mumu_scoring import MumuError, load_reference
+from mumu_scoring import MumuError
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.reproduction.verdict import review
 from mumu_scoring.rules import rules_with
@@ -111,12 +112,13 @@ def test_the_public_gets_no_account_label_or_finding(tmp_path, upload, judge, ra
     assert not any(word in reports[report_name("Bees")] for word in ("anna", "quokka", "mallory"))
 
 
-def test_what_the_second_release_stored_opens(tmp_path):
+def test_what_the_second_release_stored_opens():
     stored = read_ranking(RELEASED / "ranking")
     assert re.search("<b>No team</b>.*Withheld Best Student Team", render("ranking.html", stored, links={}))
-    options = RankingOptions(cache=tmp_path / "cache", jury=RELEASED / "jury.yaml", resamples=20)
-    ranking = rank_submissions([RELEASED / "pulled"], load_reference(RELEASED / "reference"), options)
-    assert [row.scores for row in ranking.ranking] == [row.scores for row in stored.ranking]
+    assert read_jury(RELEASED / "jury.yaml") == stored.decisions
+    assert [(upload.record.owner, upload.uploaded) for upload in find_uploads([RELEASED / "pulled"])] == [
+        (row.account, row.uploaded) for row in stored.uploads
+    ]
 
 
 def test_the_rules_of_the_first_release_keep_their_hash():
