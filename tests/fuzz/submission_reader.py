@@ -28,7 +28,7 @@ def read(folder, content):
         scores = [float(detection["score"]) for row in expected for detection in row["detections"]]
         assert validation.submission.scores.tolist() == scores
     try:
-        changes = fix_submission(path, folder / "mended.json", RULES, IMAGE_IDS)
+        changes = fix_submission(path, folder / "fixed.json", RULES, IMAGE_IDS)
     except SubmissionError:
         return
     assert not (validation.ok and changes), changes

@@ -262,7 +262,7 @@ def test_a_copy_of_the_predictions_under_another_key_is_only_a_warning(check):
     [
         ("columns.MOST_LABELS", [box(f"dog {n}", 0, 0, 9, 9, score=1) for n in range(60)], "too_many_labels"),
         (
-            "validation._MOST_SPARE_VALUES",
+            "validation._MAX_SPARE_VALUES",
             [box("dog", 0, 0, 9, 9, score=1, mask=[0] * 200)],
             "too_many_values",
         ),
