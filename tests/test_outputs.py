@@ -235,7 +235,7 @@ def test_running_out_of_memory_gives_one_line(call, monkeypatch, name, device):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr("mumu_baseline.runtime.model.UnifiedModel.encode", encode)
+    monkeypatch.setattr("mumu_baseline.runtime.models.UnifiedModel.encode", encode)
     status, messages = call(name, "out", *SMALL[name])
     assert status == 2 and "Traceback" not in messages, messages
     assert messages.splitlines()[-1].startswith(f"Error: {device} ran out of memory.")

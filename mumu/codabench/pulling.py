@@ -9,7 +9,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mumu.codabench.client import Platform
-from mumu.codabench.records import CLOCK_STEP, FINISHED, FactSheet, PlatformRecord, parse_record, write_record
+from mumu.codabench.records import (
+    CLOCK_STEP,
+    FINISHED,
+    FactSheet,
+    PlatformRecord,
+    parse_record,
+    write_pull_time,
+    write_record,
+)
 from mumu.codabench.resources import Upload
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.outputs import SharedFolderKind, claim_output, head_has, ignore_in_git
@@ -57,6 +65,8 @@ def pull_phase(platform: Platform, phase: int, out: Path, *, progress: Progress 
             except MumuError as error:
                 pulled.failed[row.id] = str(error)
             progress("Downloading submissions", done, len(pulled.rows))
+        if not pulled.failed:
+            write_pull_time(out, pull.listed_when)
     pulled.uploads += (row for row in pulled.rows if row.id in records and row.id not in pulled.reruns)
     return pulled
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.common.atomic import write_json
-from mumu_scoring.common.textfiles import check_format_version, convert
+from mumu_scoring.common.atomic import write_json, write_text
+from mumu_scoring.common.textfiles import check_format_version, convert, read_text
 
 RECORD_FORMAT = 2
 FINISHED = "Finished"
+PULL_TIME_FILE = ".pulled"
+"""The server's time at the last complete pull."""
 
 _MAX_QUEUE_DELAY = timedelta(minutes=15)
 CLOCK_STEP = timedelta(seconds=1)
@@ -73,6 +75,15 @@ def parse_record(content: Any, path: Path) -> PlatformRecord:
     version = content.get("format_version") if isinstance(content, dict) else None
     check_format_version(version, RECORD_FORMAT, path)
     return convert(content, PlatformRecord, path)
+
+
+def write_pull_time(folder: Path, when: datetime) -> None:
+    write_text(folder / PULL_TIME_FILE, when.isoformat())
+
+
+def read_pull_time(folder: Path) -> datetime | None:
+    path = folder / PULL_TIME_FILE
+    return convert(read_text(path).strip(), datetime, path) if path.is_file() else None
 
 
 def write_record(path: Path, record: PlatformRecord) -> None:

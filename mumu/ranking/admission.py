@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from mumu.bundle.settings import PhaseSettings
-from mumu.codabench.records import FINISHED
+from mumu.codabench.records import FINISHED, read_pull_time
 from mumu.ranking.entries import CONTRADICTED, DAMAGED_RECORD, NOT_SCORED, OUTDATED, PROCEDURAL, Entry
 from mumu.ranking.jury import TIME_UNKNOWN, Decision, code_of
 from mumu.ranking.phase_limits import PhaseLimits
@@ -104,6 +104,9 @@ def check_conduct(
             entry.find(*violation, excludes=True)
         if limits and (doubt := upload.record.time_doubt):
             entry.find(TIME_UNKNOWN, doubt)
+        if phase and (pulled := read_pull_time(upload.path.parent)) and pulled < phase.end:
+            text = "The phase was pulled before it closed, so uploads may be missing. Pull it again."
+            entry.find(TIME_UNKNOWN, text)
 
 
 def check_sizes(entry: Entry, rules: Rules) -> None:

@@ -69,7 +69,7 @@ def names(folder):
 def test_the_command_writes_each_zip_and_its_record(command, stored, tmp_path):
     assert "3 submission(s) from 3 account(s)" in command("pull", "--phase", 7, TOKEN=TOKEN)
     folder = tmp_path / "outputs" / "phase-7"
-    assert names(folder) == [".gitignore", "1.json", "1.zip", "2.json", "2.zip", "3.json", "3.zip"]
+    assert names(folder) == [".gitignore", ".pulled", "1.json", "1.zip", "2.json", "2.zip", "3.json", "3.zip"]
     assert (folder / "2.zip").read_bytes() == content_of(2)
     assert json.loads((folder / "2.json").read_bytes()) == {
         "format_version": 2,

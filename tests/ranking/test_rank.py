@@ -7,7 +7,7 @@ import yaml
 
 from mumu import cli
 from mumu.bundle.settings import load_settings
-from mumu.codabench.records import PlatformRecord, write_record
+from mumu.codabench.records import PlatformRecord, write_pull_time, write_record
 from mumu.ranking import score_cache
 from mumu.ranking.order import ORDER
 from mumu.ranking.rank import RankingOptions, rank_submissions
@@ -278,12 +278,14 @@ def test_the_dates_the_caps_and_a_rerun_on_the_platform(upload, rank):
     }
 
 
-@pytest.mark.parametrize("lacking", ["settings", "dates", "record", "the server's time"])
+@pytest.mark.parametrize("lacking", ["settings", "dates", "record", "the server's time", "a last pull"])
 def test_a_prize_waits_until_its_upload_is_known_to_be_in_time(upload, judge, rank, jury, lacking):
     record = judge(upload("1", range(30))).with_suffix(".json")
     given = {"settings": {"settings": None}, "dates": {"settings": load_settings()}}.get(lacking, {})
     if lacking == "record":
         record.unlink()
+    elif lacking == "a last pull":
+        write_pull_time(record.parent, datetime(2026, 7, 2, tzinfo=UTC))
     elif not given:
         write_record(record, PlatformRecord(created_when=datetime(2026, 7, 2, tzinfo=UTC)))
     ranking = rank(**given)

@@ -33,7 +33,8 @@ def images(tmp_path_factory):
         name = f"images/{image_id}.jpg"
         Image.frombytes("RGB", (2, 2), draw.randbytes(12)).resize((96, 64), Image.NEAREST).save(folder / name)
         labels = {
-            "tags": {"scene": ["park"]},
+            # A tag is scored only if some image lacks it.
+            "tags": {"scene": [] if image_id == "img9" else ["park"]},
             "objects": [LabelledObject("zebra", (1, 1, 20, 20))],
             "captions": [f"Secret words about picture {image_id}."],
         }

@@ -164,8 +164,8 @@ def edited(honest):
 def test_a_reference_shows_what_editing_gained(honest, edited, reference):
     verdict = judge(read_rerun(honest / "out/rerun", RULES), edited, RULES, reference).verdict
     assert levels(verdict) == {"scores_differ": "fail"}
-    # Two of ten positives: F1 is 2 * 2 / (2 + 10).
-    assert (verdict.scores["tagging"].submitted, verdict.scores["tagging"].rerun) == (33.3333, 0)
+    # Two of nine positives: F1 is 2 * 2 / (2 + 9).
+    assert (verdict.scores["tagging"].submitted, verdict.scores["tagging"].rerun) == (36.3636, 0)
 
 
 def test_the_page_shows_the_images_that_differ_most(honest, edited, images, tmp_path, open_page):

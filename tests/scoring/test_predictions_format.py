@@ -260,7 +260,7 @@ def test_a_copy_of_the_predictions_under_another_key_is_only_a_warning(check):
 @pytest.mark.parametrize(
     ("limit", "change", "kind"),
     [
-        ("columns.MOST_LABELS", [box(f"dog {n}", 0, 0, 9, 9, score=1) for n in range(60)], "too_many_labels"),
+        ("columns.MAX_LABELS", [box(f"dog {n}", 0, 0, 9, 9, score=1) for n in range(60)], "too_many_labels"),
         (
             "validation._MAX_SPARE_VALUES",
             [box("dog", 0, 0, 9, 9, score=1, mask=[0] * 200)],

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 ENGINE = "SPICE 1.0 with CoreNLP 3.6.0"
 
 # Parsing time grows with the cube of the length.
-MOST_TOKENS = 200
+MAX_TOKENS = 200
 
 Tuples = list[list[str]]
 
@@ -71,7 +71,7 @@ def driver_command(watch: Watch, *, stock: bool = False, texts: int = 0) -> list
 
 
 def first_tokens(text: str) -> str:
-    return " ".join(text.split(" ")[:MOST_TOKENS])
+    return " ".join(text.split(" ")[:MAX_TOKENS])
 
 
 def within_limit(tokens: Sequence[str], captions: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -92,7 +92,7 @@ def reference_tuples(references: Sequence[Sequence[str]], journal_path: Path, wa
     texts = list(dict.fromkeys(chain.from_iterable(references)))
     if long := sum(first_tokens(text) != text for text in texts):
         logger.warning(
-            "SPICE reads only the first %d tokens of %d long reference captions.", MOST_TOKENS, long
+            "SPICE reads only the first %d tokens of %d long reference captions.", MAX_TOKENS, long
         )
 
     tuples = dict(read_journal(journal_path, tuple[str, Tuples | None]))

@@ -9,7 +9,7 @@ from mumu_scoring.reproduction.verdict import Figures, Reason, fail, fail_if, re
 from mumu_scoring.rules import Rules
 
 # Shares of what predict() runs that forward_224() must run to count as whole, and to count as most of it.
-_WHOLE_PASS, _MOST_OF_PASS = 0.9, 0.5
+_WHOLE_PASS, _MAJORITY = 0.9, 0.5
 # Beams and long prompts can make the estimate from predict() this many times too high.
 _ESTIMATE_ERROR = 3
 
@@ -91,8 +91,8 @@ def _gaps_in_pass(model: Model) -> list[str]:
 
 
 def _skips_most(one_pass: OnePass) -> bool:
-    most_parameters = one_pass.parameter_share < _MOST_OF_PASS and one_pass.compute_share < _WHOLE_PASS
-    return most_parameters or min(one_pass.compute_share, one_pass.pixel_share) < _MOST_OF_PASS
+    most_parameters = one_pass.parameter_share < _MAJORITY and one_pass.compute_share < _WHOLE_PASS
+    return most_parameters or min(one_pass.compute_share, one_pass.pixel_share) < _MAJORITY
 
 
 def _gflops(model: Model, declared: ModelInfo | None, rules: Rules, *, is_whole: bool) -> Iterator[Reason]:

@@ -12,7 +12,7 @@ from mumu_scoring.predictions import Detection, ModelInfo, Prediction, Tags
 from mumu_scoring.submission.findings import Unreadable
 
 # Each different label costs time and memory that a box does not.
-MOST_LABELS = 2_000_000
+MAX_LABELS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def collect(predictions: Iterable[Prediction], model_info: ModelInfo | None = No
         captions.append(prediction.caption)
         detections = prediction.detections
         label_numbers.fromlist([numbers[detection.label] for detection in detections])
-        if len(numbers) > MOST_LABELS:
-            example = f"The detections have over {MOST_LABELS:,} different labels."
+        if len(numbers) > MAX_LABELS:
+            example = f"The detections have over {MAX_LABELS:,} different labels."
             raise Unreadable("too_many_labels", example, "Name each object by its kind, in a word or two.")
         scores.fromlist([detection.score for detection in detections])
         boxes.fromlist(list(chain.from_iterable([detection.bbox_xyxy for detection in detections])))
