@@ -149,7 +149,7 @@ def train(
     """Train one model for tagging, detection and captioning."""
     from mumu_baseline.checkpoint import latest_run, load_run, open_checkpoint
     from mumu_baseline.config import DEFAULT_CONFIG, changed, layered, load_config, parse_changes
-    from mumu_baseline.runs import OUTPUTS
+    from mumu_baseline.runs import OUTPUTS, Run
     from mumu_scoring.rules import load_rules
 
     flags = {
@@ -169,7 +169,8 @@ def train(
         else:
             raise MumuError(f"{init} does not hold its config. Name it with --config.")
         chosen_rules = chosen_rules if rules else earlier.rules
-        if (run := getattr(earlier, "run", earlier)) and (resume or not data):
+        run = earlier if isinstance(earlier, Run) else earlier.run
+        if run and (resume or not data):
             validation = validation or _path(run.info.validation)
             teacher, data = teacher or _path(run.info.teacher), data or run.splits
             if resume:

@@ -51,7 +51,7 @@ def test_the_tutorial_ends_with_two_compared_runs_and_a_zip(shared_data, tmp_pat
         cli.run(arguments)
     assert "second - first" in capsys.readouterr().out
     both = json.loads(Path("reports/both/evaluation.json").read_text())
-    assert {"train.steps", "train.epochs"} <= set(both["config_differences"])
+    assert {"train.steps", "train.epochs", "data.init"} == set(both["config_differences"])
     first, second = both["models"]
     assert first["scores"] == json.loads(Path("reports/first/details.json").read_text())["scores"]
     assert {"tagging", "detection", "cider"} <= set(second["differences"]) and second["scores"]["gflops_224"]

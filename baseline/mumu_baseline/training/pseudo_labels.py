@@ -95,7 +95,10 @@ class PseudoLabeller:
         listed = settings.predict.categories
         known = {normalize_label(category.name) for category in (*settings.trained_categories, *listed)}
         new = [c for c in self.index.split.categories if not c.novel and normalize_label(c.name) not in known]
-        asked = [{"name": category.name, "synonyms": category.synonyms} for category in (*listed, *new)]
+        asked = [
+            *msgspec.to_builtins(listed),
+            *({"name": category.name, "synonyms": category.synonyms} for category in new),
+        ]
         model = load_checkpoint(
             self.teacher, {"categories": asked} if new else {}, distributed_state().device
         )

@@ -116,7 +116,8 @@ class BoxHead(nn.Module):
         rois = torch.cat([gather_rows(proposals, matched_first[:, :_REFINED_PROPOSALS]), queries.jittered], 1)
         classified = torch.cat([proposals, queries.jittered], dim=1)
         class_logits = self.classify(dense, classified, self.settings.base_classes)
-        return BoxOutputs(dense, rois, *self.refiner(dense, rois), classified, class_logits)
+        refined, iou_logits = self.refiner(dense, rois)
+        return BoxOutputs(dense, rois, refined, iou_logits, classified, class_logits)
 
     def detect(self, grid: Tensor, proposals: int, limit: int) -> tuple[Tensor, Tensor, Tensor]:
         """The best boxes [images, limit, 4], their scores and their classes. A score of 0 is no box."""

@@ -30,7 +30,8 @@ class ImageFeatures(NamedTuple):
 
     def to(self, device: torch.device) -> "ImageFeatures":
         to_gpu = device.type != "cpu"
-        return self._make(None if part is None else part.to(device, non_blocking=to_gpu) for part in self)
+        parts = (None if part is None else part.to(device, non_blocking=to_gpu) for part in self)
+        return ImageFeatures._make(parts)
 
 
 def concatenate(images: Sequence[ImageFeatures], *, with_grid: bool = False) -> ImageFeatures:
