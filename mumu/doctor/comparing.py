@@ -81,7 +81,7 @@ def differences(*trials: Trial) -> list[Difference]:
     boxes = [list(map(_best_scores, trial.results)) for trial in trials]
     captions = zip(*([result.caption for result in trial.results] for trial in trials), strict=True)
     return [
-        Difference("A step's loss, as a share", np.ptp(losses / losses[0], axis=0).max(), 0.05),
+        Difference("A step's loss, as a share", np.ptp(losses / losses[0], axis=0).max(), 0.02),
         Difference("A tag's probability", np.ptp(tags, axis=0).max(), 1e-3),
         Difference("The score of a good box", np.ptp(boxes, axis=0).max(), 1e-3),
         Difference("Captions", sum(len(set(texts)) > 1 for texts in captions), 0),

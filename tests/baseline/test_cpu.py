@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture
 def networks(monkeypatch):
     monkeypatch.setattr(cpu, "is_amd_avx512", lambda: True)
+    monkeypatch.setattr(cpu, "_MIN_ONEDNN_WEIGHTS", 300)
     torch.manual_seed(0)
     stock = nn.Sequential(nn.Linear(12, 20), nn.Tanh(), nn.Linear(20, 16), nn.Linear(16, 5, bias=False))
     stock[2:].requires_grad_(False)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # Below these sizes, converting or looping costs what it saves.
-_MIN_ONEDNN_ROWS = 32
+_MIN_ONEDNN_ROWS, _MIN_ONEDNN_WEIGHTS = 32, 2**19
 _MIN_ATTENTION_TOKENS = 256
 
 
@@ -30,7 +30,8 @@ def is_amd_avx512() -> bool:
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if is_plain and not torch.is_grad_enabled() and inputs.shape[:-1].numel() >= _MIN_ONEDNN_ROWS:
+    is_large = inputs.shape[:-1].numel() >= _MIN_ONEDNN_ROWS or weight.numel() >= _MIN_ONEDNN_WEIGHTS
+    if is_plain and is_large and inputs.numel() and not torch.is_grad_enabled():
         return functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     return functional.linear(inputs, weight, bias)
 
