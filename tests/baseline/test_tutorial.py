@@ -53,7 +53,8 @@ def test_the_tutorial_ends_with_two_compared_runs_and_a_zip(shared_data, tmp_pat
     both = json.loads(Path("reports/both/evaluation.json").read_text())
     assert {"train.steps", "train.epochs", "data.init"} == set(both["config_differences"])
     first, second = both["models"]
-    assert first["scores"] == json.loads(Path("reports/first/details.json").read_text())["scores"]
+    assert first["scores"] == json.loads(Path("reports/both/first/details.json").read_text())["scores"]
+    assert "localisation" in json.loads(Path("reports/first/details.json").read_text())["errors"]
     assert {"tagging", "detection", "cider"} <= set(second["differences"]) and second["scores"]["gflops_224"]
     assert Path("reports/both/comparison.html").is_file() and len(list(Path("drawn").glob("*.jpg"))) == 5
     assert validate_submission("submission.zip", image_ids=[p.stem for p in Path("upload").iterdir()]).ok
