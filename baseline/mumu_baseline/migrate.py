@@ -138,13 +138,12 @@ def _without_untrained_head(settings: Settings) -> Settings:
 
 def convert_package(package: Path, out: Path) -> None:
     """Write the checkpoint of a package or an export into `out`."""
-    from safetensors.numpy import load_file, save_file
-
     shutil.copytree(package / MODEL_FOLDER, out, dirs_exist_ok=True, copy_function=shutil.copyfile)
     settings = _without_untrained_head(_package_settings(package))
     (out / SETTINGS_FILE).write_bytes(msgspec.yaml.encode(settings))
     for file in out.glob("*_head.safetensors"):
-        save_file(_upgrade_weights(load_file(file)), file)
+        safetensors = require("safetensors.numpy", "baseline")  # An export has no such file.
+        safetensors.save_file(_upgrade_weights(safetensors.load_file(file)), file)
 
 
 def _package_settings(package: Path) -> Settings:

@@ -38,6 +38,7 @@ def test_ablate_goes_from_coco_files_to_the_table(
             "--mechanisms=thresholds,degradations,teacher",
         ),
         *(f"--set={change}" for change in (*QUICK, "train.freeze_image_encoder=true")),
+        "--set=predict.consistent_tags=false",  # Otherwise one quality tag wins at any threshold.
     ]
     cli.run(arguments)
     table, out = capsys.readouterr().out, tmp_path / "outputs/ablation"

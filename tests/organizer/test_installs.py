@@ -152,8 +152,8 @@ def test_the_qa_extra_asks_an_endpoint_about_parquet_files(install, tmp_path):
     for name in ("test", "validation"):
         table = pyarrow.Table.from_pylist(sample_rows(f"mmlu-pro/{name}"))
         pyarrow.parquet.write_table(table, tmp_path / f"questions/{name}-00000-of-00001.parquet")
-    with ChatServer(lambda text, tries: completion("The answer is (A).")) as server:
-        options = "--model", "any", "--api-url", server.url, "--data", "questions", "--json"
+    with ChatServer(lambda text, tries: completion("A")) as server:
+        options = "--model", "any", "--api-url", server.url, "--data", "questions", "--no-tools", "--json"
         result = json.loads(install("qa")("qa", "run", "mmlu-pro", *options).stdout)
         server.shutdown()
     assert (result["total"], result["unparsed"]) == (len(sample_rows("mmlu-pro/test")), 0)

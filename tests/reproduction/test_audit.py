@@ -132,10 +132,16 @@ def test_stored_answers_are_judged_under_new_labels_without_running(tmp_path, im
     with pytest.raises(MumuError, match="holds no run"):
         rerun(package, images, rejudge=True)
     first = rerun(package, images, reference=reference)
-    assert (first.scores["tagging"].submitted, starts.read_text()) == (100, "xx")
+    assert (first.scores["tagging"].submitted, starts.read_text()) == (
+        94.7368,
+        "xx",
+    )  # Nine right, and one too many.
 
     split = shutil.copytree(images, tmp_path / "split")
-    records = [replace(record, tags={"scene": ["lake"]}) for record in load_split(images).records()]
+    records = [
+        replace(record, tags={"scene": ["lake"] if record.tags["scene"] else []})
+        for record in load_split(images).records()
+    ]
     write_split_files(split, load_split(images).categories, records)
     corrected = prepared(split)
     assert "other labels" in first.mismatch(corrected)
