@@ -3,12 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mumu_scoring import score_submission
-from mumu_scoring.metrics.bootstrap import draw_images, resample_scores
 from mumu_scoring.metrics.detection import average_precisions
 from mumu_scoring.metrics.matching import Matches
 from mumu_scoring.metrics.resampled_detection import resampled_precisions
-from tests.scoring.samples import document, make_reference, prediction, record, write_json
 
 pytestmark = pytest.mark.slow
 
@@ -33,16 +30,3 @@ def test_the_compiled_precisions_are_the_scorers():
     expected = average_precisions(matches, truth, 6, weights)
     assert np.nanmax(expected) > 0.3 and np.isnan(expected[2]).any()
     np.testing.assert_allclose(resampled_precisions(matches, truth, 6, weights), expected, atol=1e-13)
-
-
-def test_a_photo_and_its_copy_are_drawn_together(tmp_path):
-    ids = [f"{number:02}{kind}" for number in range(50) for kind in "ab"]
-    reference = make_reference(tmp_path, [], [record(i, tags={"scene": ["park"]}) for i in ids])
-    rows = [prediction(i, scene=["park"] * (int(i[:2]) % 2)) for i in ids]
-    result = score_submission(write_json(tmp_path / "p.json", document(rows)), reference)
-    groups = {i: i[:2] for i in ids}
-    weights = draw_images(reference, result.evidence.scored, resamples=20, seed=0, groups=groups)
-    assert (weights[::2] == weights[1::2]).all() and (weights.sum(axis=0) == 100).all()
-    [alone], [together] = (resample_scores([result], reference, groups=given) for given in (None, groups))
-    assert "final" not in together
-    assert together["tagging"].std() / alone["tagging"].std() == pytest.approx(2**0.5, rel=0.1)

@@ -1,7 +1,7 @@
 """How much a score owes to the choice of test images."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,18 +24,14 @@ def resample_scores(
     *,
     resamples: int = 1000,
     seed: int = 0,
-    groups: Mapping[str, Hashable] | None = None,
 ) -> list[dict[str, np.ndarray]]:
-    """Each result's scores on the same seeded draws of images. A draw that cannot give a score has NaN.
-
-    Images whose ids `groups` maps to one value, such as a photo and its degraded copy, are drawn together.
-    """
+    """Each result's scores on the same seeded draws of images. A draw that cannot give a score has NaN."""
     if not results:
         return []
     scored = results[0].evidence.scored
     if any(not np.array_equal(result.evidence.scored, scored) for result in results):
         raise MumuError("A paired bootstrap needs results on the same images.")
-    weights = draw_images(reference, scored, resamples=resamples, seed=seed, groups=groups)
+    weights = draw_images(reference, scored, resamples=resamples, seed=seed)
 
     def resample(result: Result) -> dict[str, np.ndarray]:
         samples = scores_on_draws(result.evidence, reference, result.model_info, weights)
@@ -51,17 +47,12 @@ def draw_images(
     *,
     resamples: int,
     seed: int,
-    groups: Mapping[str, Hashable] | None = None,
 ) -> np.ndarray:
     """(images, resamples): how often each image counts in each draw. Only `scored` images are drawn."""
-    rows, groups = np.flatnonzero(scored), groups or {}
-    numbers: dict[tuple[bool, Hashable], int] = {}
-    ids = (reference.image_ids[row] for row in rows.tolist())
-    group_of = np.array([numbers.setdefault((i in groups, groups.get(i, i)), len(numbers)) for i in ids], int)
-    generator, count = np.random.default_rng(seed), len(numbers)
+    rows, generator = np.flatnonzero(scored), np.random.default_rng(seed)
     weights = np.zeros((resamples, len(scored)), np.uint8)
     for draw in weights:
-        draw[rows] = np.bincount(generator.choice(count, count), minlength=count)[group_of]
+        draw[rows] = np.bincount(generator.choice(len(rows), len(rows)), minlength=len(rows))
     return weights.T
 
 
