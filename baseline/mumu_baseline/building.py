@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mumu_baseline.config import TINY_CONFIG, Config, LoraConfig, TrainConfig
-from mumu_baseline.runtime.models import MODELS, Florence2Model, UnifiedModel
+from mumu_baseline.runtime.models import MODELS, EncoderModel, Florence2Model, UnifiedModel
 from mumu_baseline.runtime.models.pretrained import ModelError, ModelUnavailableError, Pretrained, first_line
 from mumu_baseline.runtime.settings import SETTINGS_FILE, OutputLimits, Settings, read_settings
 from mumu_scoring.common.errors import MumuError, machine_fault
@@ -111,7 +111,7 @@ def load_from_folder(folder: Path, settings: Settings | None = None, name: objec
 
 def adapted_modules(model: UnifiedModel, train: TrainConfig) -> list[nn.Module]:
     """The pretrained parts that LoRA adapts, or that learn in full at rank 0."""
-    return model.language_modules() + ([] if train.freeze_image_encoder else model.image_encoder_modules())
+    return model.task_modules() + ([] if train.freeze_image_encoder else model.image_encoder_modules())
 
 
 def learning_rate_key(config: Config, family: str | None = None) -> str:
@@ -119,7 +119,7 @@ def learning_rate_key(config: Config, family: str | None = None) -> str:
     if family is None:
         base = find_base_model(config)
         family = model_class(base).family if base else Florence2Model.family
-    only_new_layers = not MODELS[family].pretrained_tasks and config.train.freeze_image_encoder
+    only_new_layers = MODELS[family] is EncoderModel and config.train.freeze_image_encoder
     return "head_learning_rate" if only_new_layers else "learning_rate"
 
 

@@ -15,12 +15,11 @@ from torch.nn import functional
 from transformers import AutoModel, AutoProcessor
 
 from mumu_baseline.building import model_errors
-from mumu_baseline.config import SPELLING
+from mumu_baseline.config import SIGLIP, SPELLING, BoxConfig, Config
 from mumu_baseline.runs import digest_of
 from mumu_baseline.runtime.models import UnifiedModel, cpu
-from mumu_baseline.runtime.models.box_head import BoxHead
 from mumu_baseline.runtime.models.pretrained import ModelError, Pretrained
-from mumu_baseline.runtime.settings import Category
+from mumu_baseline.runtime.settings import BoxHeadSettings, Category
 from mumu_baseline.runtime.vocabulary import Vocabulary
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.cache import cache_entry
@@ -69,6 +68,42 @@ def embed_categories(
     return torch.stack([names[0] + names.mean(dim=0) for names in rows.split(list(map(len, texts)))]) / 2
 
 
+def text_encoder_of(config: Config | None, model: UnifiedModel) -> str:
+    """A pretrained detector only understands its own."""
+    if model.is_detector:
+        return (config and config.model.name) or model.settings.base_model
+    return config.heads.box.text_encoder if config and config.heads.box else SIGLIP
+
+
+def plan_box_head(
+    config: Config, model: UnifiedModel, categories: Sequence[Category], progress: Progress = no_progress
+) -> tuple[BoxHeadSettings, Tensor]:
+    """The settings of a head for these categories, and its classes' text embeddings.
+
+    It keeps looking for the classes that the `model` already has.
+    """
+    box, earlier = config.heads.box or BoxConfig(), model.settings.box_head
+    others = [*(earlier.classes if earlier else ()), *(general_classes() if box.general_names else ())]
+    if not (categories or others):
+        others = list(map(label_of, config.predict.categories))
+    if not (classes := choose_classes(categories, others)):
+        raise MumuError("There is no class to detect. Train on boxes, or leave heads.box.general_names on.")
+    unboxed = (Category(name=name) for name in classes[len(categories) :])
+    embeddings = embed_categories(text_encoder_of(config, model), [*categories, *unboxed], progress)
+    sizes = box.width, box.embedding_width, box.dropout, embeddings.shape[1]
+    return BoxHeadSettings(*sizes, tuple(classes), len(categories)), embeddings
+
+
+def add_detector_classes(model: UnifiedModel, config: Config) -> UnifiedModel:
+    """Give a pretrained detector its classes, which is all that it needs to find boxes."""
+    if model.is_detector:
+        head, embeddings = plan_box_head(config, model, model.settings.trained_categories)
+        model.settings = msgspec.structs.replace(model.settings, box_head=head)
+        model.box_head = model.box_head_class(model.settings.architecture, head)
+        model.box_head.class_embeddings.copy_(model.box_head.class_rows(embeddings))
+    return model
+
+
 def add_listed_classes(model: UnifiedModel, text_encoder: str) -> None:
     """Give a trained box head the categories of its `predict` options, in place of their synonyms."""
     settings, head = model.settings, model.box_head
@@ -85,11 +120,11 @@ def add_listed_classes(model: UnifiedModel, text_encoder: str) -> None:
         if row < stored.base_classes or not is_listed(name.split())
     ]
     classes = (*(stored.classes[row] for row in kept), *map(label_of, listed))
-    added = [functional.normalize(embed_categories(text_encoder, listed) - head.text_mean)] if listed else []
+    added = [head.class_rows(embed_categories(text_encoder, listed))] if listed else []
     state = head.state_dict() | {"class_embeddings": torch.cat([head.class_embeddings[kept], *added])}
     box_head = msgspec.structs.replace(stored, classes=classes, listed_classes=len(listed))
     model.settings = msgspec.structs.replace(settings, box_head=box_head)
-    model.box_head = BoxHead(settings.architecture, box_head).eval()
+    model.box_head = model.box_head_class(settings.architecture, box_head).eval()
     model.box_head.load_state_dict(state)
 
 
@@ -108,7 +143,7 @@ def load_dual_encoder(name: str) -> tuple[Any, Any]:
     """A model such as CLIP or SigLIP on the best device, and its processor."""
     base = find_dual_encoder(name)
     with model_errors(f"{name} for the box head"):
-        network, processor = base.load_network(AutoModel), base.load(AutoProcessor)
+        network, processor = base.load_network(AutoModel, strict=False), base.load(AutoProcessor)
     if not (hasattr(network, "get_text_features") and hasattr(network, "get_image_features")):
         raise MumuError(f"{name} does not embed images and texts apart, as CLIP and SigLIP do.")
     on_gpu = torch.cuda.is_available()
@@ -146,13 +181,13 @@ def _spelling_embedding(text: str) -> np.ndarray:
 @torch.no_grad()
 def _encode(text_encoder: str, texts: Sequence[str]) -> Tensor:
     network, processor = load_dual_encoder(text_encoder)
-    # SigLIP reads the last position, so the padding has to be that of its training.
+    # SigLIP reads the last position, so the padding has to be that of its training. CLIP is causal.
     length = min(
         network.config.get_text_config().max_position_embeddings, processor.tokenizer.model_max_length
     )
     inputs = processor.tokenizer(
         [_PROMPT.format(text) for text in texts],
-        padding="max_length",
+        padding="max_length" if network.config.model_type.startswith("siglip") else "longest",
         max_length=length,
         truncation=True,
         split_special_tokens=True,

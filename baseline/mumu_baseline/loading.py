@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from mumu_baseline.checkpoint import Checkpoint, open_checkpoint
-from mumu_baseline.config import SIGLIP, changed, config_names, flattened, ignored_keys, load_config
+from mumu_baseline.config import changed, config_names, flattened, ignored_keys, load_config
 from mumu_baseline.drawing import draw_prediction
 from mumu_baseline.runtime.images import ImageSource, UnreadableImageError, as_rgb
 from mumu_baseline.runtime.predictor import ImageInput, Predictor, load_model
@@ -91,9 +91,11 @@ def load(
     """
     if str(model) in config_names() and not Path(model).exists():
         from mumu_baseline.building import create_model, find_base_model
+        from mumu_baseline.classes import add_detector_classes, add_listed_classes, text_encoder_of
 
         config = load_config(model, changes={"predict": changes or {}})
-        untrained = create_model(config, load_rules(), find_base_model(config))
+        untrained = add_detector_classes(create_model(config, load_rules(), find_base_model(config)), config)
+        add_listed_classes(untrained, text_encoder_of(config, untrained))
         check_box_source(untrained.settings, model)
         report_untrained_tasks(untrained.settings, model)
         return LoadedModel(untrained.for_inference(device))
@@ -128,10 +130,9 @@ def load_torch_model(checkpoint: Checkpoint, changes: dict[str, Any] | None = No
     head = settings.box_head
     is_stale = settings.predict.categories != checkpoint.settings.predict.categories
     if head and (is_stale or (settings.predict.categories and not head.listed_classes)):
-        from mumu_baseline.classes import add_listed_classes
+        from mumu_baseline.classes import add_listed_classes, text_encoder_of
 
-        box = checkpoint.config.heads.box if checkpoint.config else None
-        add_listed_classes(model, box.text_encoder if box else SIGLIP)
+        add_listed_classes(model, text_encoder_of(checkpoint.config, model))
     return model
 
 
@@ -177,6 +178,7 @@ def load_answerer(run_folder: Path | str, *, adapted: bool = True) -> LoadedMode
 
 def load_untrained(checkpoint: Checkpoint) -> "UnifiedModel":
     from mumu_baseline.building import create_model, find_base_model
+    from mumu_baseline.classes import add_detector_classes
     from mumu_baseline.runtime.models.pretrained import Pretrained
 
     if checkpoint.config is None:
@@ -184,7 +186,9 @@ def load_untrained(checkpoint: Checkpoint) -> "UnifiedModel":
     info = checkpoint.run.info if checkpoint.run else None
     base = Pretrained(info.base_model, info.base_revision) if info and info.base_model else None
     config = changed(checkpoint.config, {"predict": {"boxes": "auto"}})
-    return create_model(config, checkpoint.rules, base or find_base_model(config))
+    return add_detector_classes(
+        create_model(config, checkpoint.rules, base or find_base_model(config)), config
+    )
 
 
 def as_prediction(image_id: str, result: Mapping[str, Any]) -> Prediction:

@@ -1,6 +1,7 @@
 """The losses, as functions of tensors. Each gives a value for each image or token, whatever its batch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -104,6 +105,12 @@ def _in_crowds(boxes: Tensor, targets: BoxTargets) -> Tensor:
     return (intersections(boxes, targets.boxes) > box_area(boxes)[..., None] / 2) & targets.crowds[:, None]
 
 
+def _by_class(values: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
+    """[images, boxes, objects] -> [images, boxes, classes]: the largest value among each class's objects."""
+    columns = targets.classes[:, None].expand_as(values)
+    return torch.zeros_like(logits).scatter_reduce(2, columns, values.to(logits.dtype), "amax")
+
+
 @torch.no_grad()
 def _assign_cells(boxes: Tensor, targets: BoxTargets) -> tuple[Tensor, Tensor, Tensor]:
     """Top-k IoU assignment with a centre prior. An object always gets its nearest cell.
@@ -152,17 +159,42 @@ def refinement_loss(rois: Tensor, refined: Tensor, iou_logits: Tensor, targets: 
 
 def class_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     """`logits` are [images, boxes, base classes]. Only an exhaustive class is ever a negative."""
-    overlaps = _object_iou(boxes, targets)
-    columns = targets.classes[:, None].expand_as(overlaps)
-
-    def by_class(values: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_reduce(2, columns, values.to(logits.dtype), "amax")
-
-    soft_labels = ((by_class(overlaps) - 0.3) / 0.4).clamp(0, 1)
-    is_negative = targets.exhaustive[:, None] & (by_class(_in_crowds(boxes, targets)) == 0)
+    soft_labels = ((_by_class(_object_iou(boxes, targets), logits, targets) - 0.3) / 0.4).clamp(0, 1)
+    is_negative = targets.exhaustive[:, None] & (_by_class(_in_crowds(boxes, targets), logits, targets) == 0)
     return 2 * (quality_focal_loss(logits, soft_labels) * ((soft_labels > 0) | is_negative)).sum(dim=2).mean(
         dim=1
     )
+
+
+def detector_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> tuple[Tensor, Tensor]:
+    """The box loss and the class loss of a detector whose tokens each give one object at most.
+
+    An object is assigned the token that fits it best, by IoU and confidence. `logits` span the base classes.
+    """
+    with torch.no_grad():
+        overlaps = _object_iou(boxes, targets)  # [images, tokens, objects]
+        confidences = logits.sigmoid().gather(2, targets.classes[:, None].expand_as(overlaps))
+        assigned = (overlaps * confidences**0.25).argmax(dim=1)
+        iou = overlaps.gather(1, assigned[:, None])[:, 0]
+        iou = iou * (iou > _MIN_REFINED_IOU)
+        flat = assigned * logits.shape[2] + targets.classes
+        soft_labels = torch.zeros_like(logits).flatten(1).scatter_reduce(1, flat, iou, "amax").view_as(logits)
+        crowded = _by_class(_in_crowds(boxes, targets), logits, targets) > 0
+    matched = gather_rows(boxes, assigned)
+    regression = 2 * giou_loss(matched, targets.boxes) + 5 * (matched - targets.boxes).abs().sum(dim=2)
+    is_known = (soft_labels > 0) | (targets.exhaustive[:, None] & ~crowded)
+    classification = (quality_focal_loss(logits, soft_labels) * is_known).sum(dim=(1, 2))
+    return (regression * targets.weights * (iou > 0)).sum(
+        dim=1
+    ) / _TYPICAL_OBJECTS, classification / _TYPICAL_OBJECTS
+
+
+def retention_loss(logits: Tensor, pretrained_logits: Tensor) -> Tensor:
+    """[images, tokens, classes] each: the binary KL divergence from the detector before fine-tuning."""
+    cross_entropy = partial(
+        functional.binary_cross_entropy_with_logits, target=pretrained_logits.sigmoid(), reduction="none"
+    )
+    return (cross_entropy(logits) - cross_entropy(pretrained_logits)).sum(dim=(1, 2)) / _TYPICAL_OBJECTS
 
 
 def distillation_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:

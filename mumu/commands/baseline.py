@@ -25,7 +25,7 @@ Changes = Annotated[
 ConfigName = Annotated[
     str | None,
     typer.Option(
-        help="florence2-base (the default), florence2-tiny, mobile, smolvlm-256m, zero-shot or a YAML file."
+        help="florence2-base (default), owlvit, mobile, smolvlm-256m, florence2-tiny, zero-shot or a file."
     ),
 ]
 Categories = Annotated[

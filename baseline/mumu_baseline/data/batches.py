@@ -88,6 +88,7 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
         distills: bool = False,
     ) -> None:
         self.reader, self.settings, self.cache, self._distills = reader, model.settings, cache, distills
+        self._captions_need_grid = distills or model.is_detector
         self.transforms = build_transforms(reader.degradation, reader.train)
         self.prompts = PromptBuilder(model, reader.train)
         self._classes = {
@@ -130,7 +131,7 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
         self.reader.degradation(sample, rng)
         info.degradation = sample.degradation
         # Also when it is drawn for tags, or the image would be encoded again for its boxes.
-        may_teach_head = record.objects is not None or (self._distills and bool(record.captions))
+        may_teach_head = record.objects is not None or (self._captions_need_grid and bool(record.captions))
         info.needs_grid = bool(self.settings.box_head) and may_teach_head and not sample.degradation
         image: Tensor | ImageFeatures
         if cached := self.cache.read(

@@ -80,7 +80,8 @@ def write_onnx_model(model: UnifiedModel, overrides: Overrides, folder: Path, pr
 
 def _image_outputs(model: UnifiedModel, pixels: Tensor) -> Tensors:
     features = model.encode_batch(pixels)
-    image = model.prefix_embeds(features.tokens) if isinstance(model, ChatModel) else features.tokens
+    tokens = model.language_tokens([features])
+    image = model.prefix_embeds(tokens) if isinstance(model, ChatModel) else tokens
     outputs = {"image": image, onnx_model.TAGS_OUTPUT: model.tag_head(features).sigmoid()}
     if model.box_head is not None:
         outputs |= zip(onnx_model.BOX_OUTPUTS, model.detect(features), strict=True)

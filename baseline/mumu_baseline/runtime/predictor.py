@@ -97,7 +97,7 @@ class Predictor:
             return model.start_decoding(model.prefill(features), [prompt]).logits
 
     def _needs_grid(self, image: ImageInput) -> bool:
-        return image.wants_boxes and self.settings.box_head is not None
+        return (image.wants_boxes or self.model.is_detector) and self.settings.box_head is not None
 
     def _load(self, image: ImageInput) -> _Loaded | UnreadableImageError:
         architecture, flips = self.settings.architecture, image.wants_boxes and self.options.flip

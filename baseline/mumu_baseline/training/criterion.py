@@ -1,6 +1,7 @@
 """The loss of all tasks on one batch."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from mumu_baseline.data.batches import Batch
 from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.base import ModelOutputs
+from mumu_baseline.runtime.models.owl import class_logits
 from mumu_baseline.training.distillation import CropTeacher
 
 
@@ -34,7 +36,11 @@ class Criterion:
         self.weights = {
             name: getattr(self.train.loss_weights, name) for name in ("tags", "detect", "ground", "caption")
         }
-        self.weights |= {"proposals": 1, "refinement": 1, "classes": 1}
+        self.weights |= dict.fromkeys(("proposals", "refinement", "boxes", "classes", "retention"), 1)
+        # Without boxes for them, a detector would forget all other classes. This copy reminds it.
+        self._pretrained_class_head = (
+            deepcopy(model.network.detector.class_head).eval() if model.is_detector else None
+        )
         self.weights["distillation"] = config.heads.box.teacher_weight if config.heads.box else 0
 
     def __call__(self, outputs: ModelOutputs, batch: Batch, *, distill: bool = False) -> dict[str, Loss]:
@@ -49,15 +55,7 @@ class Criterion:
         if (boxes := outputs.boxes) and (targets := batch.box_targets) and batch.box_queries:
             if any(has_boxes := [batch.infos[row].has_boxes for row in batch.box_queries.rows]):
                 mask = self.model.to_device(has_boxes)
-                box_losses = {
-                    "proposals": losses.proposal_loss(
-                        boxes.dense.boxes, boxes.dense.objectness_logits, targets
-                    ),
-                    "refinement": losses.refinement_loss(
-                        boxes.rois, boxes.refined, boxes.iou_logits, targets
-                    ),
-                    "classes": losses.class_loss(boxes.classified, boxes.class_logits, targets),
-                }
+                box_losses = self._box_losses(boxes, targets)
                 result |= {
                     name: Loss((values * mask).sum(), sum(has_boxes)) for name, values in box_losses.items()
                 }
@@ -66,6 +64,30 @@ class Criterion:
                 by_image = losses.distillation_loss(head.classify(boxes.dense, crops), teacher_logits)
                 result["distillation"] = Loss(by_image.sum(), len(by_image))
         return result
+
+    def _box_losses(self, outputs: Any, targets: losses.BoxTargets) -> dict[str, Tensor]:
+        if not self.model.is_detector:
+            return {
+                "proposals": losses.proposal_loss(
+                    outputs.dense.boxes, outputs.dense.objectness_logits, targets
+                ),
+                "refinement": losses.refinement_loss(
+                    outputs.rois, outputs.refined, outputs.iou_logits, targets
+                ),
+                "classes": losses.class_loss(outputs.classified, outputs.class_logits, targets),
+            }
+        table = self.model.box_head
+        base = table.settings.base_classes
+        boxes, classes = losses.detector_loss(outputs.boxes, outputs.logits[..., :base], targets)
+        with torch.no_grad():
+            pretrained = class_logits(
+                self._pretrained_class_head, outputs.tokens, table.class_embeddings[base:]
+            )
+        return {
+            "boxes": boxes,
+            "classes": classes,
+            "retention": losses.retention_loss(outputs.logits[..., base:], pretrained),
+        }
 
     def _text_losses(self, logits: Tensor, batch: Batch) -> dict[str, Loss]:
         answers = [example.answer for example in batch.examples]

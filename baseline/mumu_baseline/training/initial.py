@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mumu_baseline.building import (
     adapted_modules,
@@ -17,8 +16,8 @@ from mumu_baseline.building import (
     rule_settings,
 )
 from mumu_baseline.checkpoint import Checkpoint
-from mumu_baseline.classes import choose_classes, embed_categories, find_dual_encoder, general_classes
-from mumu_baseline.config import BoxConfig, Config, TrainConfig, flattened
+from mumu_baseline.classes import add_detector_classes, find_dual_encoder, plan_box_head
+from mumu_baseline.config import Config, TrainConfig, flattened
 from mumu_baseline.data.batches import TrainingDataset, collate
 from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.data.index import labels_digest
@@ -29,7 +28,6 @@ from mumu_baseline.runs import Plan, Provenance, Stage
 from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.features import concatenate
 from mumu_baseline.runtime.models.pretrained import Pretrained
-from mumu_baseline.runtime.settings import BoxHeadSettings, Category
 from mumu_baseline.training.criterion import model_input
 from mumu_baseline.training.optimizer import training_precision
 from mumu_baseline.training.splits import TrainingData
@@ -59,7 +57,7 @@ def initial_model(
     else:
         earlier = _load_earlier(init, plan)
     if data is None or not plan.steps:
-        check_box_source(earlier.settings, "this model")
+        check_box_source(add_detector_classes(earlier, config).settings, "this model")
         # The split's categories still give the model's free text their names.
         categories = data.categories if data else ()
         earlier.settings = msgspec.structs.replace(earlier.settings, trained_categories=categories)
@@ -68,8 +66,10 @@ def initial_model(
     before, weights, box = earlier.settings, config.train.loss_weights, config.heads.box
     categories = data.categories if data.teaches("detect") else before.trained_categories or data.categories
     head, embeddings = None, None
-    if box and (data.teaches("detect") or before.box_head):
-        head, embeddings = _box_head_settings(box, categories, before.box_head, progress)
+    if earlier.is_detector or (box and (data.teaches("detect") or before.box_head)):
+        if box and box.distills and not earlier.is_detector:
+            find_dual_encoder(box.teacher)
+        head, embeddings = plan_box_head(config, earlier, categories, progress)
     learns_boxes = data.teaches("detect") and bool(earlier.tokens.bins and (weights.detect or weights.ground))
     tag_names = {":".join(tag) for tag in rules.tag_labels}
     settings = msgspec.structs.replace(
@@ -91,7 +91,12 @@ def initial_model(
         _copy_tag_head(earlier, model)
     if model.box_head and embeddings is not None:
         _set_classes(model, earlier, embeddings)
-    _calibrate(model, data, tag_head=init is None, box_head=bool(head and not before.box_head))
+    _calibrate(
+        model,
+        data,
+        tag_head=init is None,
+        box_head=bool(head and not before.box_head and not model.is_detector),
+    )
     _warn_if_nothing_is_adapted(model, config.train)
     return model
 
@@ -126,30 +131,15 @@ def _load_earlier(init: Checkpoint, plan: Plan) -> UnifiedModel:
     )
 
 
-def _box_head_settings(
-    config: BoxConfig, categories: tuple[Category, ...], earlier: BoxHeadSettings | None, progress: Progress
-) -> tuple[BoxHeadSettings, Tensor]:
-    """With the text embeddings of its classes. It keeps looking for those of an `earlier` head."""
-    if config.distills:
-        find_dual_encoder(config.teacher)
-    others = [*(earlier.classes if earlier else ()), *(general_classes() if config.general_names else ())]
-    classes = choose_classes(categories, others)
-    unboxed = (Category(name=name) for name in classes[len(categories) :])
-    embeddings = embed_categories(config.text_encoder, [*categories, *unboxed], progress)
-    sizes = config.width, config.embedding_width, config.dropout, embeddings.shape[1]
-    return BoxHeadSettings(*sizes, tuple(classes), len(categories)), embeddings
-
-
 @torch.no_grad()
 def _set_classes(model: UnifiedModel, earlier: UnifiedModel, embeddings: Tensor) -> None:
     head = model.box_head
     assert head is not None
     if earlier.box_head:
         head.load_state_dict(earlier.box_head.state_dict() | {"class_embeddings": embeddings})
-    elif len(embeddings) > 1:
-        # A text encoder's embeddings lie in a narrow cone. Without their mean, they differ.
+    elif len(embeddings) > 1 and not model.is_detector:
         head.text_mean.copy_(embeddings.mean(dim=0))
-    head.class_embeddings.copy_(functional.normalize(embeddings - head.text_mean))
+    head.class_embeddings.copy_(head.class_rows(embeddings))
 
 
 def _copy_tag_head(earlier: UnifiedModel, model: UnifiedModel) -> None:

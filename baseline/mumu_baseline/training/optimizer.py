@@ -74,7 +74,8 @@ def make_optimizer(model: UnifiedModel, train: TrainConfig) -> torch.optim.Optim
     """Pretrained weights and LoRA have one rate, and new parts another. Biases and norms do not decay."""
     new = {parameter for module in model.new_modules() for parameter in module.parameters()}
     pretrained = set(model.network.parameters()) - new
-    scales = layer_decay_scales(model, train.layer_decay) if train.layer_decay < 1 else {}
+    scales = model.learning_rate_scales()
+    scales |= layer_decay_scales(model, train.layer_decay) if train.layer_decay < 1 else {}
     grouped: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:

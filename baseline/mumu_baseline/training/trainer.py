@@ -69,7 +69,7 @@ class Trainer:
         model.to(self.accelerator.device)
 
         teacher = None
-        if box and box.distills and model.box_head:
+        if box and box.distills and model.box_head and not model.is_detector:
             teacher = CropTeacher(
                 box, model.settings, run.folder / WORK_FOLDER / "teacher" if cache else None
             )

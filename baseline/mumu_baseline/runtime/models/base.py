@@ -19,8 +19,8 @@ from ..generation import Generator, Request
 from ..settings import SETTINGS_FILE, Architecture, ModelConfig, Settings
 from ..tokens import Tokens
 from . import cpu
-from .box_head import BoxHead, BoxOutputs, BoxQueries
-from .features import ImageFeatures, align_grids, capture_outputs, concatenate
+from .box_head import BoxHead, BoxQueries
+from .features import ImageFeatures, align_grids, capture_outputs, channel_statistics, concatenate
 from .pretrained import ModelError, Pretrained
 from .tag_head import TagHead
 
@@ -43,7 +43,8 @@ class ModelOutputs(NamedTuple):
     """[images, tags]"""
     token_logits: Tensor | None
     """[answer tokens, vocabulary], example after example."""
-    boxes: BoxOutputs | None
+    boxes: Any
+    """What `box_outputs` gives, or None."""
 
 
 class UnifiedModel(nn.Module, Generator):
@@ -52,6 +53,9 @@ class UnifiedModel(nn.Module, Generator):
     pretrained_tasks: ClassVar[tuple[str, ...]] = ()
     """Of `caption` and `detect`, what a base model of this family can do without fine-tuning."""
     answers_questions: ClassVar[bool] = False
+    box_head_class: ClassVar[Any] = BoxHead
+    is_detector: ClassVar[bool] = False
+    """A pretrained detector finds boxes without training, and its captions read them."""
 
     def __init__(self, network: Any, processor: Any, settings: Settings) -> None:
         """`processor` is transformers' processor, or only its tokenizer. The heads start at random."""
@@ -68,7 +72,9 @@ class UnifiedModel(nn.Module, Generator):
                 "Set heads.box=null and model.tag_statistics=false."
             )
         self.tag_head = TagHead(architecture, len(settings.tag_names))
-        self.box_head = BoxHead(architecture, settings.box_head) if settings.box_head else None
+        self.box_head: Any = (
+            self.box_head_class(architecture, settings.box_head) if settings.box_head else None
+        )
 
     @classmethod
     @abstractmethod
@@ -131,12 +137,21 @@ class UnifiedModel(nn.Module, Generator):
         if isinstance(images, Tensor):
             with torch.set_grad_enabled(torch.is_grad_enabled() and self.trains_image_encoder):
                 images = self.encode(images)
-        features, boxes = concatenate(images), None
+        boxes, token_logits = None, None
         if box_queries is not None and self.box_head is not None:
             grid = concatenate([images[row] for row in box_queries.rows], with_grid=True).grid
-            boxes = self.box_head(grid, box_queries)
-        token_logits = self.answer_logits(features.tokens, examples) if examples else None
-        return ModelOutputs(self.tag_head(features), token_logits, boxes)
+            boxes = self.box_outputs(grid, box_queries)
+        if rows := sorted({example.image for example in examples}):
+            examples = [example._replace(image=rows.index(example.image)) for example in examples]
+            token_logits = self.answer_logits(self.language_tokens([images[row] for row in rows]), examples)
+        return ModelOutputs(self.tag_head(concatenate(images)), token_logits, boxes)
+
+    def box_outputs(self, grid: Any, queries: BoxQueries) -> Any:
+        return self.box_head(grid, queries)
+
+    def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
+        """What the language model reads of each image: [images, tokens, width]"""
+        return concatenate(features).tokens
 
     def encode(self, pixels: Array) -> list[ImageFeatures]:
         """uint8 [images, 3, size, size] -> each image's features."""
@@ -150,10 +165,7 @@ class UnifiedModel(nn.Module, Generator):
     def encode_batch(self, pixels: Tensor) -> ImageFeatures:
         architecture = self.settings.architecture
         tokens, grid = self.image_tokens_and_grid(self.normalize(pixels))
-        statistics = None
-        if architecture.tag_statistics and grid is not None:
-            std, mean = torch.std_mean(grid.float().flatten(1, 2), dim=1, correction=0)
-            statistics = torch.cat([mean, std], dim=1)
+        statistics = channel_statistics(grid) if architecture.tag_statistics and grid is not None else None
         return ImageFeatures(tokens, grid if self.box_head is not None else None, statistics)
 
     def normalize(self, pixels: Tensor) -> Tensor:
@@ -238,12 +250,16 @@ class UnifiedModel(nn.Module, Generator):
         """What `train.freeze_image_encoder` freezes."""
 
     @abstractmethod
-    def language_modules(self) -> list[nn.Module]:
-        """The pretrained language model, which LoRA adapts."""
+    def task_modules(self) -> list[nn.Module]:
+        """The pretrained parts after the image encoder, which LoRA adapts."""
 
     def new_modules(self) -> list[nn.Module]:
         """The parts of the network that start with random weights, and so learn like a head."""
         return []
+
+    def learning_rate_scales(self) -> dict[nn.Parameter, float]:
+        """Factors on the learning rate of some pretrained parameters."""
+        return {}
 
     @property
     def trains_image_encoder(self) -> bool:

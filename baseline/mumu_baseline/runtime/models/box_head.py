@@ -101,6 +101,10 @@ class BoxHead(nn.Module):
         for basis, layer in zip(self.pca_basis.split(widths), centered.split(widths, -1), strict=True):
             basis.copy_(torch.linalg.eigh(layer.T @ layer).eigenvectors[:, -basis.shape[1] :])
 
+    def class_rows(self, embeddings: Tensor) -> Tensor:
+        """A text encoder's embeddings lie in a narrow cone. Without their mean, they differ."""
+        return functional.normalize(embeddings - self.text_mean)
+
     def clipping_groups(self) -> list[list[nn.Parameter]]:
         """Regression and classification gradients are clipped separately."""
         regression = [*self.proposer.parameters(), *self.refiner.parameters()]
@@ -125,19 +129,7 @@ class BoxHead(nn.Module):
         boxes, objectness = self.propose(dense, proposals)
         boxes, expected_iou = self.refine(dense, boxes)
         scores = self.classify(dense, boxes).sigmoid() * (objectness.sqrt() * expected_iou)[..., None]
-        count = len(self.settings.classes)
-        rows = torch.arange(count, device=grid.device)
-        is_listed = (rows < self.settings.base_classes) | (rows >= count - self.settings.listed_classes)
-        priorities = (scores * torch.where(is_listed, 1, _UNLISTED_PRIORITY)).flatten(1)
-        order = priorities.topk(min(_PRE_NMS_FACTOR * limit, priorities.shape[1])).indices
-        boxes, classes = gather_rows(boxes, order // count), order % count
-        kept = nms_mask(
-            (pairwise_iou(boxes, boxes) > _NMS_IOU) & (classes[:, :, None] == classes[:, None, :])
-        )
-        best = (priorities.gather(1, order) * kept).topk(min(limit, order.shape[1])).indices
-        scores, by_score = (scores.flatten(1).gather(1, order) * kept).gather(1, best).topk(best.shape[1])
-        best = best.gather(1, by_score)
-        return gather_rows(boxes, best), scores, classes.gather(1, best)
+        return select_detections(boxes, scores, self.settings, limit)
 
     def dense_features(self, grid: Tensor, flipped: Tensor | None = None) -> DenseFeatures:
         device, dtype = grid.device.type, self.input_mean.dtype
@@ -173,6 +165,23 @@ class BoxHead(nn.Module):
         """Logits [images, boxes, classes], for all classes or the first."""
         cosines = functional.linear(self.embedder(dense.semantic, boxes), self.class_embeddings[:classes])
         return _LOGIT_SCALE * cosines.float() + self.bias
+
+
+def select_detections(
+    boxes: Tensor, scores: Tensor, settings: BoxHeadSettings, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The best pairs of a box and a class, after class-wise NMS. `scores` are [images, boxes, classes]."""
+    count = len(settings.classes)
+    rows = torch.arange(count, device=boxes.device)
+    is_listed = (rows < settings.base_classes) | (rows >= count - settings.listed_classes)
+    priorities = (scores * torch.where(is_listed, 1, _UNLISTED_PRIORITY)).flatten(1)
+    order = priorities.topk(min(_PRE_NMS_FACTOR * limit, priorities.shape[1])).indices
+    boxes, classes = gather_rows(boxes, order // count), order % count
+    kept = nms_mask((pairwise_iou(boxes, boxes) > _NMS_IOU) & (classes[:, :, None] == classes[:, None, :]))
+    best = (priorities.gather(1, order) * kept).topk(min(limit, order.shape[1])).indices
+    scores, by_score = (scores.flatten(1).gather(1, order) * kept).gather(1, best).topk(best.shape[1])
+    best = best.gather(1, by_score)
+    return gather_rows(boxes, best), scores, classes.gather(1, best)
 
 
 class _ResidualBlock(nn.Module):

@@ -59,7 +59,7 @@ class ChatModel(UnifiedModel):
             module for module in self.network.model.children() if module is not self.network.get_decoder()
         ]
 
-    def language_modules(self) -> list[nn.Module]:
+    def task_modules(self) -> list[nn.Module]:
         return [self.network.get_decoder(), self.network.get_output_embeddings()]
 
     @cached_property
@@ -111,7 +111,7 @@ class ChatModel(UnifiedModel):
 
     def prefill(self, features: Sequence[ImageFeatures]) -> list[Tensor]:
         """The prefix's keys and values: for each image, [layers, 2, heads, positions, head width]."""
-        cache, tokens = DynamicCache(), torch.cat([image.tokens for image in features])
+        cache, tokens = DynamicCache(), self.language_tokens(features)
         self.decode(inputs_embeds=self.prefix_embeds(tokens), cache=cache, use_cache=True)
         layers = [torch.stack([layer.keys, layer.values], dim=1) for layer in cache.layers]
         return list(torch.stack(layers, dim=1))

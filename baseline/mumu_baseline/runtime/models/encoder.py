@@ -20,7 +20,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_MAPPING_NAMES
 
 from ..generation import Prompts
-from ..settings import GFLOPS_IMAGE_SIZE, Architecture, ModelConfig
+from ..settings import GFLOPS_IMAGE_SIZE, Architecture, DecoderConfig, ModelConfig
 from .chat import ChatModel
 from .features import align_grids, capture_outputs, choose_grid
 from .pretrained import ModelError, Pretrained, input_fields, train_tokenizer, wrap_tokenizer
@@ -57,6 +57,9 @@ class EncoderDecoder(nn.Module):
         self.decoder.save_pretrained(folder)
         save_file(self.connector.state_dict(), folder / _CONNECTOR_FILE)
 
+    def load_connector(self, folder: Path) -> None:
+        self.connector.load_state_dict(load_file(folder / _CONNECTOR_FILE))
+
 
 class EncoderModel(ChatModel):
     family = "encoder"
@@ -77,35 +80,22 @@ class EncoderModel(ChatModel):
     ) -> tuple[Any, Any, Architecture]:
         vision, native_size, step = _load_encoder(base)
         fields = input_fields(base.load(AutoImageProcessor), config, native_size, step)
-        encode = partial(_run_encoder, vision)
+        encode = partial(run_encoder, vision)
         fields |= choose_grid(nn.ModuleDict({"vision": vision}), encode, fields["image_size"])
         if not fields["grid_layers"]:
             raise ModelError(f"{base.name} cannot be a base model: none of its blocks gives a feature grid.")
-        sizes, width = config.decoder, sum(fields["grid_widths"])
-        tokenizer = wrap_tokenizer(train_tokenizer(texts, sizes.vocabulary))
-        decoder = LlamaConfig(
-            vocab_size=len(tokenizer),
-            hidden_size=sizes.width,
-            intermediate_size=2 * sizes.width,
-            num_hidden_layers=sizes.layers,
-            num_attention_heads=sizes.width // _ATTENTION_HEAD_WIDTH,
-            attention_dropout=0.1,
-            max_position_embeddings=256,
-            tie_word_embeddings=True,
-            bos_token_id=tokenizer.bos_token_id,
-            eos_token_id=tokenizer.eos_token_id,
-        )
+        width, (decoder, tokenizer) = sum(fields["grid_widths"]), new_decoder(config.decoder, texts)
         template = ("", "", tokenizer.bos_token)
         architecture = Architecture(family=cls.family, feature_width=width, chat_template=template, **fields)
-        return EncoderDecoder(vision, width, LlamaForCausalLM(decoder)), tokenizer, architecture
+        return EncoderDecoder(vision, width, decoder), tokenizer, architecture
 
     @classmethod
     def load_network(cls, folder: Path, dtype: torch.dtype) -> EncoderDecoder:
-        connector = load_file(folder / _CONNECTOR_FILE)
+        width = load_file(folder / _CONNECTOR_FILE)["1.weight"].shape[1]
         vision = Pretrained(str(folder / "vision")).load_network(AutoModel, dtype=dtype)
         decoder = Pretrained(str(folder)).load_network(AutoModelForCausalLM, dtype=dtype)
-        network = EncoderDecoder(vision, connector["1.weight"].shape[1], decoder)
-        network.connector.load_state_dict(connector)
+        network = EncoderDecoder(vision, width, decoder)
+        network.load_connector(folder)
         return network
 
     @property
@@ -115,7 +105,7 @@ class EncoderModel(ChatModel):
     def image_encoder_modules(self) -> list[nn.Module]:
         return [self.network.vision]
 
-    def language_modules(self) -> list[nn.Module]:
+    def task_modules(self) -> list[nn.Module]:
         return []
 
     def new_modules(self) -> list[nn.Module]:
@@ -127,7 +117,7 @@ class EncoderModel(ChatModel):
                 part.activation_checkpointing_enable()
 
     def run_image_encoder(self, pixel_values: Tensor) -> Tensor:
-        return _run_encoder(self.network.vision, pixel_values)
+        return run_encoder(self.network.vision, pixel_values)
 
     def image_tokens_and_grid(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         with capture_outputs(self.network, self.settings.architecture.grid_layers) as outputs:
@@ -141,6 +131,24 @@ class EncoderModel(ChatModel):
 
     def prefix_embeds(self, image_tokens: Tensor) -> Tensor:
         return super().prefix_embeds(self.network.connector(image_tokens.to(self.dtype)))
+
+
+def new_decoder(sizes: DecoderConfig, texts: Iterable[str]) -> tuple[Any, Any]:
+    """A causal language model with random weights, and a tokenizer that is learned from `texts`."""
+    tokenizer = wrap_tokenizer(train_tokenizer(texts, sizes.vocabulary))
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=sizes.width,
+        intermediate_size=2 * sizes.width,
+        num_hidden_layers=sizes.layers,
+        num_attention_heads=sizes.width // _ATTENTION_HEAD_WIDTH,
+        attention_dropout=0.1,
+        max_position_embeddings=256,
+        tie_word_embeddings=True,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return LlamaForCausalLM(config), tokenizer
 
 
 def _is_timm(vision: Any) -> bool:
@@ -179,7 +187,7 @@ def _takes_any_size(architecture: str) -> bool:
         return False
 
 
-def _run_encoder(vision: Any, pixel_values: Tensor) -> Tensor:
+def run_encoder(vision: Any, pixel_values: Tensor) -> Tensor:
     # Some ViTs take another size than their own only when told to. The other encoders ignore this.
     options = {} if _is_timm(vision) else {"interpolate_pos_encoding": True}
     return vision(pixel_values=pixel_values, **options).last_hidden_state

@@ -61,6 +61,11 @@ def align_grids(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [grid if grid.shape[1] == side else resize(grid) for grid in grids]
 
 
+def channel_statistics(grid: Tensor) -> Tensor:
+    std, mean = torch.std_mean(grid.float().flatten(1, 2), dim=1, correction=0)
+    return torch.cat([mean, std], dim=1)
+
+
 @contextmanager
 def capture_outputs(network: nn.Module, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yield a dictionary that collects the outputs of these layers, in the order in which they run."""

@@ -60,7 +60,7 @@ class Florence2Model(UnifiedModel):
     def image_encoder_modules(self) -> list[nn.Module]:
         return [self.network.model.vision_tower, self.network.model.multi_modal_projector]
 
-    def language_modules(self) -> list[nn.Module]:
+    def task_modules(self) -> list[nn.Module]:
         return [self.network.model.language_model, self.network.lm_head]
 
     def enable_activation_checkpointing(self) -> None:

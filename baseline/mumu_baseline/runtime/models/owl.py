@@ -1,0 +1,198 @@
+"""OWL-ViT: a pretrained open-vocabulary detector, with a tag head and captions that read its objects.
+
+Its text tower only embeds class names, and is no part of the model.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoImageProcessor, AutoModelForCausalLM, OwlViTForObjectDetection, OwlViTVisionModel
+
+from ..settings import Architecture, BoxHeadSettings, ModelConfig
+from .box_head import BoxQueries, select_detections
+from .box_ops import box_area, flip_boxes, gather_rows
+from .encoder import EncoderDecoder, EncoderModel, new_decoder, run_encoder
+from .features import (
+    ImageFeatures,
+    align_grids,
+    capture_outputs,
+    channel_statistics,
+    choose_grid,
+    concatenate,
+)
+from .pretrained import Pretrained, input_fields
+
+_DETECTOR_FILE = "detector.safetensors"
+_TRAINING_TOKENS, _CAPTION_OBJECTS = 96, 12
+_BOX_LR_SCALE = 0.15
+
+
+class DetectorOutputs(NamedTuple):
+    tokens: Tensor
+    """[images, tokens, width]: the most confident image tokens."""
+    boxes: Tensor
+    """[images, tokens, 4]"""
+    logits: Tensor
+    """[images, tokens, classes]"""
+
+
+class Detector(nn.Module):
+    """OWL-ViT's own heads, under their own names. Each image token gives one box and one class embedding."""
+
+    def __init__(self, width: int, text_width: int) -> None:
+        super().__init__()
+        self.layer_norm = nn.LayerNorm(width)
+        outputs = {"dense0": width, "dense1": width, "dense2": 4}
+        self.box_head = nn.ModuleDict({name: nn.Linear(width, size) for name, size in outputs.items()})
+        outputs = {"dense0": text_width, "logit_shift": 1, "logit_scale": 1}
+        self.class_head = nn.ModuleDict({name: nn.Linear(width, size) for name, size in outputs.items()})
+
+    def boxes(self, tokens: Tensor, cells: Tensor, side: int) -> Tensor:
+        """The box of each token, which is biased towards its own cell of the grid."""
+        first, second, last = self.box_head.values()
+        offsets = last(functional.gelu(second(functional.gelu(first(tokens))))).float()
+        ones = torch.ones_like(cells)
+        prior = torch.stack([cells % side + 1, cells // side + 1, ones, ones], dim=-1) / side
+        centers, sizes = (
+            (offsets + (prior + 1e-4).log() - (1 + 1e-4 - prior).log()).sigmoid().chunk(2, dim=-1)
+        )
+        return torch.cat([centers - sizes / 2, centers + sizes / 2], dim=-1)
+
+
+def class_logits(class_head: Any, tokens: Tensor, class_embeddings: Tensor) -> Tensor:
+    """[images, tokens, width] -> [images, tokens, classes]"""
+    embeddings = functional.normalize(class_head["dense0"](tokens), dim=-1)
+    cosines = functional.linear(embeddings, class_embeddings.to(embeddings.dtype)).float()
+    shift, scale = (class_head[name](tokens).float() for name in ("logit_shift", "logit_scale"))
+    return (cosines + shift) * (functional.elu(scale) + 1)
+
+
+class ClassTable(nn.Module):
+    """In place of a box head: the text embeddings that the detector's own class head compares with."""
+
+    class_embeddings: Tensor
+
+    def __init__(self, architecture: Architecture, settings: BoxHeadSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.register_buffer("class_embeddings", torch.zeros(len(settings.classes), settings.text_width))
+
+    def class_rows(self, embeddings: Tensor) -> Tensor:
+        return functional.normalize(embeddings)
+
+    def clipping_groups(self) -> list[list[nn.Parameter]]:
+        return []
+
+
+class OwlNetwork(EncoderDecoder):
+    def __init__(self, vision: Any, detector_weights: dict[str, Tensor], decoder: Any) -> None:
+        text_width, width = detector_weights["class_head.dense0.weight"].shape
+        # An object is its token, its class embedding, its box and its confidence.
+        super().__init__(vision, width + text_width + 5, decoder)
+        self.detector = Detector(width, text_width)
+        self.detector.load_state_dict(detector_weights)
+
+    def save_pretrained(self, folder: Path) -> None:
+        super().save_pretrained(folder)
+        save_file(self.detector.state_dict(), folder / _DETECTOR_FILE)
+
+
+class OwlModel(EncoderModel):
+    family = "owlvit"
+    box_head_class = ClassTable
+    is_detector = True
+
+    @classmethod
+    def supports(cls, config: dict[str, Any]) -> bool:
+        return config.get("model_type") == "owlvit"
+
+    @classmethod
+    def build_network(
+        cls, base: Pretrained, config: ModelConfig, texts: Iterable[str]
+    ) -> tuple[Any, Any, Architecture]:
+        whole = base.load_network(OwlViTForObjectDetection, attn_implementation="sdpa")
+        sizes = whole.config.vision_config
+        vision = OwlViTVisionModel(sizes).eval()
+        vision.vision_model.load_state_dict(whole.owlvit.vision_model.state_dict())
+        heads = {name: value for name, value in whole.state_dict().items() if not name.startswith("owlvit.")}
+        fields = input_fields(base.load(AutoImageProcessor), config, sizes.image_size, sizes.patch_size)
+        named = nn.ModuleDict({"vision": vision})
+        fields |= choose_grid(named, partial(run_encoder, vision), 2 * sizes.patch_size)
+        decoder, tokenizer = new_decoder(config.decoder, texts)
+        template = ("", "", tokenizer.bos_token)
+        architecture = Architecture(
+            cls.family, feature_width=sizes.hidden_size, chat_template=template, **fields
+        )
+        return OwlNetwork(vision, heads, decoder), tokenizer, architecture
+
+    @classmethod
+    def load_network(cls, folder: Path, dtype: torch.dtype) -> OwlNetwork:
+        vision = Pretrained(str(folder / "vision")).load_network(OwlViTVisionModel, dtype=dtype)
+        decoder = Pretrained(str(folder)).load_network(AutoModelForCausalLM, dtype=dtype)
+        network = OwlNetwork(vision, load_file(folder / _DETECTOR_FILE), decoder)
+        network.load_connector(folder)
+        return network
+
+    def image_encoder_modules(self) -> list[nn.Module]:
+        return [self.network.vision, self.network.detector.layer_norm]
+
+    def task_modules(self) -> list[nn.Module]:
+        return [self.network.detector.box_head, self.network.detector.class_head]
+
+    def learning_rate_scales(self) -> dict[nn.Parameter, float]:
+        return dict.fromkeys(self.network.detector.box_head.parameters(), _BOX_LR_SCALE)
+
+    def encode_batch(self, pixels: Tensor) -> ImageFeatures:
+        architecture, network = self.settings.architecture, self.network
+        with capture_outputs(
+            network, architecture.grid_layers if architecture.tag_statistics else ()
+        ) as layers:
+            hidden = network.vision.vision_model.post_layernorm(
+                self.run_image_encoder(self.normalize(pixels))
+            )
+        class_token, side = hidden[:, :1], int(pixels.shape[-1]) // architecture.size_step
+        patches = hidden[:, 1:].unflatten(1, (side, side))  # [images, side, side, width]
+        quadrants = functional.adaptive_avg_pool2d(patches.permute(0, 3, 1, 2), 2).flatten(2).mT
+        tokens = torch.cat([class_token, patches.mean(dim=(1, 2))[:, None], quadrants], dim=1)
+        statistics = channel_statistics(torch.cat(align_grids(list(layers.values())), -1)) if layers else None
+        return ImageFeatures(tokens, network.detector.layer_norm(patches * class_token[:, None]), statistics)
+
+    def _most_confident(self, grid: Any, count: int) -> DetectorOutputs:
+        detector, tokens = self.network.detector, grid.flatten(1, 2).to(self.dtype)
+        logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
+        cells = logits.amax(dim=2).topk(min(count, tokens.shape[1])).indices
+        tokens = gather_rows(tokens, cells)
+        logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
+        return DetectorOutputs(tokens, detector.boxes(tokens, cells, grid.shape[1]), logits)
+
+    def box_outputs(self, grid: Tensor, queries: BoxQueries) -> DetectorOutputs:
+        outputs = self._most_confident(grid, _TRAINING_TOKENS)
+        # A pretrained head cannot read a flipped grid, so its boxes follow the flipped labels.
+        return outputs._replace(boxes=flip_boxes(outputs.boxes, queries.flipped))
+
+    def detect(self, features: ImageFeatures) -> tuple[Tensor, Tensor, Tensor]:
+        _, boxes, logits = self._most_confident(features.grid, self.settings.predict.proposals)
+        limit = self.settings.limits.detections
+        return select_detections(boxes.clamp(0, 1), logits.sigmoid(), self.box_head.settings, limit)
+
+    def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
+        """The image's own tokens, then its most prominent objects. Captions do not train the detector."""
+        batch = concatenate(features, with_grid=True)
+        with torch.no_grad():
+            tokens, boxes, logits = self._most_confident(batch.grid, _TRAINING_TOKENS)
+            scores = logits.amax(dim=2).sigmoid()
+            order = (scores * box_area(boxes) ** 0.25).topk(min(_CAPTION_OBJECTS, scores.shape[1])).indices
+            table = self.box_head.class_embeddings
+            classes = gather_rows(logits, order).softmax(dim=2) @ (table - table.mean(dim=0))
+            geometry = gather_rows(torch.cat([boxes - 0.5, scores[..., None]], dim=2), order)
+            # Scaled to the size of the token's values.
+            parts = gather_rows(tokens, order), 2 * table.shape[1] ** 0.5 * classes, 8 * geometry
+            objects = torch.cat([part.float() for part in parts], dim=2)
+        scene = functional.pad(batch.tokens.float(), (0, objects.shape[2] - batch.tokens.shape[2]))
+        return torch.cat([scene, objects], dim=1)

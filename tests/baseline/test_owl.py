@@ -1,0 +1,132 @@
+"""The pretrained detector. Its weights are random and tiny, except where a test says otherwise."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from mumu_baseline import export_onnx, load, load_config, pack, train
+from mumu_baseline.config import parse_changes
+from mumu_baseline.losses import BoxTargets, detector_loss, retention_loss
+from mumu_scoring.common.images import find_images
+from tests.baseline.helpers import UNVALIDATED, best_weights, changed_split, logged_losses
+
+OWL_VIT = "google/owlvit-base-patch32"
+SMALL = (
+    "model.decoder={vocabulary: 300, width: 32, layers: 1}",
+    "heads.box.general_names=false",
+    "train.steps=3",
+    "train.batch_size=4",
+    "train.precision=float32",
+    "predict.caption_tokens=6",
+    "predict.categories=[{name: kite}]",
+)
+
+
+@pytest.fixture(scope="module")
+def tiny_owl(tmp_path_factory):
+    folder, processor = tmp_path_factory.mktemp("owl"), transformers.AutoProcessor.from_pretrained(OWL_VIT)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    vision = {"image_size": 128, "patch_size": 32, "num_hidden_layers": 4, **sizes}
+    config = transformers.OwlViTConfig(
+        text_config={"num_hidden_layers": 1, **sizes}, vision_config=vision, projection_dim=32
+    )
+    torch.manual_seed(0)
+    network = transformers.OwlViTForObjectDetection(config)
+    for layer in (*network.box_head.modules(), *network.class_head.modules()):
+        if isinstance(layer, torch.nn.Linear):
+            layer.reset_parameters()
+    network.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def owl_config(folder, *changes):
+    return load_config("owlvit", model=str(folder), changes=parse_changes([*SMALL, *changes]))
+
+
+@pytest.fixture(scope="module")
+def run(tiny_owl, train_split, java, tmp_path_factory):
+    return train(
+        owl_config(tiny_owl, "train.validation_images=2"), train_split, tmp_path_factory.mktemp("run")
+    )
+
+
+@pytest.mark.slow
+def test_with_real_weights_and_no_training_the_boxes_are_those_of_transformers(shared_data, tmp_path):
+    photo = Image.open(shared_data / "coco_sample/images/000000000139.jpg")
+    names = ["chair", "tv", "vase"]
+    changes = ["train.steps=0", "heads.box.general_names=false"]
+    listed = {"predict": {"categories": [{"name": name} for name in names]}}
+    config = load_config("owlvit", changes=parse_changes(changes) | listed)
+    ours = load(train(config, None, tmp_path / "run").folder).predict(photo).detections
+
+    processor = transformers.AutoProcessor.from_pretrained(OWL_VIT)
+    inputs = processor(text=[[f"a photo of a {name}." for name in names]], images=photo, return_tensors="pt")
+    with torch.no_grad():
+        outputs = transformers.OwlViTForObjectDetection.from_pretrained(OWL_VIT)(**inputs)
+    [theirs] = processor.post_process_grounded_object_detection(outputs, 0.1, [photo.size[::-1]], [names])
+    for name in names:
+        best = next(box for box in ours if box.label == name)
+        rows = [row for row, label in enumerate(theirs["text_labels"]) if label == name]
+        row = max(rows, key=lambda row: theirs["scores"][row])
+        assert best.bbox_xyxy == pytest.approx(theirs["boxes"][row].tolist(), abs=0.2)
+        assert best.score == pytest.approx(theirs["scores"][row].item(), abs=0.01)
+
+
+def test_training_changes_the_heads_and_not_the_tower_and_holds_no_text_tower(run, tiny_owl):
+    before = transformers.OwlViTForObjectDetection.from_pretrained(tiny_owl)
+    after = load(run.folder).model.network
+    assert not torch.equal(before.box_head.dense2.weight, after.detector.box_head["dense2"].weight)
+    assert not torch.equal(before.class_head.dense0.weight, after.detector.class_head["dense0"].weight)
+    torch.testing.assert_close(
+        before.owlvit.vision_model.state_dict(), after.vision.vision_model.state_dict()
+    )
+    assert not [name for name in best_weights(run.folder) if "text" in name]
+    assert {"boxes", "classes", "retention", "caption", "tags"} == set(logged_losses(run.folder)[-1])
+
+
+def test_the_caption_decoder_reads_the_detected_objects(run, train_split):
+    model = load(run.folder).model
+    features = model.encode(torch.randint(256, (1, 3, 128, 128), dtype=torch.uint8))
+    before = model.language_tokens(features)
+    model.network.detector.box_head["dense2"].bias += 1
+    assert (model.language_tokens(features) != before).any(dim=2)[0].tolist() == [False] * 6 + [True] * 12
+
+
+def test_lora_in_the_tower_trains_with_augmentation(tiny_owl, train_split, tmp_path):
+    changes = "train.freeze_image_encoder=false", "train.lora.rank=2", "train.smallest_crop=0.5", UNVALIDATED
+    after = load(train(owl_config(tiny_owl, *changes), train_split, tmp_path).folder).model.network.vision
+    before = transformers.OwlViTForObjectDetection.from_pretrained(tiny_owl).owlvit
+    first, second = (tower.vision_model.encoder.layers[0].mlp.fc1.weight for tower in (before, after))
+    assert 0 < (first - second).abs().max() < 0.01
+
+
+def test_the_losses_assign_the_best_token_and_hold_the_other_classes():
+    boxes = torch.tensor([[[0, 0, 0.5, 0.5], [0, 0, 0.5, 0.6], [0.6, 0.6, 1, 1]]])
+    logits = torch.zeros(1, 3, 2, requires_grad=True)
+    exhaustive = torch.tensor([[True, False]])
+    targets = BoxTargets(
+        boxes[:, :1], torch.tensor([[0]]), torch.ones(1, 1), torch.tensor([[False]]), exhaustive
+    )
+    regression, classification = detector_loss(boxes, logits, targets)
+    classification.backward()
+    assert regression.item() == pytest.approx(0, abs=1e-5)
+    # The exact box goes up, its duplicate and the stray box go down, and the unchecked class stays.
+    assert logits.grad[0].sign().tolist() == [[-1, 0], [1, 0], [1, 0]]
+    assert retention_loss(logits, logits.detach()) == 0 < retention_loss(logits + 1, logits.detach())
+
+
+@pytest.mark.slow
+def test_it_passes_a_rerun_as_one_model_and_exports(run, demo, mumu, bubblewrap, tmp_path):
+    split = demo.split("validation")
+    data = changed_split(split, tmp_path / "data", split.categories, [{}] * 3)
+    packed = pack(run.folder, data, tmp_path / "owl.zip")
+    mumu("reproduce", packed.path, "--images", data, "--out", tmp_path / "out", "--python", sys.executable)
+    verdict = json.loads((tmp_path / "out/verdict.json").read_text())
+    assert (verdict["verdict"], verdict["reasons"]) == ("pass", [])
+    agreement = export_onnx(run.folder, tmp_path / "export", images=data).agreement
+    assert agreement.whole == agreement.images == len(find_images(data))
