@@ -4,7 +4,7 @@ model:
   tag_statistics: true
   decoder: {vocabulary: 2000, width: 192, layers: 2}
 heads:
-  box: {teacher_crops: 0}
+  box: {text_encoder: google/owlvit-base-patch32, teacher_crops: 0}  # A detector always uses its own text tower.
 train:
   epochs: 8
   batch_size: 16
