@@ -48,7 +48,7 @@ def split(
     """Cut train, validation, public test and private test from imported splits."""
     from mumu_data.challenge import AUDIT, ORGANIZER_FOLDER
     from mumu_data.splitting.cut import cut_challenge
-    from mumu_data.splitting.organizer_files import CARD_FILE, REPORT_FILE
+    from mumu_data.splitting.organizer_files import CARD_FILE, PROBLEMS, REPORT_FILE
     from mumu_data.splitting.recipe import load_recipe
     from mumu_scoring.rules import NAMESPACES, load_rules
 
@@ -100,7 +100,7 @@ def split(
     if summary.caption_mentions:
         fate = "Dropped" if plan.novel.captions == "drop" else "Kept, as the recipe asks,"
         say(f"{fate} {summary.caption_mentions:,} public captions that name a hidden category.")
-    say_problems(summary.problems, secret / "problems.csv")
+    say_problems(summary.problems, PROBLEMS.path(out))
     say(f"Wrote {out}. Participants may have train, validation, {CARD_FILE} and the tests' images.")
     withheld = f", all of {out / AUDIT}" * (AUDIT in summary.counts)
     say(f"The tests' labels{withheld} and {secret} are secret. Read {secret / REPORT_FILE} next.")

@@ -8,6 +8,7 @@ import typer
 
 from mumu.commands.options import AsJson
 from mumu.commands.rank import DEFAULT_RANKING, Baselines, IncludeUnfinished, say_ranking
+from mumu.commands.reproduce import NoSandbox, TeamPython
 from mumu.console import note, show_progress
 from mumu_ingestion.defaults import IMAGE_SECONDS, LOAD_SECONDS
 
@@ -43,12 +44,8 @@ def finals(
         Path | None, typer.Option(metavar="FILE", help="Replaces the rules that the bundle recorded.")
     ] = None,
     include_unfinished: IncludeUnfinished = False,
-    python: Annotated[
-        str | None, typer.Option(metavar="EXE", help="Use this environment, and install no requirements.txt.")
-    ] = None,
-    no_sandbox: Annotated[
-        bool, typer.Option("--no-sandbox", help="Let the teams' code reach your files and the network.")
-    ] = False,
+    python: TeamPython = None,
+    no_sandbox: NoSandbox = False,
     sample: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run N images. The jury must waive the others.")
     ] = None,

@@ -21,6 +21,9 @@ _FIGURES = ("parameters_m", "gflops_224", "peak_memory_gb")
 Predictor = Annotated[
     str | None, typer.Option(metavar="CLASS", help="The predictor class, if inference.py has several.")
 ]
+TeamPython = Annotated[
+    str | None, typer.Option(metavar="EXE", help="Use this environment, and install no requirements.txt.")
+]
 NoSandbox = Annotated[
     bool, typer.Option("--no-sandbox", help="Let the package's code reach your files and the network.")
 ]
@@ -91,9 +94,7 @@ def reproduce(
     test_reference: Annotated[
         Path | None, typer.Option(metavar="REF", help="For an audit set: the test set to compare with.")
     ] = None,
-    python: Annotated[
-        str | None, typer.Option(metavar="EXE", help="Use this environment, and install no requirements.txt.")
-    ] = None,
+    python: TeamPython = None,
     no_sandbox: NoSandbox = False,
     predictor: Predictor = None,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run N images, not all.")] = None,
