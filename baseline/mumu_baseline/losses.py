@@ -1,7 +1,6 @@
 """The losses, as functions of tensors. Each gives a value for each image or token, whatever its batch."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,8 +17,8 @@ from mumu_baseline.runtime.models.box_ops import (
 )
 
 _CELLS_PER_OBJECT = 9
-_TYPICAL_OBJECTS = 5
-_MIN_REFINED_IOU = 0.3
+TYPICAL_OBJECTS = 5
+MIN_REFINED_IOU = 0.3
 
 
 class BoxTargets(NamedTuple):
@@ -95,17 +94,17 @@ def _aligned_iou(boxes: Tensor, targets: Tensor) -> Tensor:
     return pairwise_iou(boxes.detach()[..., None, :], targets[..., None, :])[..., 0, 0]
 
 
-def _object_iou(boxes: Tensor, targets: BoxTargets) -> Tensor:
+def object_iou(boxes: Tensor, targets: BoxTargets) -> Tensor:
     """[images, boxes, objects], with 0 for padding and crowds."""
     return pairwise_iou(boxes, targets.boxes) * (targets.weights > 0)[:, None]
 
 
-def _in_crowds(boxes: Tensor, targets: BoxTargets) -> Tensor:
+def in_crowds(boxes: Tensor, targets: BoxTargets) -> Tensor:
     """[images, boxes, objects]: true where most of a box lies in a crowd."""
     return (intersections(boxes, targets.boxes) > box_area(boxes)[..., None] / 2) & targets.crowds[:, None]
 
 
-def _by_class(values: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
+def by_class(values: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     """[images, boxes, objects] -> [images, boxes, classes]: the largest value among each class's objects."""
     columns = targets.classes[:, None].expand_as(values)
     return torch.zeros_like(logits).scatter_reduce(2, columns, values.to(logits.dtype), "amax")
@@ -140,61 +139,30 @@ def proposal_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     weights = (targets.weights / cells.clamp_min(1).sqrt()).gather(1, assigned) * positive
     # Where some class was not looked for, any cell outside the boxes may hold an object.
     is_checked = inside | targets.exhaustive.all(dim=1, keepdim=True)
-    negative = ~positive & is_checked & ~_in_crowds(boxes.detach(), targets).any(dim=-1)
+    negative = ~positive & is_checked & ~in_crowds(boxes.detach(), targets).any(dim=-1)
     objectness = quality_focal_loss(logits, _aligned_iou(boxes, matched) * positive)
     losses = weights * (giou_loss(boxes, matched) + objectness) + negative * objectness / 4
-    return losses.sum(dim=1) / _TYPICAL_OBJECTS
+    return losses.sum(dim=1) / TYPICAL_OBJECTS
 
 
 def refinement_loss(rois: Tensor, refined: Tensor, iou_logits: Tensor, targets: BoxTargets) -> Tensor:
     """Only RoIs near an object count, so an object without a label is never called badly placed."""
-    overlap, assigned = _object_iou(rois, targets).max(dim=2)
+    overlap, assigned = object_iou(rois, targets).max(dim=2)
     matched, weights = gather_rows(targets.boxes, assigned), targets.weights.gather(1, assigned)
     quality = functional.binary_cross_entropy_with_logits(
         iou_logits, _aligned_iou(refined, matched), reduction="none"
     )
-    regression = giou_loss(refined, matched) * (overlap > _MIN_REFINED_IOU)
+    regression = giou_loss(refined, matched) * (overlap > MIN_REFINED_IOU)
     return 4 * (weights * (regression + quality * (overlap > MIN_MATCH_IOU))).mean(dim=1)
 
 
 def class_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     """`logits` are [images, boxes, base classes]. Only an exhaustive class is ever a negative."""
-    soft_labels = ((_by_class(_object_iou(boxes, targets), logits, targets) - 0.3) / 0.4).clamp(0, 1)
-    is_negative = targets.exhaustive[:, None] & (_by_class(_in_crowds(boxes, targets), logits, targets) == 0)
+    soft_labels = ((by_class(object_iou(boxes, targets), logits, targets) - 0.3) / 0.4).clamp(0, 1)
+    is_negative = targets.exhaustive[:, None] & (by_class(in_crowds(boxes, targets), logits, targets) == 0)
     return 2 * (quality_focal_loss(logits, soft_labels) * ((soft_labels > 0) | is_negative)).sum(dim=2).mean(
         dim=1
     )
-
-
-def detector_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> tuple[Tensor, Tensor]:
-    """The box loss and the class loss of a detector whose tokens each give one object at most.
-
-    An object is assigned the token that fits it best, by IoU and confidence. `logits` span the base classes.
-    """
-    with torch.no_grad():
-        overlaps = _object_iou(boxes, targets)  # [images, tokens, objects]
-        confidences = logits.sigmoid().gather(2, targets.classes[:, None].expand_as(overlaps))
-        assigned = (overlaps * confidences**0.25).argmax(dim=1)
-        iou = overlaps.gather(1, assigned[:, None])[:, 0]
-        iou = iou * (iou > _MIN_REFINED_IOU)
-        flat = assigned * logits.shape[2] + targets.classes
-        soft_labels = torch.zeros_like(logits).flatten(1).scatter_reduce(1, flat, iou, "amax").view_as(logits)
-        crowded = _by_class(_in_crowds(boxes, targets), logits, targets) > 0
-    matched = gather_rows(boxes, assigned)
-    regression = 2 * giou_loss(matched, targets.boxes) + 5 * (matched - targets.boxes).abs().sum(dim=2)
-    is_known = (soft_labels > 0) | (targets.exhaustive[:, None] & ~crowded)
-    classification = (quality_focal_loss(logits, soft_labels) * is_known).sum(dim=(1, 2))
-    return (regression * targets.weights * (iou > 0)).sum(
-        dim=1
-    ) / _TYPICAL_OBJECTS, classification / _TYPICAL_OBJECTS
-
-
-def retention_loss(logits: Tensor, pretrained_logits: Tensor) -> Tensor:
-    """[images, tokens, classes] each: the binary KL divergence from the detector before fine-tuning."""
-    cross_entropy = partial(
-        functional.binary_cross_entropy_with_logits, target=pretrained_logits.sigmoid(), reduction="none"
-    )
-    return (cross_entropy(logits) - cross_entropy(pretrained_logits)).sum(dim=(1, 2)) / _TYPICAL_OBJECTS
 
 
 def distillation_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from PIL import Image
 
 from mumu_baseline import export_onnx, load, load_config, pack, train
 from mumu_baseline.config import parse_changes
-from mumu_baseline.losses import BoxTargets, detector_loss, retention_loss
+from mumu_baseline.losses import BoxTargets
+from mumu_baseline.training.detector_loss import detector_loss, retention_loss
 from mumu_scoring.common.images import find_images
 from tests.baseline.helpers import UNVALIDATED, best_weights, changed_split, logged_losses
 

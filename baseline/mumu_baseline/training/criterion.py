@@ -14,6 +14,7 @@ from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.base import ModelOutputs
 from mumu_baseline.runtime.models.owl import class_logits
+from mumu_baseline.training.detector_loss import detector_loss, retention_loss
 from mumu_baseline.training.distillation import CropTeacher
 
 
@@ -78,7 +79,7 @@ class Criterion:
             }
         table = self.model.box_head
         base = table.settings.base_classes
-        boxes, classes = losses.detector_loss(outputs.boxes, outputs.logits[..., :base], targets)
+        boxes, classes = detector_loss(outputs.boxes, outputs.logits[..., :base], targets)
         with torch.no_grad():
             pretrained = class_logits(
                 self._pretrained_class_head, outputs.tokens, table.class_embeddings[base:]
@@ -86,7 +87,7 @@ class Criterion:
         return {
             "boxes": boxes,
             "classes": classes,
-            "retention": losses.retention_loss(outputs.logits[..., base:], pretrained),
+            "retention": retention_loss(outputs.logits[..., base:], pretrained),
         }
 
     def _text_losses(self, logits: Tensor, batch: Batch) -> dict[str, Loss]:
