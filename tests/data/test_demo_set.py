@@ -76,10 +76,10 @@ def detail(image):
         ("noise", detail, 3, 99),
         ("compression_artifacts", detail, 1.2, 99),
         ("high_contrast", np.std, 1.4, 9),
-        ("low_contrast", np.std, 0, 0.45),
+        ("low_contrast", np.std, 0, 0.55),
         ("overexposure", np.mean, 1.5, 9),
-        ("underexposure", np.mean, 0, 0.45),
-        ("low_light", np.mean, 0, 0.3),
+        ("underexposure", np.mean, 0, 0.65),
+        ("low_light", np.mean, 0, 0.6),
     ],
 )
 def test_a_degradation_changes_what_its_tag_names(tag, measure, low, high):

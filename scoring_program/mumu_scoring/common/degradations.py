@@ -33,58 +33,74 @@ def _brightness(image: Image.Image) -> float:
     return max(1.0, float(np.asarray(image.convert("L")).mean()))
 
 
+def _log_uniform(rng: Generator, low: float, high: float) -> float:
+    """Mild faults are as common as severe ones."""
+    return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
 def _blur(image: Image.Image, rng: Generator) -> Image.Image:
-    return image.filter(ImageFilter.GaussianBlur(max(1.5, max(image.size) * rng.uniform(0.008, 0.018))))
+    radius = max(1.5, max(image.size) * _log_uniform(rng, 0.004, 0.016))
+    return image.filter(ImageFilter.GaussianBlur(radius))
 
 
 def _motion_blur(image: Image.Image, rng: Generator) -> Image.Image:
-    reach = max(3, round(max(image.size) * rng.uniform(0.018, 0.035)))
-    angle = rng.uniform(0, math.pi)
+    """Along a path that may bend, as a shaking hand's does."""
+    reach = max(4, round(max(image.size) * _log_uniform(rng, 0.008, 0.035)))
+    times = np.linspace(-1, 1, min(2 * reach + 1, 49))
+    path = (times + 1j * rng.uniform(-0.6, 0.6) * (times**2 - 0.5)) * np.exp(1j * rng.uniform(0, math.pi))
+    offsets = np.rint(reach * (1 + np.stack([path.real, path.imag], axis=1).clip(-1, 1))).astype(int)
     padded = np.pad(np.asarray(image), ((reach, reach), (reach, reach), (0, 0)), mode="edge")
-    steps = np.linspace(-reach, reach, min(2 * reach + 1, 49))
     total = np.zeros((image.height, image.width, 3), np.uint16)
-    for step in steps:
-        left, top = reach + round(step * math.cos(angle)), reach + round(step * math.sin(angle))
+    for left, top in offsets:
         total += padded[top : top + image.height, left : left + image.width]
-    return _image(total / np.float32(len(steps)))
+    return _image(total / np.float32(len(offsets)))
 
 
 def _noise(image: Image.Image, rng: Generator) -> Image.Image:
-    grain = rng.standard_normal((image.height, image.width, 3), dtype=np.float32)
-    return _image(_pixels(image) + grain * rng.uniform(24, 45))
+    """From fine to coarse grain, and from grey to coloured."""
+    size = rng.uniform(1, 2)
+    shape = math.ceil(image.height / size), math.ceil(image.width / size)
+    fields = (Image.fromarray(rng.standard_normal(shape, dtype=np.float32)) for _ in range(4))
+    grain = np.stack([np.asarray(field.resize(image.size)) for field in fields], axis=2)
+    colour = rng.uniform(0, math.pi / 2)
+    mixed = math.cos(colour) * grain[..., :1] + math.sin(colour) * grain[..., 1:]
+    return _image(_pixels(image) + mixed * _log_uniform(rng, 9, 40))
 
 
 def _compression_artifacts(image: Image.Image, rng: Generator) -> Image.Image:
     encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=int(rng.integers(3, 9)))
+    image.save(encoded, "JPEG", quality=round(_log_uniform(rng, 4, 14)))
     return Image.open(encoded).convert("RGB")
 
 
 def _high_contrast(image: Image.Image, rng: Generator) -> Image.Image:
-    return _with_gain(image, rng.uniform(2.2, 3.2), pivot=_brightness(image))
+    return _with_gain(image, rng.uniform(1.8, 3.2), pivot=_brightness(image))
 
 
 def _low_contrast(image: Image.Image, rng: Generator) -> Image.Image:
-    return _with_gain(image, rng.uniform(0.2, 0.4), pivot=128)
+    return _with_gain(image, rng.uniform(0.2, 0.5), pivot=rng.uniform(110, 170))
 
 
 def _overexposure(image: Image.Image, rng: Generator) -> Image.Image:
     # The gain follows the image's own brightness: a fixed one would only repair a dark photo.
-    gain = max(1.6, rng.uniform(250, 320) / _brightness(image))
-    return _image(_pixels(image) * gain + 25)
+    gain = max(1.5, _log_uniform(rng, 185, 400) / _brightness(image))
+    return _image(_pixels(image) * gain + rng.uniform(0, 25))
 
 
 def _underexposure(image: Image.Image, rng: Generator) -> Image.Image:
-    return _with_gain(image, min(0.45, rng.uniform(32, 52) / _brightness(image)))
+    """Even the highlights are dim. A camera's tone curve deepens the shadows further."""
+    levels = (_pixels(image) / 255) ** rng.uniform(1, 1.5)
+    return _image(levels * min(165.0, _log_uniform(rng, 20, 65) / max(float(levels.mean()), 1e-3)))
 
 
 def _low_light(image: Image.Image, rng: Generator) -> Image.Image:
-    """Unlike underexposure: deep shadows beside kept highlights, a cold cast and sensor grain."""
-    deepened = (_pixels(image) / 255) ** rng.uniform(1.8, 2.4)
-    muted = 0.6 * deepened + 0.4 * deepened.mean(axis=2, keepdims=True)
-    gain = min(200.0, rng.uniform(16, 28) / max(float(muted.mean()), 1e-3))
-    grain = rng.standard_normal(muted.shape, dtype=np.float32) * 3
-    return _image(muted * gain * np.array([0.85, 0.95, 1.25], np.float32) + grain)
+    """Unlike underexposure: deep shadows beside kept highlights, a warm or cold cast, and some grain."""
+    levels = _pixels(image) / 255
+    light = levels.max(axis=2, keepdims=True) ** rng.uniform(1.5, 4)
+    gain = min(255.0, _log_uniform(rng, 15, 60) / max(float((levels * light).mean()), 1e-3))
+    cast = 1 + rng.uniform(-0.2, 0.2) * np.array([-1, 0, 1], np.float32)
+    grain = rng.standard_normal(levels.shape, dtype=np.float32) * rng.uniform(0, 3)
+    return _image(levels * light * gain * cast + grain)
 
 
 _RECIPES: dict[str, Callable[[Image.Image, Generator], Image.Image]] = {
