@@ -39,7 +39,7 @@ def _log_uniform(rng: Generator, low: float, high: float) -> float:
 
 
 def _blur(image: Image.Image, rng: Generator) -> Image.Image:
-    radius = max(1.5, max(image.size) * _log_uniform(rng, 0.004, 0.016))
+    radius = max(1.8, max(image.size) * _log_uniform(rng, 0.004, 0.016))
     return image.filter(ImageFilter.GaussianBlur(radius))
 
 
