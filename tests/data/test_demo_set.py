@@ -84,6 +84,8 @@ def detail(image):
 )
 def test_a_degradation_changes_what_its_tag_names(tag, measure, low, high):
     image = picture(0, (128, 96))
+    if "blur" in tag:  # It needs edges to blur.
+        image = image.resize((16, 12)).resize(image.size, Image.Resampling.NEAREST)
     degraded = degrade(image, tag, np.random.default_rng(0))
     assert low < measure(degraded) / measure(image) < high
     assert degraded.tobytes() == degrade(image, tag, np.random.default_rng(0)).tobytes()
