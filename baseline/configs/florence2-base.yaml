@@ -10,6 +10,7 @@ train:
   accumulation: 4
   learning_rate: 1.0e-4
   smallest_crop: 0.5
+  held_out_categories: 0.1
   lora: {rank: 16, alpha: 32, dropout: 0.05}
 predict:
   batch_size: 16

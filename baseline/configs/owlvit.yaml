@@ -16,6 +16,7 @@ train:
   cached_degradations: 1
   tasks: {tags: 0.25, detect: 0.4, caption: 0.35}
   captions_per_image: 5
+  held_out_categories: 0.1
   validate_every: 300
   checkpoint_every: 100
 predict:

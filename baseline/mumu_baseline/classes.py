@@ -20,7 +20,7 @@ from mumu_baseline.runs import digest_of
 from mumu_baseline.runtime.models import UnifiedModel, cpu
 from mumu_baseline.runtime.models.pretrained import ModelError, Pretrained
 from mumu_baseline.runtime.settings import BoxHeadSettings, Category
-from mumu_baseline.runtime.vocabulary import Vocabulary
+from mumu_baseline.runtime.vocabulary import Vocabulary, listed_names
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.cache import cache_entry
 from mumu_scoring.common.errors import MumuError
@@ -76,14 +76,19 @@ def text_encoder_of(config: Config | None, model: UnifiedModel) -> str:
 
 
 def plan_box_head(
-    config: Config, model: UnifiedModel, categories: Sequence[Category], progress: Progress = no_progress
+    config: Config,
+    model: UnifiedModel,
+    categories: Sequence[Category],
+    untrained: Sequence[str] = (),
+    progress: Progress = no_progress,
 ) -> tuple[BoxHeadSettings, Tensor]:
     """The settings of a head for these categories, and its classes' text embeddings.
 
-    It keeps looking for the classes that the `model` already has.
+    It also looks for the `untrained` names, and for the classes that the `model` already has.
     """
     box, earlier = config.heads.box or BoxConfig(), model.settings.box_head
-    others = [*(earlier.classes if earlier else ()), *(general_classes() if box.general_names else ())]
+    others = [*untrained, *(earlier.classes if earlier else ())]
+    others += general_classes() if box.general_names else ()
     if not (categories or others):
         others = list(map(label_of, config.predict.categories))
     if not (classes := choose_classes(categories, others)):
@@ -111,7 +116,7 @@ def add_listed_classes(model: UnifiedModel, text_encoder: str) -> None:
     listed = list(
         {label_of(c): c for c in settings.predict.categories if not trained(label_of(c).split())}.values()
     )
-    if head is None or not (listed or head.settings.listed_classes):
+    if head is None:
         return
     is_listed, stored = Vocabulary(listed).lookup, head.settings
     kept = [
@@ -122,7 +127,9 @@ def add_listed_classes(model: UnifiedModel, text_encoder: str) -> None:
     classes = (*(stored.classes[row] for row in kept), *map(label_of, listed))
     added = [head.class_rows(embed_categories(text_encoder, listed))] if listed else []
     state = head.state_dict() | {"class_embeddings": torch.cat([head.class_embeddings[kept], *added])}
-    box_head = msgspec.structs.replace(stored, classes=classes, listed_classes=len(listed))
+    wanted = listed_names(settings) if settings.predict.only_listed else {}
+    only = tuple(row for row, name in enumerate(classes) if name in wanted)
+    box_head = msgspec.structs.replace(stored, classes=classes, listed_classes=len(listed), only_classes=only)
     model.settings = msgspec.structs.replace(settings, box_head=box_head)
     model.box_head = model.box_head_class(settings.architecture, box_head).eval()
     model.box_head.load_state_dict(state)

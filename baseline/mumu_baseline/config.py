@@ -101,6 +101,7 @@ class TrainConfig(Section, frozen=True):
     pseudo_box_score: Share = 0.3
 
     validation_images: Whole = 1000
+    held_out_categories: Annotated[float, msgspec.Meta(ge=0, le=0.5)] = 0.0
     validate_every: Count = 2000
     checkpoint_every: Count = 200
 
@@ -236,7 +237,7 @@ _IGNORED_KEYS: tuple[tuple[str, Any, str, str], ...] = (
     ("predict.tag_cues", "none", "predict", "describe_for_cues"),
     ("predict.constrained", False, "predict", "stop_probability"),
     ("predict.boxes", "head", "predict", _GENERATED_BOX_KEYS),
-    ("predict.boxes", "generated", "predict", "proposals"),
+    ("predict.boxes", "generated", "predict", "proposals head_nms_iou"),
 )
 
 

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_FIXED_IN_GRAPHS = frozenset(
+    {"categories", "head_nms_iou", "image_size", "only_listed", "precision", "proposals"}
+)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -109,10 +113,9 @@ def load_checkpoint(
         model = load_torch_model(checkpoint, changes).for_inference(device)
     else:
         require("onnxruntime", "onnx")
-        if fixed := sorted({"categories", "precision", "proposals"} & set(changes or ())):
-            raise MumuError(
-                f"{checkpoint.path} is an export, whose graphs fix predict.{fixed[0]}. Export it again."
-            )
+        if fixed := sorted(_FIXED_IN_GRAPHS.intersection(changes or ())):
+            key = "model.image_size" if fixed[0] == "image_size" else f"predict.{fixed[0]}"
+            raise MumuError(f"{checkpoint.path} is an export, whose graphs fix {key}. Export it again.")
         model = load_model(checkpoint.folder, changed_settings(checkpoint, changes))
     report_untrained_tasks(model.settings, checkpoint.path)
     return LoadedModel(model, checkpoint)
@@ -127,25 +130,43 @@ def load_torch_model(checkpoint: Checkpoint, changes: dict[str, Any] | None = No
     building = require("mumu_baseline.building", "baseline")
     settings = changed_settings(checkpoint, changes)
     model = building.load_from_folder(checkpoint.folder, settings, checkpoint.path)
-    head = settings.box_head
-    is_stale = settings.predict.categories != checkpoint.settings.predict.categories
-    if head and (is_stale or (settings.predict.categories and not head.listed_classes)):
+    check_image_size(model, settings.architecture.image_size)
+    if _lacks_listed_classes(settings, checkpoint.settings):
         from mumu_baseline.classes import add_listed_classes, text_encoder_of
 
         add_listed_classes(model, text_encoder_of(checkpoint.config, model))
     return model
 
 
+def _lacks_listed_classes(settings: Settings, stored: Settings) -> bool:
+    if (head := stored.box_head) is None:
+        return False
+    now, before = settings.predict, stored.predict
+    is_stale = (now.categories, now.only_listed) != (before.categories, before.only_listed)
+    return is_stale or bool(now.categories and not (head.listed_classes or head.only_classes))
+
+
 def changed_settings(checkpoint: Checkpoint, changes: dict[str, Any] | None) -> Settings:
-    before = checkpoint.settings
+    """`changes` holds keys of the `predict` section, and `image_size`."""
+    before, options = checkpoint.settings, dict(changes or {})
+    size = {"image_size": options.pop("image_size", before.architecture.image_size)}
     settings = msgspec.structs.replace(
-        before, predict=changed(before.predict, changes or {}, "The predict options")
+        before,
+        architecture=changed(before.architecture, size, "The model"),
+        predict=changed(before.predict, options, "The predict options"),
     )
     check_box_source(settings, checkpoint.path)
     values = flattened({"predict": settings.predict}) | {"predict.boxes": settings.box_source}
     for warning in ignored_keys(values, flattened({"predict": before.predict})):
         logger.warning("%s", warning)
     return settings
+
+
+def check_image_size(model: "UnifiedModel", size: int) -> None:
+    if size % (step := model.settings.architecture.size_step):
+        raise MumuError(f"model.image_size must be a multiple of {step} for this model, not {size}.")
+    if model.max_image_size and size > model.max_image_size:
+        raise MumuError(f"model.image_size can be at most {model.max_image_size} for this model, not {size}.")
 
 
 def check_box_source(settings: Settings, name: object) -> None:

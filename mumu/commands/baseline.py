@@ -34,6 +34,7 @@ Categories = Annotated[
         metavar="FILE", help="Further categories to look for: a categories.json or a list of names."
     ),
 ]
+Only = Annotated[Path | None, typer.Option(metavar="FILE", help="Look for these categories alone.")]
 AllowUnreadable = Annotated[
     bool, typer.Option("--allow-unreadable", help="Give an unreadable image an empty prediction.")
 ]
@@ -71,19 +72,27 @@ def _demo() -> "Challenge":
     return load_challenge(start().on_main(lambda: ensure_demo().folder))
 
 
-def predict_changes(changes: list[str] | None, categories: Path | None) -> dict[str, Any]:
-    """--set and --categories, as changes to the `predict` section."""
+def predict_changes(
+    changes: list[str] | None, categories: Path | None, only: Path | None = None
+) -> dict[str, Any]:
+    """--set, --categories and --only, as changes to the `predict` section."""
     from mumu_baseline.config import parse_changes
     from mumu_scoring.category_lists import read_category_list
 
     by_key = parse_changes(changes or ())
     options = by_key.pop("predict", {})
-    if by_key or not isinstance(options, dict):
-        raise MumuError("After training, --set can only change keys of predict, such as predict.flip=true.")
-    if categories is not None:
-        options["categories"] = [
-            {"name": c.name, "synonyms": c.synonyms} for c in read_category_list(categories)
-        ]
+    model = by_key.pop("model", {})
+    if by_key or not isinstance(options, dict) or not isinstance(model, dict) or set(model) - {"image_size"}:
+        raise MumuError(
+            "After training, --set can only change keys of predict, such as predict.flip=true, "
+            "and model.image_size."
+        )
+    options |= model
+    if categories and only:
+        raise MumuError("--categories adds categories, and --only replaces them all. Leave one out.")
+    if listed := categories or only:
+        options["categories"] = [{"name": c.name, "synonyms": c.synonyms} for c in read_category_list(listed)]
+        options["only_listed"] = bool(only)
     return options
 
 
@@ -233,6 +242,7 @@ def pack(
     ] = None,
     as_zip: Annotated[bool, typer.Option("--zip", help="Write a ZIP to upload instead of a folder.")] = False,
     categories: Categories = None,
+    only: Only = None,
     changes: Changes = None,
     allow_unreadable: AllowUnreadable = False,
     device: Device = None,
@@ -241,7 +251,7 @@ def pack(
     from mumu_baseline.checkpoint import latest_run
     from mumu_baseline.runs import OUTPUTS
 
-    options = predict_changes(changes, categories)
+    options = predict_changes(changes, categories, only)
     chosen = run or latest_run().folder
     if run is None:
         _tell(f"No --run given: using the latest run, {chosen}.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mumu.commands.baseline import AllowUnreadable, Categories, Changes, Device, predict_changes, start
+from mumu.commands.baseline import AllowUnreadable, Categories, Changes, Device, Only, predict_changes, start
 from mumu.commands.options import AsJson, RulesFile, Skip, skipped_metrics
 from mumu.commands.reproduce import NoSandbox
 from mumu.console import note, say, say_json, say_table, show_progress
@@ -24,6 +24,7 @@ def predict(
     model: Annotated[Path, typer.Argument(metavar="RUN_OR_SUB", help=_MODEL_HELP)],
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders.")],
     categories: Categories = None,
+    only: Only = None,
     changes: Changes = None,
     as_json: AsJson = False,
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw each prediction here.")] = None,
@@ -52,7 +53,7 @@ def predict(
         else:
             _say_prediction(path, prediction, min_score)
 
-    options = predict_changes(changes, categories)
+    options = predict_changes(changes, categories, only)
     if device:
         start(device)
     try:
@@ -88,6 +89,7 @@ def evaluate(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the scores and the pages go.")],
     skip: Skip = None,
     categories: Categories = None,
+    only: Only = None,
     changes: Changes = None,
     rules: RulesFile = None,
     allow_unreadable: AllowUnreadable = False,
@@ -111,7 +113,7 @@ def evaluate(
             data,
             out,
             skip=skipped_metrics(skip),
-            changes=predict_changes(changes, categories),
+            changes=predict_changes(changes, categories, only),
             rules=load_rules(rules) if rules else None,
             allow_unreadable=allow_unreadable,
             sandbox=not no_sandbox,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mumu.commands.baseline import Categories, Changes, predict_changes
+from mumu.commands.baseline import Categories, Changes, Only, predict_changes
 from mumu.console import say, show_progress
 
 
@@ -22,10 +22,11 @@ def export(
         ),
     ] = None,
     categories: Categories = None,
+    only: Only = None,
     changes: Changes = None,
 ) -> None:
     """Write a model as ONNX graphs, with an inference.py that needs no torch."""
-    options = predict_changes(changes, categories)
+    options = predict_changes(changes, categories, only)
     from mumu_baseline import export_onnx
 
     with show_progress() as progress:

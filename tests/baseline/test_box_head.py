@@ -48,8 +48,8 @@ def test_a_base_or_listed_class_wins_a_place_from_a_more_probable_general_one(li
     head = BoxHead(SimpleNamespace(grid_widths=[8]), head_settings).eval()
     head.classify = lambda dense, boxes: torch.tensor([[[0.4, 0.9, 0.5]]]).logit()
     grid = torch.ones(1, 4, 4, 8)
-    assert head.detect(grid, 1, 1)[2][0].tolist() == wanted
-    _, scores, classes = head.detect(grid, 1, 3)
+    assert head.detect(grid, 1, 1, 0.5)[2][0].tolist() == wanted
+    _, scores, classes = head.detect(grid, 1, 3, 0.5)
     assert classes[0].tolist() == [1, 2, 0] and torch.isclose(scores[0, 0] / scores[0, 2], torch.tensor(2.25))
 
 

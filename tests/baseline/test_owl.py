@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -27,22 +28,28 @@ SMALL = (
 )
 
 
-@pytest.fixture(scope="module")
-def tiny_owl(tmp_path_factory):
-    folder, processor = tmp_path_factory.mktemp("owl"), transformers.AutoProcessor.from_pretrained(OWL_VIT)
+def save_tiny_detector(folder, config_class, image_processor=None):
+    processor = transformers.AutoProcessor.from_pretrained(OWL_VIT)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     vision = {"image_size": 128, "patch_size": 32, "num_hidden_layers": 4, **sizes}
-    config = transformers.OwlViTConfig(
+    config = config_class(
         text_config={"num_hidden_layers": 1, **sizes}, vision_config=vision, projection_dim=32
     )
     torch.manual_seed(0)
-    network = transformers.OwlViTForObjectDetection(config)
+    network = transformers.AutoModelForZeroShotObjectDetection.from_config(config)
     for layer in (*network.box_head.modules(), *network.class_head.modules()):
         if isinstance(layer, torch.nn.Linear):
             layer.reset_parameters()
     network.save_pretrained(folder)
+    if image_processor:
+        processor = transformers.Owlv2Processor(image_processor, processor.tokenizer)
     processor.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def tiny_owl(tmp_path_factory):
+    return save_tiny_detector(tmp_path_factory.mktemp("owl"), transformers.OwlViTConfig)
 
 
 def owl_config(folder, *changes):
@@ -76,6 +83,37 @@ def test_with_real_weights_and_no_training_the_boxes_are_those_of_transformers(s
         row = max(rows, key=lambda row: theirs["scores"][row])
         assert best.bbox_xyxy == pytest.approx(theirs["boxes"][row].tolist(), abs=0.2)
         assert best.score == pytest.approx(theirs["scores"][row].item(), abs=0.01)
+
+
+@pytest.mark.parametrize("size", [(128, 80), (72, 128)])
+def test_owlv2_with_random_weights_pads_and_finds_the_boxes_of_transformers(size, tmp_path):
+    images = transformers.Owlv2ImageProcessor(size={"height": 128, "width": 128})
+    folder = save_tiny_detector(tmp_path / "owlv2", transformers.Owlv2Config, images)
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+    run = train(owl_config(folder, "train.steps=0", "predict.head_nms_iou=1"), None, tmp_path / "run")
+    ours = load(run.folder).predict(photo).detections
+
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    inputs = processor(text=[["a photo of a kite."]], images=photo, return_tensors="pt")
+    with torch.no_grad():
+        outputs = transformers.Owlv2ForObjectDetection.from_pretrained(folder)(**inputs)
+    [theirs] = processor.post_process_grounded_object_detection(outputs, 0, [size[::-1]])
+    boxes = theirs["boxes"][theirs["scores"].argsort(descending=True)].clamp(
+        torch.zeros(4), torch.tensor(size * 2)
+    )
+    inside = boxes[(boxes[:, :2] < boxes[:, 2:]).all(dim=1)]
+    assert 0 < len(inside) < len(boxes)
+    torch.testing.assert_close(torch.tensor([box.bbox_xyxy for box in ours]), inside, atol=0.1, rtol=0)
+
+
+def test_only_looks_for_the_listed_categories_under_their_listed_names(run, train_split):
+    photo = next(iter(find_images(train_split).values()))
+    plural = load(run.folder).model.settings.trained_categories[0].name + "s"
+    listed = [{"name": plural}, {"name": "kite"}]
+    added = load(run.folder, changes={"categories": listed}).predict(photo)
+    alone = load(run.folder, changes={"categories": listed, "only_listed": True}).predict(photo)
+    assert {box.label for box in alone.detections} == {plural, "kite"}
+    assert len({box.label for box in added.detections}) > 2 and alone.caption == added.caption
 
 
 def test_training_changes_the_heads_and_not_the_tower_and_holds_no_text_tower(run, tiny_owl):

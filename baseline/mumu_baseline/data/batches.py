@@ -109,6 +109,9 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
             size = self.settings.architecture.image_size
             black = torch.zeros(3, size, size, dtype=torch.uint8)
             return Item(black, ImageInfo(sample.path, problem=str(error)), np.full_like(sample.tags, -1))
+        if self.settings.architecture.pads and sample.objects:
+            geometry = ImageGeometry(*sample.image.size) if sample.image else info.geometry
+            sample.objects = [item._replace(box=geometry.padded(item.box)) for item in sample.objects]
         texts = () if key.seed[1] % self.reader.train.language_every else self.prompts(sample, rng)
         info.has_boxes = sample.objects is not None and bool(self.reader.categories)
         teaches_head = self.settings.box_head and (info.has_boxes or (self._distills and sample.captions))

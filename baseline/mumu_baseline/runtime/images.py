@@ -67,6 +67,23 @@ class ImageGeometry:
         x1, y1, x2, y2 = _swapped(unit) if _ORIENTATIONS[self.orientation][0] else unit
         return x1 * self.width, y1 * self.height, x2 * self.width, y2 * self.height
 
+    def padded(self, unit: Box) -> Box:
+        """The same box in unit coordinates of the upright image, once that is padded to a square."""
+        across, down = self._covered
+        return unit[0] * across, unit[1] * down, unit[2] * across, unit[3] * down
+
+    def unpadded(self, unit: Box) -> Box:
+        x1, y1, x2, y2 = (
+            min(1.0, value / share) for value, share in zip(unit, self._covered * 2, strict=True)
+        )
+        return x1, y1, x2, y2
+
+    @property
+    def _covered(self) -> tuple[float, float]:
+        side = max(self.width, self.height)
+        across, down = self.width / side, self.height / side
+        return (down, across) if _ORIENTATIONS[self.orientation][0] else (across, down)
+
     def to_unit(self, pixels: Box) -> Box:
         x1, y1, x2, y2 = pixels
         unit = x1 / self.width, y1 / self.height, x2 / self.width, y2 / self.height
@@ -140,5 +157,7 @@ def _decode(stored: Image.Image, size: int | None) -> tuple[Image.Image, ImageGe
 def to_pixels(image: Image.Image, architecture: Architecture) -> np.ndarray:
     """Resize an RGB image to the model's square. The result is uint8, [3, size, size]."""
     size = architecture.image_size
+    if architecture.pads:
+        image = image.crop((0, 0, max(image.size), max(image.size)))
     resized = image.resize((size, size), Image.Resampling(architecture.resample), reducing_gap=3)
     return np.array(resized).transpose(2, 0, 1)

@@ -11,7 +11,7 @@ from .generation import ScoredBox, Text
 from .images import Box, ImageGeometry, flip_box
 from .settings import OutputLimits, Settings
 from .text_rules import LATIN_LETTER, caption_tokens, normalize_label, shorten_caption, single_line
-from .vocabulary import Vocabulary
+from .vocabulary import Vocabulary, listed_names
 
 FALLBACK_CAPTION = "An image."
 _ENDS_SENTENCE = regex.compile(r"[.!?][\"'’”)]*$")
@@ -45,6 +45,7 @@ class Postprocessor:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.options = settings, settings.predict
         self.vocabulary = Vocabulary((*settings.trained_categories, *self.options.categories))
+        self._only = listed_names(settings) if self.options.only_listed else {}
 
     def __call__(self, output: RawOutput) -> dict[str, Any]:
         """The answer that `inference.py` gives."""
@@ -52,6 +53,11 @@ class Postprocessor:
         for flipped in output.views[1:]:
             unflipped = [box._replace(box=flip_box(box.box)) for box in self._boxes(flipped)]
             boxes = fuse_boxes(boxes, unflipped)
+        if self.settings.architecture.pads:
+            boxes = [box._replace(box=output.geometry.unpadded(box.box)) for box in boxes]
+            boxes = [box for box in boxes if box.box[0] < box.box[2] and box.box[1] < box.box[3]]
+        if self._only:
+            boxes = [box._replace(label=self._only[box.label]) for box in boxes if box.label in self._only]
         texts = [caption.text for caption in output.captions[:1]] + [output.description]
         return {
             "tags": self.tags(output.tag_probabilities, " . ".join(texts)),

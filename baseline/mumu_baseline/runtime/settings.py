@@ -79,6 +79,7 @@ class PredictOptions(Section, frozen=True):
     describe_for_cues: bool = False
     boxes: Literal["auto", "head", "generated", "fused"] = "auto"
     proposals: Count = 150
+    head_nms_iou: Share = 0.5
     detect: bool = True
     box_tokens: Count = 256
     constrained: bool = True
@@ -88,11 +89,16 @@ class PredictOptions(Section, frozen=True):
     flip: bool = False
     ground_caption: bool = True
     categories: tuple[Category, ...] = ()
+    only_listed: bool = False
     phrases_per_prompt: Count = 8
     map_labels: bool = True
     caption_tokens: Count = 48
     beams: Count = 1
     agreement_weight: Weight = 0.0
+
+    def __post_init__(self) -> None:
+        if self.only_listed and not self.categories:
+            raise ValueError("only_listed needs categories")
 
 
 class Architecture(Section, frozen=True):
@@ -109,6 +115,8 @@ class Architecture(Section, frozen=True):
     tag_width: Count
     tag_pooling: Pooling
     bgr: bool = False
+    pads: bool = False
+    """It takes an image padded to a square, at the bottom or the right, and not squeezed into one."""
     chat_template: tuple[str, str, str] = ("", "", "")
     """The text before the image, between image and prompt, and after the prompt."""
     end_token: str = "</s>"
@@ -135,6 +143,8 @@ class BoxHeadSettings(Section, frozen=True):
     """The first classes are those that had training boxes."""
     listed_classes: int = 0
     """The last classes are those that the user listed."""
+    only_classes: tuple[int, ...] = ()
+    """If there are any, only these rows of `classes` get boxes."""
 
 
 class OutputLimits(Section, frozen=True):

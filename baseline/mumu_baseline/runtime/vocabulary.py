@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from .english import without_determiners
 from .plurals import singular
-from .settings import Category
+from .settings import Category, Settings
 from .text_rules import label_lookup, normalize_label, single_line, without_qualifier
 
 # A label that is only a part of what the model wrote has less confidence: not every "toy car" is a car.
@@ -56,3 +56,10 @@ class Vocabulary:
             if self._names.get(specific, specific) == general
             else [(specific, 1.0), (general, _PART_WEIGHT)]
         )
+
+
+def listed_names(settings: Settings) -> dict[str, str]:
+    """The listed category that a label stands for: itself, or one that is a trained category's synonym."""
+    trained = Vocabulary(settings.trained_categories).lookup
+    names = [normalize_label(single_line(category.name)) for category in settings.predict.categories]
+    return {trained(name.split()) or name: name for name in names} | {name: name for name in names}

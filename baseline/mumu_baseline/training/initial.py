@@ -69,7 +69,7 @@ def initial_model(
     if earlier.is_detector or (box and (data.teaches("detect") or before.box_head)):
         if box and box.distills and not earlier.is_detector:
             find_dual_encoder(box.teacher)
-        head, embeddings = plan_box_head(config, earlier, categories, progress)
+        head, embeddings = plan_box_head(config, earlier, categories, data.held_out_categories, progress)
     learns_boxes = data.teaches("detect") and bool(earlier.tokens.bins and (weights.detect or weights.ground))
     tag_names = {":".join(tag) for tag in rules.tag_labels}
     settings = msgspec.structs.replace(

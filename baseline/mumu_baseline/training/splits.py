@@ -17,6 +17,7 @@ from mumu_baseline.devices import distributed_state, on_main
 from mumu_baseline.runs import digest_of
 from mumu_baseline.runtime.settings import Category
 from mumu_baseline.runtime.vocabulary import Vocabulary
+from mumu_baseline.training.hold_out import hold_out_categories
 from mumu_baseline.training.pseudo_labels import PseudoLabeller
 from mumu_scoring.common.errors import MumuError, listed
 from mumu_scoring.common.progress import Progress
@@ -36,6 +37,8 @@ class TrainingData:
     labels_digest: str
     """Before any teacher added labels."""
     images_digest: str
+    held_out_categories: Sequence[str] = ()
+    """They are not trained, and stand for the novel ones in validation."""
 
     @property
     def index(self) -> SplitIndex:
@@ -98,6 +101,7 @@ def open_data(
     splits, digest = [*index.parts, *(held_out.parts if validation else ())], index.digest
     images = on_main(lambda: digest_of([split.fingerprint(progress) for split in splits]))
     rows = validation_rows(held_out, train.validation_images, whole_split=validation is not None)
+    index, held_out, withheld = hold_out_categories(index, held_out, rows, train.held_out_categories)
     not_trained = rows if validation is None else rows[:0]
     if teacher is not None:
         if validation is not None and held_out.digest in teacher.provenance.train_digests:
@@ -107,4 +111,4 @@ def open_data(
         index = PseudoLabeller(teacher, index, images, not_trained, train, progress).labelled_index(rules)
     reader = LabelReader(index, rules, train)
     pools = make_pools(index, not_trained, train, tag_any_image=reader.assumes_good_quality)
-    return TrainingData(reader, pools, held_out, rows, digest, images)
+    return TrainingData(reader, pools, held_out, rows, digest, images, withheld)

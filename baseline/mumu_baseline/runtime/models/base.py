@@ -127,6 +127,11 @@ class UnifiedModel(nn.Module, Generator):
         """The packages that it needs beyond the runtime's own."""
         return []
 
+    @property
+    def max_image_size(self) -> int | None:
+        """None if the encoder takes any multiple of its `size_step`."""
+        return None
+
     def forward(
         self,
         images: Tensor | Sequence[ImageFeatures],
@@ -208,9 +213,8 @@ class UnifiedModel(nn.Module, Generator):
 
     def detect(self, features: ImageFeatures) -> tuple[Tensor, Tensor, Tensor]:
         assert self.box_head is not None and features.grid is not None
-        return self.box_head.detect(
-            features.grid, self.settings.predict.proposals, self.settings.limits.detections
-        )
+        options, limit = self.settings.predict, self.settings.limits.detections
+        return self.box_head.detect(features.grid, options.proposals, limit, options.head_nms_iou)
 
     def generate(self, prefills: Sequence[Any], requests: Sequence[Request]) -> list[list[Any]]:
         with sdpa_kernel(_DECODING_KERNELS):

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..arrays import to_device_of
 from ..settings import Architecture, BoxHeadSettings
 from .box_ops import cell_points, gather_rows, log_sizes, nms_mask, pairwise_iou, roi_grid, roi_pool
 
 MIN_MATCH_IOU = 0.1
 """In training, a RoI with less overlap belongs to no object."""
-_PROPOSAL_NMS_IOU, _NMS_IOU = 0.7, 0.5
+_PROPOSAL_NMS_IOU = 0.7
 _PRE_NMS_FACTOR = 3
 _TRAINING_PROPOSALS, _REFINED_PROPOSALS = 48, 12
 _LOGIT_SCALE = 20
@@ -123,13 +124,15 @@ class BoxHead(nn.Module):
         refined, iou_logits = self.refiner(dense, rois)
         return BoxOutputs(dense, rois, refined, iou_logits, classified, class_logits)
 
-    def detect(self, grid: Tensor, proposals: int, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+    def detect(
+        self, grid: Tensor, proposals: int, limit: int, nms_iou: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The best boxes [images, limit, 4], their scores and their classes. A score of 0 is no box."""
         dense = self.dense_features(grid)
         boxes, objectness = self.propose(dense, proposals)
         boxes, expected_iou = self.refine(dense, boxes)
         scores = self.classify(dense, boxes).sigmoid() * (objectness.sqrt() * expected_iou)[..., None]
-        return select_detections(boxes, scores, self.settings, limit)
+        return select_detections(boxes, scores, self.settings, limit, nms_iou)
 
     def dense_features(self, grid: Tensor, flipped: Tensor | None = None) -> DenseFeatures:
         device, dtype = grid.device.type, self.input_mean.dtype
@@ -167,17 +170,26 @@ class BoxHead(nn.Module):
         return _LOGIT_SCALE * cosines.float() + self.bias
 
 
+def keep_wanted(scores: Tensor, settings: BoxHeadSettings) -> Tensor:
+    """[..., classes], with 0 for each class that `only_classes` leaves out."""
+    if not settings.only_classes:
+        return scores
+    wanted = set(settings.only_classes)
+    return scores * to_device_of(scores, [row in wanted for row in range(len(settings.classes))])
+
+
 def select_detections(
-    boxes: Tensor, scores: Tensor, settings: BoxHeadSettings, limit: int
+    boxes: Tensor, scores: Tensor, settings: BoxHeadSettings, limit: int, nms_iou: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The best pairs of a box and a class, after class-wise NMS. `scores` are [images, boxes, classes]."""
     count = len(settings.classes)
     rows = torch.arange(count, device=boxes.device)
     is_listed = (rows < settings.base_classes) | (rows >= count - settings.listed_classes)
+    scores = keep_wanted(scores, settings)
     priorities = (scores * torch.where(is_listed, 1, _UNLISTED_PRIORITY)).flatten(1)
     order = priorities.topk(min(_PRE_NMS_FACTOR * limit, priorities.shape[1])).indices
     boxes, classes = gather_rows(boxes, order // count), order % count
-    kept = nms_mask((pairwise_iou(boxes, boxes) > _NMS_IOU) & (classes[:, :, None] == classes[:, None, :]))
+    kept = nms_mask((pairwise_iou(boxes, boxes) > nms_iou) & (classes[:, :, None] == classes[:, None, :]))
     best = (priorities.gather(1, order) * kept).topk(min(limit, order.shape[1])).indices
     scores, by_score = (scores.flatten(1).gather(1, order) * kept).gather(1, best).topk(best.shape[1])
     best = best.gather(1, by_score)

@@ -57,6 +57,10 @@ class Florence2Model(UnifiedModel):
             processor = base.load(AutoProcessor)
         return network, processor, _architecture(network.eval(), processor, config)
 
+    @property
+    def max_image_size(self) -> int:
+        return _max_image_size(self.network.config)
+
     def image_encoder_modules(self) -> list[nn.Module]:
         return [self.network.model.vision_tower, self.network.model.multi_modal_projector]
 
@@ -162,13 +166,17 @@ class _Decoder:
         self.logits = self._model.lm_head(hidden[:, -1])
 
 
+def _max_image_size(config: Any) -> int:
+    vision = config.vision_config
+    side = math.isqrt(config.text_config.max_position_embeddings - _MIN_PROMPT_POSITIONS)
+    return math.prod(vision.patch_stride) * min(side, vision.max_position_embeddings)
+
+
 def _architecture(network: Any, processor: Any, config: ModelConfig) -> Architecture:
     vision, images = network.config.vision_config, processor.image_processor
     step = math.prod(vision.patch_stride)
     fields = input_fields(images, config, images.size["height"], step)
-    side = math.isqrt(network.config.text_config.max_position_embeddings - _MIN_PROMPT_POSITIONS)
-    max_size = step * min(side, vision.max_position_embeddings)
-    if max_size < GFLOPS_IMAGE_SIZE:
+    if (max_size := _max_image_size(network.config)) < GFLOPS_IMAGE_SIZE:
         raise ModelError(
             f"The model has too few positions for the {GFLOPS_IMAGE_SIZE} pixels that GFLOPs are counted on."
         )

@@ -1,6 +1,6 @@
-"""OWL-ViT: a pretrained open-vocabulary detector, with a tag head and captions that read its objects.
+"""OWL-ViT and OWLv2: pretrained open-vocabulary detectors, with a tag head and captions of their objects.
 
-Its text tower only embeds class names, and is no part of the model.
+The text tower only embeds class names, and is no part of the model.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoImageProcessor, AutoModelForCausalLM, OwlViTForObjectDetection, OwlViTVisionModel
+from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForZeroShotObjectDetection
 
 from ..settings import Architecture, BoxHeadSettings, ModelConfig
 from .box_head import BoxQueries, select_detections
@@ -28,6 +29,7 @@ from .features import (
 )
 from .pretrained import Pretrained, input_fields
 
+_TOWERS = {"owlvit": "OwlViTVisionModel", "owlv2": "Owlv2VisionModel"}
 _DETECTOR_FILE = "detector.safetensors"
 _TRAINING_TOKENS, _CAPTION_OBJECTS = 96, 12
 _BOX_LR_SCALE = 0.15
@@ -103,6 +105,22 @@ class OwlNetwork(EncoderDecoder):
         save_file(self.detector.state_dict(), folder / _DETECTOR_FILE)
 
 
+def _tower_class(base: Pretrained) -> Any:
+    return getattr(transformers, _TOWERS[base.config["model_type"].removesuffix("_vision_model")])
+
+
+def load_detector(base: Pretrained) -> tuple[Any, dict[str, Tensor]]:
+    """The image tower, and the weights of the heads. OWLv2's objectness is left out: scores do not use it."""
+    whole = base.load_network(AutoModelForZeroShotObjectDetection, attn_implementation="sdpa")
+    with torch.device("meta"):
+        vision = _tower_class(base)(whole.config.vision_config)
+    vision.vision_model = getattr(whole, whole.config.model_type).vision_model
+    parts = "layer_norm.", "box_head.", "class_head."
+    return vision.eval(), {
+        name: value for name, value in whole.state_dict().items() if name.startswith(parts)
+    }
+
+
 class OwlModel(EncoderModel):
     family = "owlvit"
     box_head_class = ClassTable
@@ -110,18 +128,16 @@ class OwlModel(EncoderModel):
 
     @classmethod
     def supports(cls, config: dict[str, Any]) -> bool:
-        return config.get("model_type") == "owlvit"
+        return config.get("model_type") in _TOWERS
 
     @classmethod
     def build_network(
         cls, base: Pretrained, config: ModelConfig, texts: Iterable[str]
     ) -> tuple[Any, Any, Architecture]:
-        whole = base.load_network(OwlViTForObjectDetection, attn_implementation="sdpa")
-        sizes = whole.config.vision_config
-        vision = OwlViTVisionModel(sizes).eval()
-        vision.vision_model.load_state_dict(whole.owlvit.vision_model.state_dict())
-        heads = {name: value for name, value in whole.state_dict().items() if not name.startswith("owlvit.")}
+        vision, heads = load_detector(base)
+        sizes = vision.config
         fields = input_fields(base.load(AutoImageProcessor), config, sizes.image_size, sizes.patch_size)
+        fields["pads"] = base.config["model_type"] == "owlv2"
         named = nn.ModuleDict({"vision": vision})
         fields |= choose_grid(named, partial(run_encoder, vision), 2 * sizes.patch_size)
         decoder, tokenizer = new_decoder(config.decoder, texts)
@@ -133,7 +149,8 @@ class OwlModel(EncoderModel):
 
     @classmethod
     def load_network(cls, folder: Path, dtype: torch.dtype) -> OwlNetwork:
-        vision = Pretrained(str(folder / "vision")).load_network(OwlViTVisionModel, dtype=dtype)
+        tower = Pretrained(str(folder / "vision"))
+        vision = tower.load_network(_tower_class(tower), dtype=dtype)
         decoder = Pretrained(str(folder)).load_network(AutoModelForCausalLM, dtype=dtype)
         network = OwlNetwork(vision, load_file(folder / _DETECTOR_FILE), decoder)
         network.load_connector(folder)
@@ -163,12 +180,18 @@ class OwlModel(EncoderModel):
         statistics = channel_statistics(torch.cat(align_grids(list(layers.values())), -1)) if layers else None
         return ImageFeatures(tokens, network.detector.layer_norm(patches * class_token[:, None]), statistics)
 
-    def _most_confident(self, grid: Any, count: int) -> DetectorOutputs:
+    def _most_confident(self, grid: Any, count: int, classes: Sequence[int] = ()) -> DetectorOutputs:
+        """The tokens that are most confident of any of these classes, by default of any at all."""
         detector, tokens = self.network.detector, grid.flatten(1, 2).to(self.dtype)
-        logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
-        cells = logits.amax(dim=2).topk(min(count, tokens.shape[1])).indices
+        with torch.no_grad():
+            logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
+        confidences = (logits[..., list(classes)] if classes else logits).amax(dim=2)
+        cells = confidences.topk(min(count, tokens.shape[1])).indices
         tokens = gather_rows(tokens, cells)
-        logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
+        if torch.is_grad_enabled():  # Again for the chosen few, which keeps the backward pass small.
+            logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
+        else:
+            logits = gather_rows(logits, cells)
         return DetectorOutputs(tokens, detector.boxes(tokens, cells, grid.shape[1]), logits)
 
     def box_outputs(self, grid: Tensor, queries: BoxQueries) -> DetectorOutputs:
@@ -177,9 +200,10 @@ class OwlModel(EncoderModel):
         return outputs._replace(boxes=flip_boxes(outputs.boxes, queries.flipped))
 
     def detect(self, features: ImageFeatures) -> tuple[Tensor, Tensor, Tensor]:
-        _, boxes, logits = self._most_confident(features.grid, self.settings.predict.proposals)
-        limit = self.settings.limits.detections
-        return select_detections(boxes.clamp(0, 1), logits.sigmoid(), self.box_head.settings, limit)
+        wanted = self.box_head.settings.only_classes
+        _, boxes, logits = self._most_confident(features.grid, self.settings.predict.proposals, wanted)
+        limit, nms_iou = self.settings.limits.detections, self.settings.predict.head_nms_iou
+        return select_detections(boxes.clamp(0, 1), logits.sigmoid(), self.box_head.settings, limit, nms_iou)
 
     def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
         """The image's own tokens, then its most prominent objects. Captions do not train the detector."""
