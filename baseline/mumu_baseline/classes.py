@@ -140,16 +140,22 @@ def find_dual_encoder(name: str) -> Pretrained:
         return Pretrained(name).resolve()
     except ModelError as error:
         raise MumuError(
-            f"{error}\nThe box head needs it. Download it elsewhere and name its folder in "
-            "heads.box.text_encoder and heads.box.teacher, or train without the head: --set heads.box=null"
+            f"{error}\nThe heads learn from it. Download it elsewhere and name its folder in "
+            "heads.box.text_encoder, heads.box.teacher and heads.tags.teacher. "
+            "Or train without it: --set heads.box=null --set heads.tags=null"
         ) from error
+
+
+def dual_encoder_digest(name: str) -> str:
+    base = find_dual_encoder(name)
+    return digest_of((base.name, base.revision) if base.revision else fingerprint(Path(base.name)))
 
 
 @lru_cache(maxsize=1)
 def load_dual_encoder(name: str) -> tuple[Any, Any]:
     """A model such as CLIP or SigLIP on the best device, and its processor."""
     base = find_dual_encoder(name)
-    with model_errors(f"{name} for the box head"):
+    with model_errors(f"{name} for the heads"):
         network, processor = base.load_network(AutoModel, strict=False), base.load(AutoProcessor)
     if not (hasattr(network, "get_text_features") and hasattr(network, "get_image_features")):
         raise MumuError(f"{name} does not embed images and texts apart, as CLIP and SigLIP do.")
@@ -163,8 +169,7 @@ def embed_texts(text_encoder: str, texts: Sequence[str], progress: Progress = no
     """A unit vector for each class name. Each is computed once on a machine."""
     if text_encoder == SPELLING:
         return functional.normalize(torch.from_numpy(np.stack(list(map(_spelling_embedding, texts)))).float())
-    base = find_dual_encoder(text_encoder)
-    key = digest_of((base.name, base.revision) if base.revision else fingerprint(Path(base.name)), _PROMPT)
+    key = digest_of(dual_encoder_digest(text_encoder), _PROMPT)
     with cache_entry(cache_folder() / "class-embeddings" / f"{key}.safetensors") as file:
         known = load_file(file) if file.is_file() else {}
         missing = [text for text in dict.fromkeys(texts) if digest_of(text) not in known]

@@ -162,6 +162,12 @@ class Settings(Section, frozen=True, kw_only=True):
     tags: dict[str, tuple[str, ...]]
     thresholds: dict[str, float] = {}
     """By `namespace:label`. The tag head has not learned the tags that are missing here."""
+    labelled_tags: tuple[str, ...] | None = None
+    """Those that training had labels for, real or synthetic. None if all that have a threshold had."""
+    teacher_tags: tuple[str, ...] = ()
+    """Those that started from an image-text teacher."""
+    teacher_texts: Whole = 0
+    """The number of texts that the teacher compared: these tags' names, and some backgrounds."""
     contradictions: tuple[tuple[str, str], ...] = ()
     """Pairs of tags that cannot both be true."""
     trained_categories: tuple[Category, ...] = ()
@@ -176,6 +182,21 @@ class Settings(Section, frozen=True, kw_only=True):
     def tag_names(self) -> list[str]:
         """`namespace:label` for each output of the tag head."""
         return [f"{namespace}:{label}" for namespace, labels in self.tags.items() for label in labels]
+
+    @property
+    def tags_with_labels(self) -> tuple[str, ...]:
+        return tuple(self.thresholds) if self.labelled_tags is None else self.labelled_tags
+
+    @property
+    def tag_coverage(self) -> str:
+        labelled, total = set(self.tags_with_labels), len(self.tag_names)
+        taught = len(set(self.teacher_tags) - labelled)
+        rest = {
+            "learned from the image-text teacher alone": taught,
+            "untrained": total - len(labelled) - taught,
+        }
+        others = "".join(f"; {count} {kind}" for kind, count in rest.items() if count)
+        return f"{len(labelled)} of the {total} tags had labels in training{others}."
 
     @property
     def box_sources(self) -> list[BoxSource]:

@@ -9,6 +9,12 @@ from .features import ImageFeatures
 _POOLING_HEADS = 8
 
 
+def rival_logits(similarities: Tensor, rivals: Tensor) -> Tensor:
+    """The log-odds of each tag against its `rivals` [tags, texts]. The first texts are the tags' own."""
+    others = (similarities[:, None] - 1e4 * (1 - rivals.to(similarities.dtype))).logsumexp(dim=2)
+    return similarities[:, : len(rivals)] - others
+
+
 class TagHead(nn.Module):
     statistics_mean: Tensor
 
