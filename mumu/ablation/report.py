@@ -50,6 +50,8 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     generated: bool
     images: int
     novel_categories: int
+    scored_tags: int
+    all_tags: int
     image_text_model: str | None
     model_info: ModelInfo | None
     before: dict[str, Estimate]
@@ -75,6 +77,7 @@ def _as_markdown(findings: Findings) -> str:
     parts = [
         f"# {markdown_text(findings.model)}",
         f"Scored on {findings.images:,} held-out {kind}, with {findings.novel_categories} novel categories. "
+        f"A covers {findings.scored_tags} of the {findings.all_tags} tags. "
         "Brackets hold 95% bootstrap intervals over the images.",
     ]
     if findings.image_text_model:

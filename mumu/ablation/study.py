@@ -14,7 +14,8 @@ from mumu_baseline.checkpoint import open_checkpoint
 from mumu_baseline.config import Config, as_json, changed
 from mumu_baseline.evaluation.comparison import Evaluated
 from mumu_baseline.evaluation.evaluating import Variant
-from mumu_baseline.evaluation.scoring import cached_reference
+from mumu_baseline.evaluation.predicting import open_model
+from mumu_baseline.evaluation.scoring import Evaluator, cached_reference
 from mumu_baseline.runs import RUN_FILE, digest_of
 from mumu_data import Challenge
 from mumu_scoring.common.atomic import atomic_file, write_text
@@ -60,6 +61,9 @@ class Study:
         run = self._train(self.config, "run")
         trained = Variant(self._pack(run), name="after")
         untrained = changed(self.config, {"train": {"steps": 0}, "predict": {"boxes": "auto"}})
+        pairs = {mechanism: self._pair(mechanism) for mechanism in mechanisms}
+        variants = [open_model(variant.path, variant.changes) for pair in pairs.values() for variant in pair]
+        Evaluator(self.test, reference, progress=self.progress).predict_variants(variants)
         before, after = self._evaluate(
             [Variant(self._train(untrained, "untrained"), name="before"), trained],
             "training",
@@ -73,21 +77,23 @@ class Study:
             generated=reference.generated,
             images=len(reference.image_ids),
             novel_categories=sum(category.novel for category in reference.categories),
+            scored_tags=reference.scored_tag_count,
+            all_tags=len(self.rules.tag_labels),
             image_text_model=None if "clipscore" in reference.skipped else self.rules.captioning.clip.model,
             model_info=ModelInfo(*(after.scores[name] for name in ModelInfo.__struct_fields__)),
             before=_estimates(before),
             after=_estimates(after),
-            effects=list(map(self._effect, mechanisms)),
+            effects=[self._effect(mechanism, pair) for mechanism, pair in pairs.items()],
         )
 
-    def _effect(self, mechanism: Mechanism) -> Effect:
-        logger.info("Measuring the mechanism %s.", mechanism.name)
+    def _pair(self, mechanism: Mechanism) -> list[Variant]:
         with_it, without = mechanism.configs(self.config, [c for c in self.test.categories if c.novel])
-        _, evaluated = self._evaluate(
-            [self._variant(without, "without"), self._variant(with_it, "with")],
-            mechanism.name,
-            skip=() if "cider" in mechanism.scores else SKIPPABLE,
-        )
+        return [self._variant(without, "without"), self._variant(with_it, "with")]
+
+    def _effect(self, mechanism: Mechanism, pair: list[Variant]) -> Effect:
+        logger.info("Measuring the mechanism %s.", mechanism.name)
+        skip = () if "cider" in mechanism.scores else SKIPPABLE
+        _, evaluated = self._evaluate(pair, mechanism.name, skip=skip)
         gains = {
             name: Estimate(gap.value, gap.low, gap.high)
             for name, gap in evaluated.differences.items()

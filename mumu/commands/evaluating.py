@@ -11,7 +11,7 @@ from mumu.commands.reproduce import NoSandbox
 from mumu.console import note, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
-    from mumu_baseline.evaluation.comparison import Difference, Evaluation
+    from mumu_baseline.evaluation.comparison import Evaluation
     from mumu_scoring.predictions import Prediction
 
 _MODEL_HELP = "A run, or a submission as a folder or a ZIP. Another team's code runs in a sandbox."
@@ -91,6 +91,10 @@ def evaluate(
     categories: Categories = None,
     only: Only = None,
     changes: Changes = None,
+    versus: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Compare the first model with itself under this change."),
+    ] = None,
     rules: RulesFile = None,
     allow_unreadable: AllowUnreadable = False,
     as_json: AsJson = False,
@@ -114,6 +118,7 @@ def evaluate(
             out,
             skip=skipped_metrics(skip),
             changes=predict_changes(changes, categories, only),
+            versus=[predict_changes([change], None) for change in versus or ()],
             rules=load_rules(rules) if rules else None,
             allow_unreadable=allow_unreadable,
             sandbox=not no_sandbox,
@@ -130,13 +135,6 @@ def evaluate(
         say(f"The report is {out / evaluation.page}.")
 
 
-def _gap(gap: "Difference | None") -> str:
-    if gap is None:
-        return ""
-    reading = "within noise" if gap.within_noise else "clear"
-    return f"{gap.value:+.1f} ({gap.low:+.1f} to {gap.high:+.1f}) {reading}"
-
-
 def _say_evaluation(evaluation: "Evaluation") -> None:
     from mumu_baseline.evaluation.comparison import config_rows, score_rows
 
@@ -147,7 +145,8 @@ def _say_evaluation(evaluation: "Evaluation") -> None:
             f"{value} ({ends})" if ends else value
             for value, ends in zip(row.values, row.intervals, strict=True)
         )
-        table.append([row.title, *scores, *map(_gap, row.differences[1:]), row.constant])
+        gaps = (gap.describe() if gap else "" for gap in row.differences[1:])
+        table.append([row.title, *scores, *gaps, row.constant])
     say(f"On {evaluation.images:,} images of {evaluation.data}, with 95% intervals:")
     header = ["", *names, *(f"{name} - {first}" for name in others)]
     if evaluation.constant:

@@ -42,6 +42,7 @@ def test_ablate_goes_from_coco_files_to_the_table(
     ]
     cli.run(arguments)
     table, out = capsys.readouterr().out, tmp_path / "outputs/ablation"
+    assert " of the 63 tags." in table
     assert "| Degradations on the fly | on |" in table and (out / "submission.zip").is_file()
     results, scores = (
         json.loads((out / name).read_text()) for name in ("results.json", "scores/scores.json")

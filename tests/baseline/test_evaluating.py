@@ -21,16 +21,20 @@ from mumu_baseline import evaluate, predict
 from mumu_baseline.checkpoint import open_checkpoint
 from mumu_baseline.config import changed
 from mumu_baseline.evaluation.constant import blind_answers
-from mumu_baseline.evaluation.evaluating import Variant
 from mumu_baseline.evaluation.predicting import Model
+from mumu_baseline.evaluation.variants import VariantRunner
+from mumu_baseline.loading import load_checkpoint
 from mumu_baseline.runtime.images import ImageGeometry
+from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.postprocessing import Postprocessor, RawOutput
+from mumu_baseline.runtime.predictor import ImageInput
 from mumu_baseline.runtime.settings import Category, PredictOptions
 from mumu_scoring import Detection, ModelInfo, MumuError, Prediction, SubmissionError, Tags
 from mumu_scoring.common.images import find_images
 from mumu_scoring.common.project_files import cache_folder, project_file
 from mumu_scoring.predictions import write_predictions
 from mumu_scoring.split import LabelledObject, Record, load_split, write_split_files
+from tests.baseline.helpers import write_split
 
 SKIP = ("spice", "clipscore")
 
@@ -85,6 +89,58 @@ def test_models_are_compared_with_paired_intervals(split, tmp_path, java, open_p
         page.click(f"#scores >> text={poor.name}")
         assert poor.name in page.inner_text("#model") and "IMG_" in page.inner_text(".gallery")
         assert "constant answer" in page.inner_text("body").lower()
+
+
+@pytest.mark.parametrize(
+    ("images", "reading"), [(1, "too few images"), (19, "too few images"), (20, "clear")]
+)
+def test_a_difference_on_too_few_images_is_not_clear(images, reading, tmp_path):
+    Image.new("RGB", (9, 9)).save(tmp_path / "a.png")
+    dog = [LabelledObject("dog", (1, 1, 5, 5))]
+    records = [Record(str(number), "../a.png", 9, 9, objects=dog) for number in range(images)]
+    split = write_split(tmp_path / "split", [mumu_scoring.split.Category("dog")], records)
+    models = answers(tmp_path / "good.json", split), answers(tmp_path / "poor.json", split, boxes=False)
+    found = evaluate(models, split, tmp_path / "out", skip=SKIP)
+    gap = found.models[1].differences["detection"]
+    assert gap.describe() == f"-100.0 (-100.0 to -100.0) {reading}" and gap.within_noise == (images < 20)
+    assert reading in (tmp_path / "out" / found.page).read_text()
+    assert any("Fewer than 20 images have boxes" in note for note in found.notes) == (images < 20)
+
+
+def test_a_is_shown_by_namespace_with_the_tags_that_it_covers(tmp_path, capsys):
+    Image.new("RGB", (9, 9)).save(tmp_path / "a.png")
+
+    def tagged(name, *tags):
+        return write_split(
+            tmp_path / name, [], [Record(str(n), "../a.png", 9, 9, tags=each) for n, each in enumerate(tags)]
+        )
+
+    truth = tagged("truth", {"scene": ["beach"], "quality": ["blur"]}, {"scene": ["forest"], "quality": []})
+    said = tagged("said", {"scene": ["beach"], "quality": ["blur"]}, {"scene": ["beach"]})
+    model, out = answers(tmp_path / "model.json", said), tmp_path / "out"
+    cli.run(["evaluate", str(model), f"--data={truth}", f"--out={out}", "--skip=spice,clipscore"])
+    shown, tags = " ".join(capsys.readouterr().out.split()), mumu_scoring.load_rules().tags
+    assert "3 of 63 tags) 55.6" in shown and "A, event" not in shown
+    assert f"A, scene (2 of {len(tags['scene'])} tags) 33.3" in shown
+    assert f"A, quality (1 of {len(tags['quality'])} tags) 100.0" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["quick_run", "mobile_run"])
+def test_variants_share_the_encoder_and_answer_as_they_do_alone(run, demo, request, monkeypatch):
+    checkpoint = open_checkpoint(request.getfixturevalue(run).folder)
+    images = [ImageInput(path) for path in list(find_images(demo.split("validation").folder).values())[:2]]
+    size = checkpoint.settings.architecture.image_size + 32
+    variants = [{}, {"beams": 2}, {"head_nms_iou": 0.1}, {"image_size": size}, {"caption_tokens": 2}]
+    variants.append({"categories": [{"name": "blue blob"}]})
+    alone = [list(load_checkpoint(checkpoint, changes).predictor.run(images)) for changes in variants]
+    encoded, real = [], UnifiedModel.encode
+    monkeypatch.setattr(UnifiedModel, "encode", lambda *given: encoded.extend(given[1]) or real(*given))
+    runner = VariantRunner(checkpoint)
+    together = runner.run(predictors := list(map(runner.predictor, variants)), images)
+    for predictor, ours, theirs in zip(predictors, zip(*together, strict=True), alone, strict=True):
+        assert list(map(predictor.postprocess, ours)) == list(map(predictor.postprocess, theirs))
+    assert len(encoded) == 2 * len(images)
 
 
 @pytest.mark.slow
@@ -205,12 +261,12 @@ def test_a_run_is_measured_and_compared_under_other_options(quick_run, packed, d
         return packed.profile
 
     monkeypatch.setattr("mumu_baseline.profiling.profile_package", profile_package)
-    short = Variant(quick_run.folder, {"caption_tokens": 2}, "short")
-    models = [quick_run.folder, short, packed.path]
-    evaluation = evaluate(models, demo.split("validation").folder, tmp_path / "out", skip=SKIP)
-    run, variant, package = evaluation.models
-    assert profiled == [(True, False)] * 2 and variant.name == "short"
-    assert evaluation.config_differences == {"predict.caption_tokens": [12, 2, 12]}
+    models, split = [quick_run.folder, packed.path], demo.split("validation").folder
+    evaluation = evaluate(models, split, tmp_path / "out", skip=SKIP, versus=[{"caption_tokens": 2}])
+    run, package, variant = evaluation.models
+    assert "of the 63 tags had labels in training" in run.notes[-2]
+    assert profiled == [(True, False)] * 2 and variant.name == "caption_tokens=2"
+    assert evaluation.config_differences == {"predict.caption_tokens": [12, 12, 2]}
     assert variant.differences["cider"].value != 0 and variant.differences["tagging"].value == 0
     assert run.scores["gflops_224"] == package.scores["gflops_224"] > 0
     assert "measured on" in run.notes[-1] and "declares" in package.notes[-1]

@@ -4,21 +4,23 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
+from mumu_baseline.checkpoint import Checkpoint
 from mumu_baseline.config import flattened
 from mumu_baseline.data.index import labels_digest
-from mumu_baseline.evaluation.predicting import Model
-from mumu_baseline.evaluation.scoring import COST_NAMES, Evaluator, ModelScores, read_predictions
+from mumu_baseline.evaluation.differences import COST_NAMES, Difference, paired_differences, too_few_notes
+from mumu_baseline.evaluation.predicting import Model, as_config_keys
+from mumu_baseline.evaluation.scoring import Evaluator, ModelScores, read_predictions
 from mumu_scoring.html import render_page
-from mumu_scoring.metrics.bootstrap import gap_interval
 from mumu_scoring.metrics.totals import score_names
+from mumu_scoring.reference.stored import Reference
 from mumu_scoring.report.files import PAGE_FILE
 from mumu_scoring.report.gallery import Example, ExampleMaker, image_measures
-from mumu_scoring.scoring import DECIMALS, EMPTY_GROUP_NOTES, NO_FINAL_NOTE, skipped_note
+from mumu_scoring.scoring import EMPTY_GROUP_NOTES, NO_FINAL_NOTE, skipped_note
 from mumu_scoring.split import Split
 from mumu_scoring.submission.findings import Finding
 
@@ -28,11 +30,10 @@ _IMAGES_SHOWN = 3
 _MAX_VALUE_LENGTH = 80
 
 
-class Difference(msgspec.Struct, frozen=True):
-    value: float
-    low: float
-    high: float
-    within_noise: bool
+class NamespaceScore(msgspec.Struct, frozen=True):
+    macro_f1: float
+    scored_tags: int
+    all_tags: int
 
 
 class Evaluated(msgspec.Struct, frozen=True):
@@ -46,6 +47,8 @@ class Evaluated(msgspec.Struct, frozen=True):
     errors: dict[str, float]
     notes: list[str]
     warnings: list[str]
+    namespaces: dict[str, NamespaceScore] = {}
+    """A by namespace. A secret split gives none."""
 
 
 class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,13 +77,18 @@ def compare(scored: Mapping[str, ModelScores], evaluator: Evaluator) -> Evaluati
             page=f"{name}/{PAGE_FILE}" if len(scored) > 1 else PAGE_FILE,
             scores=scores.details["scores"],
             intervals={key: (low, high) for key, (low, high) in scores.details.get("intervals", {}).items()},
-            differences={} if scores is first else dict(_paired_differences(scores, first)),
+            differences={} if scores is first else paired_differences(scores.scores, first.scores, reference),
             errors=scores.details.get("errors", {}),
-            notes=[*(note for note in scores.details["notes"] if note not in shared), *_costs_note(scores)],
+            notes=[
+                *(note for note in scores.details["notes"] if note not in shared),
+                *_tags_note(scores.model),
+                *_costs_note(scores),
+            ],
             warnings=[
                 *(str(Finding(**warning)) for warning in scores.details["warnings"]),
                 *_leakage_warnings(scores.model, evaluator.split),
             ],
+            namespaces=dict(_namespace_scores(scores, reference)),
         )
         for name, scores in scored.items()
     ]
@@ -102,17 +110,20 @@ def compare(scored: Mapping[str, ModelScores], evaluator: Evaluator) -> Evaluati
         models=models,
         constant=evaluator.constant,
         config_differences=_config_differences([_config(scores.model) for scores in scored.values()]),
-        notes=shared,
+        notes=[*shared, *(too_few_notes(reference) if len(scored) > 1 else ())],
     )
 
 
-def _paired_differences(scores: ModelScores, first: ModelScores) -> Iterator[tuple[str, Difference]]:
-    ours, theirs = scores.details["scores"], first.details["scores"]
-    for name in (name for name in ours if name in theirs and name not in COST_NAMES):
-        gap = ours[name] - theirs[name]
-        ends = gap_interval(gap, scores.samples[name] - first.samples[name])
-        low, high = (round(end, DECIMALS) for end in ends)
-        yield name, Difference(gap, low, high, low <= 0 <= high)
+def _namespace_scores(scores: ModelScores, reference: Reference) -> Iterator[tuple[str, NamespaceScore]]:
+    for namespace, labels in reference.rules.tags.items():
+        if f1 := [tag["f1"] for tag in scores.details.get("tags", ()) if tag["namespace"] == namespace]:
+            yield namespace, NamespaceScore(sum(f1) / len(f1), len(f1), len(labels))
+
+
+def _tags_note(model: Model) -> Iterator[str]:
+    if model.checkpoint:
+        settings = model.checkpoint.settings
+        yield f"{len(settings.thresholds)} of the {len(settings.tag_names)} tags had labels in training."
 
 
 def _costs_note(scores: ModelScores) -> Iterator[str]:
@@ -122,16 +133,23 @@ def _costs_note(scores: ModelScores) -> Iterator[str]:
         yield "Its costs are those that it declares."
 
 
+def split_role(checkpoint: Checkpoint, split: Split) -> Literal["training", "validation"] | None:
+    """What the model has used this split for."""
+    digest, folder, run = labels_digest(split), split.folder.resolve(), checkpoint.run
+    # The path still tells when the labels have been corrected since.
+    if digest in checkpoint.provenance.train_digests or (run and folder in run.splits):
+        return "training"
+    if digest in checkpoint.provenance.validation_digests or (run and run.info.validation == str(folder)):
+        return "validation"
+    return None
+
+
 def _leakage_warnings(model: Model, split: Split) -> Iterator[str]:
-    if checkpoint := model.checkpoint:
-        digest, folder, run = labels_digest(split), split.folder.resolve(), checkpoint.run
-        # The path still tells when the labels have been corrected since.
-        if digest in checkpoint.provenance.train_digests or (run and folder in run.splits):
-            yield "It was trained on this split, so its scores are too high."
-        elif digest in checkpoint.provenance.validation_digests or (
-            run and run.info.validation == str(folder)
-        ):
-            yield "It chose its thresholds and its best step on this split, so its scores are a little high."
+    role = model.checkpoint and split_role(model.checkpoint, split)
+    if role == "training":
+        yield "It was trained on this split, so its scores are too high."
+    elif role == "validation":
+        yield "It was validated or tuned on this split, so its scores are a little high."
 
 
 def _config(model: Model) -> dict[str, Any]:
@@ -142,9 +160,9 @@ def _config(model: Model) -> dict[str, Any]:
     if run := checkpoint.run:
         sources = {key: getattr(run.info, key) for key in ("validation", "init", "teacher")}
         values["data"] = {"training": run.info.splits, **sources}
-    else:
-        values["predict"] = checkpoint.settings.predict
-    return flattened(values) | flattened({"predict": model.changes})
+    settings = checkpoint.settings
+    stored = {"predict": settings.predict, "model": {"image_size": settings.architecture.image_size}}
+    return flattened(values) | flattened(stored) | as_config_keys(model.changes)
 
 
 def _config_differences(configs: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -180,6 +198,10 @@ def score_rows(evaluation: Evaluation) -> Iterator[Row]:
             [model.differences.get(name) for model in models],
             f"{evaluation.constant[name]:.1f}" if name in evaluation.constant else "",
         )
+        for namespace, part in models[0].namespaces.items() if name == "tagging" else ():
+            values = [f"{model.namespaces[namespace].macro_f1:.1f}" for model in models]
+            title = f"A, {namespace} ({part.scored_tags} of {part.all_tags} tags)"
+            yield Row(title, values, [""] * len(models), [None] * len(models), "")
 
 
 def config_rows(evaluation: Evaluation) -> list[list[str]]:

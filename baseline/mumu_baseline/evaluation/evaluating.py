@@ -1,5 +1,6 @@
 """From models and a labelled split to their scores, side by side."""
 
+import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from mumu_baseline.evaluation.comparison import Evaluation, compare, render_comparison
-from mumu_baseline.evaluation.predicting import open_model
+from mumu_baseline.evaluation.predicting import as_config_keys, open_model
 from mumu_baseline.evaluation.scoring import Evaluator, cached_reference
 from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.errors import MumuError
@@ -21,6 +22,7 @@ from mumu_scoring.split import load_split
 
 EVALUATION = FolderKind("evaluation")
 EVALUATION_FILE = "evaluation.json"
+_MAX_NAME_LENGTH = 60
 
 
 class Variant(NamedTuple):
@@ -38,6 +40,7 @@ def evaluate(
     *,
     skip: Collection[str] = (),
     changes: dict[str, Any] | None = None,
+    versus: Sequence[dict[str, Any]] = (),
     rules: Rules | None = None,
     allow_unreadable: bool = False,
     sandbox: bool = True,
@@ -48,13 +51,18 @@ def evaluate(
     """Predict the split `data` with runs, submission folders or ZIPs, and compare each with the first.
 
     A package's code runs in the sandbox, unless it is the baseline's. `changes` are laid over each config's
-    `predict` section. The rules are those of the first run, unless given. Galleries show `file_names` in
-    place of the split's. A stopped call resumes, and what is unchanged is not done again.
+    `predict` section. Each item of `versus` adds the first model again, with those further changes. The rules
+    are those of the first run, unless given. Galleries show `file_names` in place of the split's. A stopped
+    call resumes, and what is unchanged is not done again.
     """
     given = [models] if isinstance(models, Path | str | Variant) else models
     variants = [model if isinstance(model, Variant) else Variant(model) for model in given]
     if not variants:
         raise MumuError("Name a run, a submission folder or a ZIP to evaluate.")
+    for options in versus:
+        name = ",".join(f"{key.partition('.')[2]}={value}" for key, value in as_config_keys(options).items())
+        name = re.sub(r"[^\w.,=]+", "-", name).lower()[:_MAX_NAME_LENGTH]
+        variants.append(Variant(variants[0].path, overlay(variants[0].changes or {}, options), name))
     opened = [open_model(v.path, overlay(changes or {}, v.changes or {}), sandbox=sandbox) for v in variants]
     split, skipped = load_split(data), checked_skip(skip)
     runs = (model.checkpoint.run for model in opened if model.checkpoint)
@@ -68,6 +76,7 @@ def evaluate(
         }
         shown_names.update(file_names or {})
         evaluator = Evaluator(split, reference, shown_names, allow_unreadable, with_costs, progress)
+        evaluator.predict_variants(opened)
         scored = {}
         for name, model in zip(_names(variants), opened, strict=True):
             scored[name] = evaluator.score(model)

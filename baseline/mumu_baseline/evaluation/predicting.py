@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from mumu_baseline.checkpoint import Checkpoint, has_own_code, is_own_package, open_checkpoint
+from mumu_baseline.config import flattened
 from mumu_baseline.drawing import draw_prediction
 from mumu_baseline.loading import load_checkpoint
 from mumu_baseline.runs import MODEL_FOLDER, PROVENANCE_FILE, RUN_FILE
@@ -111,6 +112,12 @@ class Model:
         return prediction
 
 
+def as_config_keys(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the dotted keys that --set takes."""
+    keys = flattened({"predict": changes})
+    return {key.replace("predict.image_size", "model.image_size"): value for key, value in keys.items()}
+
+
 def open_model(path: Path | str, changes: dict[str, Any] | None = None, *, sandbox: bool = True) -> Model:
     path, changes = Path(path), changes or {}
     suffix = path.suffix.lower() if path.is_file() else None
@@ -120,12 +127,12 @@ def open_model(path: Path | str, changes: dict[str, Any] | None = None, *, sandb
             logger.info("For these changes, MUMU's code runs the weights of %s in place of its own.", path)
     else:
         markers = RUN_FILE, PROVENANCE_FILE, f"{MODEL_FOLDER}/{PROVENANCE_FILE}"
-        is_checkpoint = any((path / marker).is_file() for marker in markers)
+        # What is no path may be the name of a checkpoint.
+        is_checkpoint = not path.exists() or any((path / marker).is_file() for marker in markers)
         if not is_checkpoint and suffix != ".json":
-            problem = f"{path} is no model." if path.exists() else f"There is nothing at {path}."
             raise MumuError(
-                f"{problem} Name a run (with {RUN_FILE}), a submission's folder (with inference.py), "
-                f"its ZIP, or a {PREDICTIONS_FILE}."
+                f"{path} is no model. Name a run (with {RUN_FILE}), a submission's folder "
+                f"(with inference.py), its ZIP, or a {PREDICTIONS_FILE}."
             )
     if changes and not is_checkpoint:
         raise MumuError(f"--set and --categories change a run, or a package made of one. {path} is neither.")

@@ -3,9 +3,9 @@
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mumu_baseline.config import flattened
+from mumu_baseline.checkpoint import Checkpoint
 from mumu_baseline.evaluation.constant import constant_scores
-from mumu_baseline.evaluation.predicting import Model
+from mumu_baseline.evaluation.differences import COST_NAMES, Scores
+from mumu_baseline.evaluation.predicting import Model, as_config_keys
+from mumu_baseline.evaluation.variants import VariantRunner
+from mumu_baseline.loading import as_prediction
 from mumu_baseline.profiling import declared_figures, measure
 from mumu_baseline.runs import digest_of
 from mumu_baseline.runtime.images import UnreadableImageError
+from mumu_baseline.runtime.predictor import ImageInput
 from mumu_ingestion.errors import RunError
+from mumu_ingestion.profiling import Profile
 from mumu_scoring.common.atomic import remove, scratch_folder, swap_folder, write_json
 from mumu_scoring.common.cache import cache_entry, cached_file
 from mumu_scoring.common.errors import SubmissionError, listed, require
 from mumu_scoring.common.files import is_concealed, is_litter
 from mumu_scoring.common.fingerprints import fingerprint
-from mumu_scoring.common.progress import Progress
+from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.common.textfiles import read_json
 from mumu_scoring.metrics.bootstrap import interval, resample_scores
@@ -55,7 +60,6 @@ from mumu_scoring.version import __version__
 
 logger = logging.getLogger(__name__)
 
-COST_NAMES = ("efficiency", *ModelInfo.__struct_fields__)
 _STATS_FILE, _SAMPLES_FILE, _COSTS_FILE = "stats.npz", "samples.npz", "costs.json"
 
 
@@ -74,8 +78,7 @@ class ModelScores:
     details: dict[str, Any]
     costs: Costs
     stats: PerImageStats
-    samples: dict[str, np.ndarray]
-    """Its scores on bootstrap samples of the images, which are the same for every model."""
+    scores: Scores
 
 
 def _cache(*parts: str) -> Path:
@@ -99,24 +102,45 @@ def read_predictions(journal: Path, images: Mapping[str, Path]) -> Iterator[Pred
 
 def _model_fingerprint(model: Model) -> str:
     checkpoint = model.checkpoint
-    is_run = checkpoint and checkpoint.run
-    files = checkpoint.fingerprint if checkpoint and is_run else fingerprint(model.path, skip=is_litter)
+    is_whole = checkpoint and (checkpoint.run or not model.path.exists())  # A package also declares costs.
+    files = checkpoint.fingerprint if checkpoint and is_whole else fingerprint(model.path, skip=is_litter)
     # In a checkout, a participant changes the prediction code between two evaluations.
-    unused = ("configs", "data", "evaluation", "export", "training")
+    unused = ("configs", "data", "evaluation", "export", "training", "tuning")
     code = checkpoint and fingerprint(
         Path(__file__).parents[1], skip=lambda n: is_concealed(n) or n in unused
     )
     return digest_of(__version__, files, code)
 
 
+@contextmanager
+def _cached_version(model: Model) -> Iterator[Path]:
+    """Hold the cache of a model's present files, and remove that of its earlier ones."""
+    with cache_entry(_cache("models", digest_of(str(model.path.resolve())))) as entry:
+        version = entry / _model_fingerprint(model)
+        for outdated in set(entry.glob("*")) - {version}:
+            remove(outdated)
+        yield version
+
+
+def measure_checkpoint(
+    checkpoint: Checkpoint, changes: dict[str, Any], images: Sequence[Path], beside: Path
+) -> Profile:
+    """It is packed anew, so that only MUMU's code runs outside the sandbox."""
+    packing = require("mumu_baseline.packing", "baseline")
+    with scratch_folder(beside) as package:
+        packing.write_package(checkpoint, None if checkpoint.is_onnx else changes, package)
+        packing.free_memory()
+        return measure(package, images)
+
+
 @dataclass(frozen=True)
 class Evaluator:
     split: Split
     reference: Reference
-    file_names: Mapping[str, str]
-    allow_unreadable: bool
-    with_costs: bool
-    progress: Progress
+    file_names: Mapping[str, str] = field(default_factory=dict)
+    allow_unreadable: bool = False
+    with_costs: bool = False
+    progress: Progress = no_progress
 
     @cached_property
     def images(self) -> dict[str, Path]:
@@ -139,13 +163,37 @@ class Evaluator:
         # NumPy does not promise the same draws from one version to the next.
         return digest_of(data, self.allow_unreadable, self.with_costs, np.__version__)
 
+    def _journal(self, version: Path, model: Model) -> Path:
+        data = digest_of(str(self.split.folder.resolve()), self.reference.rules)
+        return version / digest_of(model.changes) / data
+
+    def predict_variants(self, models: Sequence[Model]) -> None:
+        """Fill the cache for the models that differ only in their options, with one pass of their encoder."""
+        for path, checkpoint in {model.path: model.checkpoint for model in models}.items():
+            variants = {digest_of(m.changes): m for m in models if m.path == path and m.checkpoint}
+            if checkpoint and len(variants) > 1:
+                self._predict_together(VariantRunner(checkpoint), list(variants.values()))
+
+    def _predict_together(self, runner: VariantRunner, variants: Sequence[Model]) -> None:
+        with _cached_version(variants[0]) as version, ExitStack() as stack:
+            jobs, images = [], {}
+            for model in variants:
+                if missing := missing_images(journal := self._journal(version, model), self.images):
+                    record = stack.enter_context(recording_predictions(journal, missing))
+                    jobs.append((runner.predictor(model.changes), model, missing, record))
+                    images.update(missing)
+            results = runner.run([job[0] for job in jobs], list(map(ImageInput, images.values())))
+            for done, (name, outputs) in enumerate(zip(images, results, strict=True), start=1):
+                for (predictor, model, missing, record), output in zip(jobs, outputs, strict=True):
+                    # `score` reports the unreadable ones.
+                    if name in missing and not isinstance(output, UnreadableImageError):
+                        record(self._checked(as_prediction(name, predictor.postprocess(output)), model))
+                self.progress(f"Predicting with {len(jobs)} variants of {model.path}", done, len(images))
+
     def score(self, model: Model) -> ModelScores:
-        with cache_entry(_cache("models", digest_of(str(model.path.resolve())))) as entry:
-            version = entry / _model_fingerprint(model)
-            for outdated in set(entry.glob("*")) - {version}:
-                remove(outdated)
-            work = version / digest_of(model.changes)
-            journal = work / digest_of(str(self.split.folder.resolve()), self.reference.rules)
+        with _cached_version(model) as version:
+            journal = self._journal(version, model)
+            work = journal.parent
             costs_file = work / f"{digest_of(os.environ.get('CUDA_VISIBLE_DEVICES'), model.sandbox)}.json"
             folder = work / digest_of(self._digest, costs_file.name, str(model.path))
             if folder.is_dir():
@@ -161,7 +209,9 @@ class Evaluator:
                 samples = dict(stored)
             costs = msgspec.convert(read_json(folder / _COSTS_FILE), Costs)
             details, stats = read_json(folder / DETAILS_FILE), PerImageStats.load(folder / _STATS_FILE)
-            return ModelScores(model, folder, journal, details, costs, stats, samples)
+            return ModelScores(
+                model, folder, journal, details, costs, stats, Scores(details["scores"], samples)
+            )
 
     def _predict_missing(self, model: Model, journal: Path) -> list[str]:
         """Returns the ids of the unreadable images."""
@@ -197,7 +247,7 @@ class Evaluator:
         if cached.is_file():
             return msgspec.convert(read_json(cached), Costs)
         checkpoint = model.checkpoint
-        if not model.changes and not (checkpoint and checkpoint.run):
+        if not model.changes and model.path.exists() and not (checkpoint and checkpoint.run):
             submission = validate_submission(model.path, rules=self.reference.rules).submission
             if submission and submission.model_info:
                 return Costs(submission.model_info)
@@ -205,12 +255,11 @@ class Evaluator:
             return Costs(problem="It declares none that these rules accept.")
         images = [path for image_id, path in self.images.items() if image_id not in unreadable]
         try:
-            with scratch_folder(cached) if checkpoint else model.unpacked() as package:
-                if checkpoint:  # Packed anew, so that only MUMU's code runs outside the sandbox.
-                    packing = require("mumu_baseline.packing", "baseline")
-                    packing.write_package(checkpoint, None if checkpoint.is_onnx else model.changes, package)
-                    packing.free_memory()
-                profile = measure(package, images, sandbox=model.sandbox and not checkpoint)
+            if checkpoint:
+                profile = measure_checkpoint(checkpoint, model.changes, images, cached)
+            else:
+                with model.unpacked() as package:
+                    profile = measure(package, images, sandbox=model.sandbox)
         except RunError as error:
             return Costs(problem=str(error))
         write_json(cached, msgspec.to_builtins(costs := Costs(declared_figures(profile), profile.device)))
@@ -228,7 +277,7 @@ class Evaluator:
             notes.append(f"Its costs are unknown, so there is no E and no final score. {costs.problem}")
         (samples,) = resample_scores([result], reference)
         ends = {name: interval(score, samples[name]) for name, score in result.scores.items()}
-        changed_keys = ", ".join(flattened({"predict": model.changes}))
+        changed_keys = ", ".join(as_config_keys(model.changes))
         write_result(
             replace(result, notes=[*result.notes, *notes]),
             reference,
