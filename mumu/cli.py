@@ -19,6 +19,7 @@ _SECTIONS = {
         "train": "baseline",
         "predict": "evaluating",
         "evaluate": "evaluating",
+        "tune": "tune",
         "ablate": "ablate",
         "profile": "reproduce",
         "pack": "baseline",

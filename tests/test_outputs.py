@@ -51,6 +51,7 @@ ARGUMENTS = {
     "reproduce": "submission.zip --images split --no-sandbox",
     "score": "submission.zip --reference reference --skip spice,clipscore",
     "train": "--data split --model run/base",
+    "tune": "run --data split --skip spice,clipscore",
     "validate": "submission.zip --fix",
 }
 # These finish within seconds, so they also write over their own output.
@@ -136,7 +137,7 @@ def is_kept(before):
 
 
 def marked(names):
-    heavy = ("ablate", "demo", "evaluate", "export", "pack", "predict", "train")
+    heavy = ("ablate", "demo", "evaluate", "export", "pack", "predict", "train", "tune")
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in heavy)) for name in names]
 
 

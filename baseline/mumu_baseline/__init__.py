@@ -24,6 +24,7 @@ _MODULES = {
     "pack": "packing",
     "predict": "evaluation.predicting",
     "train": "training.loop",
+    "tune": "tuning",
     "tune_thresholds": "training.validation",
 }
 

@@ -4,9 +4,13 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from mumu_baseline.runtime.predictor import Predictor
 from mumu_ingestion.profiling import Profile, profile_package
+from mumu_scoring.metrics.efficiency import efficiency
 from mumu_scoring.predictions import ModelInfo
+from mumu_scoring.rules import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +25,33 @@ def measure(package: Path, images: Sequence[Path], *, sandbox: bool = False) -> 
 
 
 def declared_figures(profile: Profile) -> ModelInfo:
+    return _rounded_up(profile.parameters_m, profile.gflops_224, profile.peak_memory_gb)
+
+
+def _rounded_up(*figures: float) -> ModelInfo:
     """Rounding up never understates."""
-    figures = profile.parameters_m, profile.gflops_224, profile.peak_memory_gb
     return ModelInfo(*(math.ceil(value * 1000) / 1000 for value in figures))
+
+
+def count_costs(model: Any) -> ModelInfo:
+    """Of a torch model without LoRA, in this process, by the organizers' counter. Memory is left at 0."""
+    from mumu_ingestion.child.tracing import TorchTrace
+    from mumu_ingestion.child.weight_inventory import WeightInventory
+
+    predictor = Predictor(model)
+    trace = TorchTrace(inventory := WeightInventory(predictor))
+    with trace.watching():
+        predictor.forward_224()
+    counted = (w.size for w in inventory.weights if w.is_parameter or w in trace.cheapest_call)
+    return _rounded_up(sum(counted) / 1e6, trace.macs / 1e9, 0)
+
+
+def log_costs(model: Any, rules: Rules) -> None:
+    costs, coefficients = count_costs(model), rules.efficiency.coefficients
+    logger.info(
+        "The model has %.1f M parameters and %.2f GFLOPs at 224 pixels, so E is %.3f%s.",
+        *(costs.parameters_m, costs.gflops_224, efficiency(costs, coefficients)),
+        " before its memory, which `mumu pack` measures" if coefficients.alpha else "",
+    )
+    if costs.parameters_m > (limit := rules.limits.parameters_m):
+        logger.warning("The rules allow %g M parameters, so a submission of it will be rejected.", limit)
