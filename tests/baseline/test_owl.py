@@ -1,6 +1,7 @@
 """The pretrained detector. Its weights are random and tiny, except where a test says otherwise."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 import transformers
 from PIL import Image
 
-from mumu_baseline import export_onnx, load, load_config, pack, train
+from mumu_baseline import evaluate, export_onnx, load, load_config, pack, train
 from mumu_baseline.config import parse_changes
 from mumu_baseline.losses import BoxTargets
+from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.training.detector_loss import detector_loss, retention_loss
 from mumu_scoring.common.images import find_images
-from tests.baseline.helpers import UNVALIDATED, best_weights, changed_split, logged_losses
+from mumu_scoring.predictions import ModelInfo, Prediction, write_predictions
+from tests.baseline.helpers import NO_BOXES, UNVALIDATED, best_weights, changed_split, logged_losses
 
 OWL_VIT = "google/owlvit-base-patch32"
 SMALL = (
@@ -104,6 +107,26 @@ def test_owlv2_with_random_weights_pads_and_finds_the_boxes_of_transformers(size
     inside = boxes[(boxes[:, :2] < boxes[:, 2:]).all(dim=1)]
     assert 0 < len(inside) < len(boxes)
     torch.testing.assert_close(torch.tensor([box.bbox_xyxy for box in ours]), inside, atol=0.1, rtol=0)
+
+
+def test_runs_with_one_encoder_share_its_pass_over_a_split_of_tags(run, demo, tmp_path, monkeypatch):
+    monkeypatch.setenv("MUMU_CACHE", str(tmp_path / "cache"))
+    whole, changes = demo.split("validation"), {"tag_cues": "none"}
+    split = changed_split(whole, tmp_path / "tags", [], [NO_BOXES | {"captions": None}] * 10)
+    options = {"skip": ["spice", "clipscore"], "with_costs": False, "changes": changes}
+    answers = load(run.folder, changes=changes).predict(list(find_images(split).values()))
+    tags = [
+        Prediction(name, a.tags, [], "Image.") for name, a in zip(find_images(split), answers, strict=True)
+    ]
+    write_predictions(tmp_path / "full.json", ModelInfo(1, 1, 1), tags)
+    (full,) = evaluate(tmp_path / "full.json", split, tmp_path / "out", skip=options["skip"]).models
+    encoded, real = [], UnifiedModel.encode
+    monkeypatch.setattr(UnifiedModel, "encode", lambda *given: encoded.extend(given[1]) or real(*given))
+    runs = run.folder, shutil.copytree(run.folder, tmp_path / "copy")
+    for model in evaluate(runs, split, tmp_path / "out", **options).models:
+        assert model.scores["tagging"] == full.scores["tagging"] > 0
+        assert not any("caption" in warning or "box" in warning for warning in model.warnings)
+    assert len(encoded) == 10
 
 
 def test_only_looks_for_the_listed_categories_under_their_listed_names(run, train_split):

@@ -122,8 +122,7 @@ def _namespace_scores(scores: ModelScores, reference: Reference) -> Iterator[tup
 
 def _tags_note(model: Model) -> Iterator[str]:
     if model.checkpoint:
-        settings = model.checkpoint.settings
-        yield f"{len(settings.thresholds)} of the {len(settings.tag_names)} tags had labels in training."
+        yield model.checkpoint.settings.tag_coverage
 
 
 def _costs_note(scores: ModelScores) -> Iterator[str]:

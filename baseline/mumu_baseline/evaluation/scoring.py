@@ -17,6 +17,7 @@ from mumu_baseline.checkpoint import Checkpoint
 from mumu_baseline.evaluation.constant import constant_scores
 from mumu_baseline.evaluation.differences import COST_NAMES, Scores
 from mumu_baseline.evaluation.predicting import Model, as_config_keys
+from mumu_baseline.evaluation.tags_only import predict_tags
 from mumu_baseline.evaluation.variants import VariantRunner
 from mumu_baseline.loading import as_prediction
 from mumu_baseline.profiling import declared_figures, measure
@@ -163,8 +164,14 @@ class Evaluator:
         # NumPy does not promise the same draws from one version to the next.
         return digest_of(data, self.allow_unreadable, self.with_costs, np.__version__)
 
+    @cached_property
+    def _has_only_tags(self) -> bool:
+        return all(record.objects is None and not record.captions for record in self.split.records())
+
     def _journal(self, version: Path, model: Model) -> Path:
-        data = digest_of(str(self.split.folder.resolve()), self.reference.rules)
+        # Predictions of tags alone would be wrong once the split has other labels.
+        labels = self.reference.digest if self._has_only_tags else None
+        data = digest_of(str(self.split.folder.resolve()), self.reference.rules, labels)
         return version / digest_of(model.changes) / data
 
     def predict_variants(self, models: Sequence[Model]) -> None:
@@ -218,10 +225,11 @@ class Evaluator:
         unreadable, total = [], len(self.images)
         if not (missing := missing_images(journal, self.images)):
             return []
-        with (
-            recording_predictions(journal, missing) as record,
-            closing(model.predict(missing, self.reference.rules)) as results,
-        ):
+        if model.checkpoint and self._has_only_tags:
+            results = predict_tags(model.checkpoint, model.changes, self.split, missing)
+        else:
+            results = model.predict(missing, self.reference.rules)
+        with recording_predictions(journal, missing) as record, closing(results):
             for done, (image_id, result) in enumerate(zip(missing, results, strict=True), start=1):
                 if isinstance(result, UnreadableImageError):
                     logger.warning("%s", result)
@@ -282,7 +290,11 @@ class Evaluator:
             replace(result, notes=[*result.notes, *notes]),
             reference,
             folder,
-            collapse_warnings(submission),
+            [
+                w
+                for w in collapse_warnings(submission)
+                if w.kind == "collapsed_tags" or not self._has_only_tags
+            ],
             () if reference.hidden else gallery(result, submission, reference, self.images, self.file_names),
             model=f"{model.path}, with changes to {changed_keys}" if changed_keys else str(model.path),
             measured_on=costs.measured_on,

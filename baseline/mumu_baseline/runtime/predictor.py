@@ -48,7 +48,7 @@ def load_model(folder: Path, settings: Settings, device: Any = None) -> Any:
 
 class Predictor:
     def __init__(self, model: Any, settings: Settings | None = None, cache: Any = None) -> None:
-        """`model` is a `UnifiedModel` or an `OnnxModel`. `cache` is the `FeatureCache` of training."""
+        """`model` is a `UnifiedModel` or an `OnnxModel`. `cache` is a `FeatureCache`."""
         self.model = model
         self.settings: Settings = settings or model.settings
         self.options = self.settings.predict
@@ -96,12 +96,13 @@ class Predictor:
             prompt = (model.tokens.encode(model.prompts.detect or "a") * 8)[:_GFLOPS_PROMPT_TOKENS]
             return model.start_decoding(model.prefill(features), [prompt]).logits
 
-    def _needs_grid(self, image: ImageInput) -> bool:
-        return (image.wants_boxes or self.model.is_detector) and self.settings.box_head is not None
+    def needs_grid(self, image: ImageInput) -> bool:
+        reads_objects = self.model.is_detector and (image.wants_caption or self.options.describe_for_cues)
+        return (image.wants_boxes or reads_objects) and self.settings.box_head is not None
 
     def _load(self, image: ImageInput) -> _Loaded | UnreadableImageError:
         architecture, flips = self.settings.architecture, image.wants_boxes and self.options.flip
-        if self.cache and (cached := self.cache.read(image.source, None, self._needs_grid(image))):
+        if self.cache and (cached := self.cache.read(image.source, None, self.needs_grid(image))):
             return _Loaded(image, cached[1], [cached[0]])
         try:
             upright, geometry = load_image(image.source, architecture.image_size)
@@ -114,7 +115,7 @@ class Predictor:
         """The features of each view of each image."""
         if self.cache:
             return [
-                [self.cache.features(self.model, view, image.source, None, geometry, self._needs_grid(image))]
+                [self.cache.features(self.model, view, image.source, None, geometry, self.needs_grid(image))]
                 for image, geometry, (view,) in batch
             ]
         features = iter(self.model.encode(np.stack([view for loaded in batch for view in loaded.views])))
