@@ -97,7 +97,9 @@ def export_onnx(
         checked = paths[:_CHECKED_IMAGES]
         # Not `for_inference`, whose faster layers cannot be traced.
         model = load_torch_model(checkpoint, changes | {"precision": "int8" if int8 else "float32"})
-        loaded, quantizer = LoadedModel(model.requires_grad_(False).eval()), Int8Quantizer(model)
+        loaded = LoadedModel(model.requires_grad_(False).eval())
+        # The tags' prior takes small differences of large similarities.
+        quantizer = Int8Quantizer(model, exact=model.tag_head.buffers())
         report_untrained_tasks(model.settings, checkpoint.path)
         if web:
             check_web_support(model)

@@ -1,6 +1,6 @@
 """Dynamic int8 quantization with SmoothQuant and bias correction, both of which ONNX Runtime's own lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mumu_baseline.export.tracing import Operator, Overrides, Overriding, embedding_tables
+from mumu_baseline.export.tracing import Operator, Overrides, Overriding, convolution, embedding_tables
 
-# Smaller matrices save nothing, and include the last layers of the box head, which place the boxes.
-_MIN_WEIGHTS = 2048
-# x86 without VNNI adds two products in 16 bits. With 127 that overflows, or needs a kernel a quarter slower.
-_MAX_LEVEL = 64
-_SMOOTHING_ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
+# Smaller matrices save nothing, and include the last layers of box heads, which place the boxes.
+_MIN_WEIGHTS, _MIN_OUTPUTS = 2048, 8
+_MAX_LEVEL = 127
+_SMOOTHING_ALPHA, _QUIET_CHANNELS = 0.75, 0.75
 
 
 @dataclass
@@ -24,13 +23,11 @@ class _Statistics:
 
     abs_max: Tensor
     total: Tensor
-    squares: Tensor
     count: int = 0
 
     def add(self, rows: Tensor) -> None:
         self.abs_max = self.abs_max.maximum(rows.abs().amax(dim=0))
         self.total = self.total + rows.sum(dim=0)
-        self.squares = self.squares + rows.square().sum(dim=0)
         self.count += len(rows)
 
 
@@ -42,36 +39,41 @@ class _Linear(NamedTuple):
 
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The int8 values, and a scale for each output channel."""
-    scales = weight.flatten(1).abs().amax(dim=1).clamp_min(1e-12) / _MAX_LEVEL
-    return (weight.flatten(1) / scales[:, None]).round().to(torch.int8).view(weight.shape), scales
+    """The int8 values, and a scale for each output channel.
+
+    x86 without VNNI adds the products of two neighbours in 16 bits, so their sum has to fit 8 bits too.
+    Rounding may add 1 to it, and 255 x 128 still fits.
+    """
+    rows = weight.flatten(1)
+    peaks = torch.cat([rows, rows[:, :-1:2] + rows[:, 1::2]], dim=1).abs().amax(dim=1)
+    scales = peaks.clamp_min(1e-12) / _MAX_LEVEL
+    return (rows / scales[:, None]).round().to(torch.int8).view(weight.shape), scales
 
 
-def _smoothing_scales(weight: Tensor, inputs: _Statistics) -> Tensor:
+def _smoothing_scales(weight: Tensor, input_peaks: Tensor) -> Tensor:
     """What to divide each input channel by, and multiply its weights by (SmoothQuant, Xiao et al. 2023).
 
-    A transformer's few outlier channels would use up all 256 levels. This takes the alpha with the least
-    expected rounding error, of inputs and weights together.
+    A transformer's few outlier channels would use up all 256 levels. Quiet channels are not raised in turn:
+    one that no calibration image excited would be the outlier of the next.
     """
-    input_max, weight_max = (
-        peak.clamp_min(1e-3 * float(peak.max()) + 1e-12) for peak in (inputs.abs_max, weight.abs().amax(0))
-    )
-    energy, gain = inputs.squares / inputs.count, weight.square().sum(dim=0)
-
-    def error(scales: Tensor) -> float:
-        of_inputs = (input_max / scales).max().square() * (gain * scales.square()).sum()
-        of_weights = (weight * scales).abs().amax(dim=1).square().sum() * (energy / scales.square()).sum()
-        return float(of_inputs / 127**2 + of_weights / _MAX_LEVEL**2)
-
-    return min((input_max**alpha / weight_max ** (1 - alpha) for alpha in _SMOOTHING_ALPHAS), key=error)
+    peaks = input_peaks.clamp_min(input_peaks.quantile(_QUIET_CHANNELS).maximum(1e-3 * input_peaks.max()))
+    gains = weight.norm(dim=0)
+    gains = gains.clamp_min(1e-3 * gains.max())
+    return (peaks + 1e-12) ** _SMOOTHING_ALPHA / (gains + 1e-12) ** (1 - _SMOOTHING_ALPHA)
 
 
 class Int8Quantizer:
     """Linear layers multiply in 8 bits. Convolutions and embeddings are only stored so."""
 
-    def __init__(self, model: nn.Module) -> None:
-        matrices = (tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.ndim > 1)
-        self._weights = {tensor.data_ptr(): tensor for tensor in matrices if tensor.numel() >= _MIN_WEIGHTS}
+    def __init__(self, model: nn.Module, exact: Iterable[Tensor] = ()) -> None:
+        """The `exact` tensors stay in float32."""
+        self._weights = {
+            tensor.data_ptr(): tensor
+            for tensor in (*model.parameters(), *model.buffers())
+            if tensor.ndim > 1 and tensor.numel() >= _MIN_WEIGHTS and len(tensor) >= _MIN_OUTPUTS
+        }
+        for tensor in exact:
+            self._weights.pop(tensor.data_ptr(), None)
         self._tables = embedding_tables(model)
         self._kernels = {layer.weight.data_ptr() for layer in model.modules() if isinstance(layer, nn.Conv2d)}
         self._statistics: dict[int, _Statistics] = {}
@@ -83,7 +85,7 @@ class Int8Quantizer:
         def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             if (address := weight.data_ptr()) in self._weights:
                 zeros = torch.zeros(weight.shape[1])
-                statistics = self._statistics.setdefault(address, _Statistics(zeros, zeros, zeros))
+                statistics = self._statistics.setdefault(address, _Statistics(zeros, zeros))
                 statistics.add(inputs.reshape(-1, weight.shape[1]))
             return functional.linear(inputs, weight, bias)
 
@@ -93,7 +95,7 @@ class Int8Quantizer:
     def _linear(self, address: int) -> _Linear:
         weight, inputs, is_tied = self._weights[address], self._statistics[address], address in self._tables
         # A table that also gives the logits must stay one matrix.
-        smoothing = torch.ones(weight.shape[1]) if is_tied else _smoothing_scales(weight, inputs)
+        smoothing = torch.ones(weight.shape[1]) if is_tied else _smoothing_scales(weight, inputs.abs_max)
         values, scales = _quantize(weight * smoothing)
         correction = (weight - values * scales[:, None] / smoothing) @ (inputs.total / inputs.count)
         operands = values.T.contiguous(), scales, torch.zeros((), dtype=torch.int8)
@@ -121,9 +123,9 @@ class Int8Quantizer:
             values, scales = stored[weight.data_ptr()]
             return values[tokens].float() * scales[tokens][..., None]
 
-        def convolution(maps: Tensor, weight: Tensor, *rest: Any, **options: Any) -> Tensor:
+        def conv2d(maps: Tensor, weight: Tensor, *rest: Any, **options: Any) -> Tensor:
             if kernel := stored.get(weight.data_ptr()):
                 weight = Operator("DequantizeLinear", {"axis_i": 0})(weight.clone, *kernel)
-            return functional.conv2d(maps, weight, *rest, **options)
+            return convolution(maps, weight, *rest, **options)
 
-        return {functional.linear: linear, functional.embedding: embedding, functional.conv2d: convolution}
+        return {functional.linear: linear, functional.embedding: embedding, functional.conv2d: conv2d}

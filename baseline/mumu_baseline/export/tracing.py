@@ -116,6 +116,16 @@ def _adaptive_avg_pool(maps: Tensor, output_size: int | Sequence[int]) -> Tensor
     return maps
 
 
+def _std_mean(values: Tensor, dim: int, correction: int) -> tuple[Tensor, Tensor]:
+    """ONNX Runtime sums the rows of a matrix six times as fast as any other inner axis."""
+    rows = values.movedim(dim, 0)
+    shape, rows = rows.shape[1:], rows.flatten(1)
+    mean = rows.sum(dim=0) / len(rows)
+    deviations = rows - mean
+    variance = (deviations * deviations).sum(dim=0) / (len(rows) - correction)
+    return variance.sqrt().view(shape), mean.view(shape)
+
+
 def _interpolate(maps: Tensor, size: Any = None, **options: Any) -> Tensor:
     """The exporter lacks antialiasing, with which some ViTs resize their position embeddings."""
     compute = partial(functional.interpolate, maps, size, **options)
@@ -136,6 +146,18 @@ def _linear(tables: Mapping[int, Tensor], inputs: Tensor, weight: Tensor, bias: 
     return Operator("Gemm", {"transB_i": 1}, [len(weight)])(compute, inputs, weight)
 
 
+def convolution(
+    maps: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any, **named: Any
+) -> Tensor:
+    """A ViT's first convolution is a linear layer, and runs nearly three times as fast as one."""
+    kernel = height, width = tuple(map(int, weight.shape[2:]))
+    is_tiling = options in ((kernel, padding, (1, 1), 1) for padding in ((0, 0), "valid"))
+    if named or not is_tiling or maps.shape[1] != 3 or maps.shape[2] % height or maps.shape[3] % width:
+        return functional.conv2d(maps, weight, bias, *options, **named)
+    patches = maps.unflatten(3, (-1, width)).unflatten(2, (-1, height)).permute(0, 2, 4, 1, 3, 5)
+    return functional.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+
+
 def embedding_tables(model: nn.Module) -> dict[int, Tensor]:
     """By their address, which is how an override recognises a weight."""
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Embedding))
@@ -149,7 +171,9 @@ def _static_size(tensor: Tensor, dim: int | None = None) -> Any:
 _EXPORTABLE_FORMS: Overrides = {
     functional.scaled_dot_product_attention: _attention,
     functional.adaptive_avg_pool2d: _adaptive_avg_pool,
+    functional.conv2d: convolution,
     functional.interpolate: _interpolate,
+    torch.std_mean: _std_mean,
     torch.linalg.vecdot: lambda first, second, dim=-1: (first * second).sum(dim),
     Tensor.mT.__get__: lambda tensor: tensor.transpose(-1, -2),  # type: ignore[attr-defined]
 }
