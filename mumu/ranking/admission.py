@@ -55,6 +55,23 @@ def make_entries(
     return entries
 
 
+def check_limits(entries: Sequence[Entry], phase: PhaseSettings) -> None:
+    """The dates and the caps. As on the leaderboard, a file that was refused counts if it comes again."""
+    limits, refused = PhaseLimits(phase), set[Entry]()
+    for entry in entries:
+        record, original = entry.upload.record, entry.repeats
+        uses_cap = record.status == FINISHED and not record.storage_fault
+        if not record.uploaded or (original and not (original in refused and uses_cap)):
+            continue
+        violation = limits.admit(entry.team, record.uploaded, finished=uses_cap)
+        if violation and not original:
+            entry.find(*violation, excludes=True)
+            refused.add(entry)
+        elif original and not violation:
+            entry.repeats = None
+            refused.remove(original)
+
+
 def score_entries(
     entries: Sequence[Entry], cache: ScoreCache, include_unfinished: bool, progress: Progress
 ) -> None:
@@ -80,13 +97,12 @@ def score_entries(
 def check_conduct(
     entries: Sequence[Entry], registration: Registration | None, phase: PhaseSettings | None
 ) -> None:
-    """The rules of the competition's pages: one account a team, fact sheets, the deadline and the caps."""
+    """The rules of the competition's pages: one account a team, fact sheets, and a time that is known."""
     accounts = defaultdict[object, set[str]](set)
     for entry in entries:
         accounts[entry.team] |= {comparable(entry.upload.record.owner)} - {""}
-    limits = PhaseLimits(phase) if phase else None
     for entry in (entry for entry in entries if not entry.repeats):
-        upload, when = entry.upload, entry.upload.uploaded
+        upload = entry.upload
         if upload.damage:
             text = f"{upload.damage} So its account is unknown. Remove that file, and pull the phase again."
             entry.find(DAMAGED_RECORD, text, key="", excludes=True)
@@ -95,14 +111,11 @@ def check_conduct(
                 entry.find("fact_sheet", problem)
         if (count := len(accounts[entry.team])) > 1:
             entry.find("several_accounts", f"The team uploaded from {count} accounts. The rules allow one.")
-        uses_cap = upload.record.status == FINISHED and not upload.record.storage_fault
-        if not limits:
+        if not phase:
             entry.find(TIME_UNKNOWN, "The phase's dates are not known, so it may be late or over a cap.")
-        elif not when:
+        elif not upload.uploaded:
             entry.find(TIME_UNKNOWN, "It has no record from `mumu codabench pull`, so it may be late.")
-        elif violation := limits.admit(entry.team, when, finished=uses_cap):
-            entry.find(*violation, excludes=True)
-        if limits and (doubt := upload.record.time_doubt):
+        if phase and (doubt := upload.record.time_doubt):
             entry.find(TIME_UNKNOWN, doubt)
         if phase and (pulled := read_pull_time(upload.path.parent)) and pulled < phase.end:
             text = "The phase was pulled before it closed, so uploads may be missing. Pull it again."

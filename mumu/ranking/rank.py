@@ -68,6 +68,8 @@ def _rank(paths: Sequence[Path], cache: ScoreCache, options: RankingOptions, pro
     if others := passed_over(paths, uploads):
         notes.append(f"These are no ZIP and no record of one, so they were not ranked: {listed(others)}.")
     entries = admission.make_entries(uploads, registration, phase)
+    if phase:
+        admission.check_limits(entries, phase)
     if registration and (strangers := {entry.team for entry in entries if entry.unscored_because}):
         notes.append(f"These accounts are not in the registration list: {listed(sorted(strangers))}.")
     as_written = read_jury(options.jury) if options.jury else []

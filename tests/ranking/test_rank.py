@@ -278,6 +278,24 @@ def test_the_dates_the_caps_and_a_rerun_on_the_platform(upload, rank):
     }
 
 
+@pytest.mark.parametrize("status", ["Finished", "Failed"])
+def test_a_file_that_a_cap_refused_counts_when_it_comes_again_in_time(upload, rank, status):
+    for name in "01":
+        upload(name, range(10), "ann")
+    best = upload("2", range(50), "ann", status=status).read_bytes()
+    for name, day in (("3", 1), ("4", 2), ("5", 3)):
+        upload(name, (), "ann", day=day).write_bytes(best)
+    upload("6", range(60), "ann", day=4)
+    ranking = rank()
+    assert [(row.submission, row.uploaded.day) for row in ranking.ranking] == [("4", 2)]
+    assert {left.submission: left.reason for left in ranking.left_out} == {
+        "2": "The team had used up its 2 uploads on 2026-07-01.",
+        "3": "It is the same file as upload 2, and counts once.",
+        "5": "It is the same file as upload 2, and counts once.",
+        "6": "The team had used up its 3 uploads in all.",
+    }
+
+
 @pytest.mark.parametrize("lacking", ["settings", "dates", "record", "the server's time", "a last pull"])
 def test_a_prize_waits_until_its_upload_is_known_to_be_in_time(upload, judge, rank, jury, lacking):
     record = judge(upload("1", range(30))).with_suffix(".json")
