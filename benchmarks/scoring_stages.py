@@ -39,7 +39,7 @@ def ours(folder: Path) -> dict[str, float]:
         )
     with _stage("B"):
         matches = matching.match_detections(submission, rows, reference.categories, truth)
-        detection.average_precisions(matches, truth, len(reference.categories), weights)
+        detection.average_precisions(matches, truth, len(reference.categories), np.ones(len(rows), bool))
     with _stage("CIDEr"):
         candidates = dict(enumerate(submission.captions))
         score_captions(

@@ -15,6 +15,7 @@ from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.metrics.audit import audited_f1, audited_precisions
+from mumu_scoring.metrics.detection import average_precisions
 from mumu_scoring.metrics.matching import match_detections
 from mumu_scoring.metrics.per_image import PerImageStats
 from mumu_scoring.metrics.tagging import predicted_tags
@@ -117,10 +118,8 @@ def score_validated(
             scored, tags, match_detections(submission, rows, reference.categories, truth), {}
         )
         if engine == "fast":
-            f1, precisions = (
-                evidence.f1(reference, weights)[:, 0],
-                evidence.precisions(reference, weights)[..., 0],
-            )
+            f1 = evidence.f1(reference, weights)[:, 0]
+            precisions = average_precisions(evidence.matches, truth, len(reference.categories), scored)
         caption_scores = captions.result()
     if engine == "reference":
         f1 = audited_f1(tags[scored], truth.tags[scored])

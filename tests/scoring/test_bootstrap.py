@@ -27,6 +27,12 @@ def test_the_compiled_precisions_are_the_scorers():
     matches = Matches(categories[order], rows[order], hits[order], (bits[1] & ~hits)[order])
     weights = generator.poisson(1, (40, 37)).astype(np.uint8)
     weights[:, 0] = 1
-    expected = average_precisions(matches, truth, 6, weights)
+
+    def on_repeated_images(counts):
+        drawn = Matches(*(column.repeat(counts[matches.rows]) for column in vars(matches).values()))
+        objects = {name: column.repeat(counts[object_rows]) for name, column in vars(truth).items()}
+        return average_precisions(drawn, SimpleNamespace(**objects), 6, counts > 0)
+
+    expected = np.stack([on_repeated_images(counts) for counts in weights.T], axis=-1)
     assert np.nanmax(expected) > 0.3 and np.isnan(expected[2]).any()
     np.testing.assert_allclose(resampled_precisions(matches, truth, 6, weights), expected, atol=1e-13)

@@ -1,5 +1,5 @@
 """The metrics, as pure functions of arrays.
 
-Each takes `weights` of shape (images, samples): how often every image counts in every sample. A column of
+`weights` has the shape (images, samples), and says how often every image counts in every sample. A column of
 ones gives the score itself, and drawn columns give a bootstrap.
 """

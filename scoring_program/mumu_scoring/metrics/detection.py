@@ -9,57 +9,26 @@ RECALL_POINTS = np.linspace(0, 1, 101)
 
 
 def average_precisions(
-    matches: Matches, truth: GroundTruth, category_count: int, weights: np.ndarray
+    matches: Matches, truth: GroundTruth, category_count: int, scored: np.ndarray
 ) -> np.ndarray:
-    """(categories, IoU thresholds, samples). A category without objects is NaN."""
-    samples = weights.shape[1]
-    object_counts = np.zeros((category_count, samples), np.int32)
-    real = ~truth.object_is_crowd
-    np.add.at(object_counts, truth.object_categories[real], weights[truth.object_rows[real]].astype(np.int32))
-    precisions = np.zeros((category_count, len(IOU_THRESHOLDS), samples))
+    """(categories, IoU thresholds). A category without objects in the `scored` images is NaN."""
+    counted = scored[truth.object_rows] & ~truth.object_is_crowd
+    objects = np.bincount(truth.object_categories[counted], minlength=category_count)
+    precisions = np.full((category_count, len(IOU_THRESHOLDS)), np.nan)
     starts = np.searchsorted(matches.categories, np.arange(category_count + 1))
-    for category in np.unique(matches.categories[matches.hit_bits > 0]).tolist():
+    for category in np.flatnonzero(objects):
         own = slice(starts[category], starts[category + 1])
-        precisions[category] = _category_precisions(
-            matches.hit_bits[own],
-            matches.ignored_bits[own],
-            weights[matches.rows[own]],
-            object_counts[category],
-        )
-    return np.where(object_counts[:, None] > 0, precisions, np.nan)
-
-
-def _category_precisions(
-    hit_bits: np.ndarray, ignored_bits: np.ndarray, counts: np.ndarray, object_counts: np.ndarray
-) -> np.ndarray:
-    """`counts` is (ranked detections, samples). Precision peaks only at hits, so only those are visited."""
-    notable = np.flatnonzero(hit_bits | ignored_bits)
-    # The detections from after one notable detection up to the next, summed, then accumulated.
-    run_starts = np.concatenate([[0], notable[:-1] + 1])
-    ranked_so_far = np.add.reduceat(counts[: notable[-1] + 1], run_starts, dtype=np.int32).cumsum(
-        0, dtype=np.int32
-    )
-    counts, hit_bits, ignored_bits = counts[notable], hit_bits[notable], ignored_bits[notable]
-    precisions = np.zeros((len(IOU_THRESHOLDS), counts.shape[1]))
-    for threshold in range(len(IOU_THRESHOLDS)):
-        hits = np.flatnonzero(hit_bits >> threshold & 1)
-        if not len(hits):
-            continue
-        judged = ranked_so_far[hits]
-        ignored = np.flatnonzero(ignored_bits >> threshold & 1)
-        if len(ignored):
-            earlier = np.searchsorted(ignored, hits)
-            judged[earlier > 0] -= counts[ignored].cumsum(0, dtype=np.int32)[earlier[earlier > 0] - 1]
-        precisions[threshold] = _area(counts[hits].cumsum(0, dtype=np.int32), judged, object_counts)
+        hit_bits = matches.hit_bits[own]
+        false_bits = ~(hit_bits | matches.ignored_bits[own])
+        for threshold in range(len(IOU_THRESHOLDS)):
+            hits, false = (np.flatnonzero(bits & (1 << threshold) > 0) for bits in (hit_bits, false_bits))
+            curve = precision_curve(hits, false, objects[category], RECALL_POINTS)
+            precisions[category, threshold] = curve.mean()
     return precisions
 
 
-def _area(found: np.ndarray, judged: np.ndarray, object_counts: np.ndarray) -> np.ndarray:
-    """The mean, over the recall points, of the best precision at that recall or beyond."""
-    precision = found / np.maximum(judged, 1)
-    best_from_here = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
-    recall = found / np.maximum(object_counts, 1)
-    nearest_point = np.rint(recall * (len(RECALL_POINTS) - 1)).astype(np.int32)
-    points_reached = nearest_point + (RECALL_POINTS[nearest_point] <= recall)
-    newly_reached = np.diff(points_reached, axis=0, prepend=0)
-    return (best_from_here * newly_reached).sum(axis=0) / len(RECALL_POINTS)
+def precision_curve(hits: np.ndarray, false: np.ndarray, objects: int, recalls: np.ndarray) -> np.ndarray:
+    """The best precision at each recall or beyond, from the ascending ranks of hits and false detections."""
+    found = np.arange(1, len(hits) + 1)
+    precisions = np.append(found / (found + np.searchsorted(false, hits)), 0)
+    return np.maximum.accumulate(precisions[::-1])[::-1][np.searchsorted(found / max(objects, 1), recalls)]

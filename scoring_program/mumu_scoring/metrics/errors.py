@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mumu_scoring.metrics.overlaps import Overlaps, bit_of, precision_curve
+from mumu_scoring.metrics.detection import precision_curve
+from mumu_scoring.metrics.overlaps import Overlaps, bit_of
 from mumu_scoring.metrics.totals import POINTS
 
 KINDS = ("classification", "localisation", "both", "duplicate", "background", "missed")

@@ -59,13 +59,6 @@ def pairwise_iou(boxes: np.ndarray, objects: np.ndarray, is_crowd: np.ndarray | 
     return np.divide(shared, union, out=np.zeros(shared.shape), where=shared > 0)
 
 
-def precision_curve(hits: np.ndarray, false: np.ndarray, objects: int, recalls: np.ndarray) -> np.ndarray:
-    """The best precision at each recall or beyond, from the ascending ranks of hits and false detections."""
-    found = np.arange(1, len(hits) + 1)
-    precisions = np.append(found / (found + np.searchsorted(false, hits)), 0)
-    return np.maximum.accumulate(precisions[::-1])[::-1][np.searchsorted(found / max(objects, 1), recalls)]
-
-
 def find_overlaps(submission: Submission, reference: Reference) -> Overlaps:
     truth = reference.truth
     row_of = {image_id: row for row, image_id in enumerate(reference.image_ids)}

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from mumu_scoring.metrics.detection import average_precisions
 from mumu_scoring.metrics.matching import Matches
 from mumu_scoring.metrics.tagging import f1_by_label
 from mumu_scoring.reference.stored import Reference
@@ -24,9 +23,6 @@ class PerImageStats:
 
     def f1(self, reference: Reference, weights: np.ndarray) -> np.ndarray:
         return f1_by_label(self.tags, reference.truth.tags, weights)
-
-    def precisions(self, reference: Reference, weights: np.ndarray) -> np.ndarray:
-        return average_precisions(self.matches, reference.truth, len(reference.categories), weights)
 
     def caption_means(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         means = {}

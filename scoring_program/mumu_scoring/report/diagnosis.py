@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mumu_scoring.metrics.detection import RECALL_POINTS
+from mumu_scoring.metrics.detection import RECALL_POINTS, precision_curve
 from mumu_scoring.metrics.errors import find_errors
 from mumu_scoring.metrics.matching import IOU_THRESHOLDS, UNKNOWN, label_categories
-from mumu_scoring.metrics.overlaps import SIZES, Overlaps, bit_of, find_overlaps, precision_curve
+from mumu_scoring.metrics.overlaps import SIZES, Overlaps, bit_of, find_overlaps
 from mumu_scoring.metrics.totals import POINTS
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.submission.columns import Submission
