@@ -8,7 +8,7 @@ import msgspec
 from mumu.bundle.settings import Settings
 from mumu_data.challenge import COMPETITION_FILE
 from mumu_scoring.common.atomic import write_json
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import convert_stored, read_json
 from mumu_scoring.rules import Rules
 
 _FORMAT = 1
@@ -34,8 +34,4 @@ def write_competition_record(challenge: Path, settings: Settings, rules: Rules, 
 def read_competition_record(challenge: Path) -> CompetitionRecord | None:
     """The settings and rules of the last bundle built from this challenge, or None if there was none."""
     path = challenge / COMPETITION_FILE
-    if not path.is_file():
-        return None
-    stored = read_json(path)
-    check_format_version(stored.get("format_version") if isinstance(stored, dict) else None, _FORMAT, path)
-    return convert(stored, CompetitionRecord, path)
+    return convert_stored(read_json(path), CompetitionRecord, _FORMAT, path) if path.is_file() else None

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from mumu_scoring.common.atomic import write_json, write_text
-from mumu_scoring.common.textfiles import check_format_version, convert, read_text
+from mumu_scoring.common.textfiles import convert, convert_stored, read_text
 
 RECORD_FORMAT = 2
 FINISHED = "Finished"
@@ -72,9 +72,7 @@ class PlatformRecord(msgspec.Struct, frozen=True):
 
 
 def parse_record(content: Any, path: Path) -> PlatformRecord:
-    version = content.get("format_version") if isinstance(content, dict) else None
-    check_format_version(version, RECORD_FORMAT, path)
-    return convert(content, PlatformRecord, path)
+    return convert_stored(content, PlatformRecord, RECORD_FORMAT, path)
 
 
 def write_pull_time(folder: Path, when: datetime) -> None:

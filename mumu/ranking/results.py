@@ -7,7 +7,7 @@ import msgspec
 
 from mumu.ranking.jury import Decision
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import convert_stored, read_json
 
 RANKING_FORMAT = 2
 RANKING_FILE = "ranking.json"
@@ -171,5 +171,4 @@ def read_ranking(path: Path) -> Ranking:
     content = read_json(path)
     if not isinstance(content, dict) or "ranking" not in content:
         raise MumuError(f"{path} is not a {RANKING_FILE}. `mumu rank` writes one.")
-    check_format_version(content.get("format_version"), RANKING_FORMAT, path)
-    return convert(content, Ranking, path)
+    return convert_stored(content, Ranking, RANKING_FORMAT, path)

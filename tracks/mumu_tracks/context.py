@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.common.textfiles import check_format_version, convert
+from mumu_scoring.common.textfiles import convert, convert_stored
 from mumu_tracks.benchmarks.variant import Variant
 from mumu_tracks.messages import Generation
 
@@ -64,6 +64,5 @@ def context_values(context: Context) -> dict[str, Any]:
 
 
 def parse_context(values: object, where: object) -> Context:
-    version = values.get("format_version") if isinstance(values, dict) else None
-    check_format_version(version, FORMAT_VERSION, where)
-    return as_sent(convert(values, Context, where))  # The first release stored the settings as asked.
+    # The first release stored the settings as asked.
+    return as_sent(convert_stored(values, Context, FORMAT_VERSION, where))

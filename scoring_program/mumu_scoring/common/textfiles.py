@@ -199,3 +199,9 @@ def check_format_version(found: object, newest: int, what: object) -> None:
         raise MumuError(
             f"{what} has format version {found}, but this MUMU reads up to {newest}. Upgrade MUMU."
         )
+
+
+def convert_stored(value: Any, target: type[T], newest: int, source: object) -> T:
+    """`convert` for a file that MUMU wrote. The version comes first, as a later one may have other keys."""
+    check_format_version(value.get("format_version") if isinstance(value, dict) else None, newest, source)
+    return convert(value, target, source)

@@ -12,8 +12,9 @@ from pathlib import Path
 import msgspec
 
 from mumu_scoring.common.atomic import write_json, write_text
+from mumu_scoring.common.codabench_worker import REPRODUCTION_MARKER
 from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import convert_stored, read_json
 from mumu_scoring.predictions import ModelInfo, Prediction, Tags
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.report.files import DETAILS_FILE, PAGE_FILE, RESULT_FORMAT, SCORES_FILE, write_failure
@@ -29,13 +30,12 @@ log = logging.getLogger(__name__)
 log.setLevel(logging.INFO)  # The job's log is the first thing that a finalist sees.
 
 RERUN_FOLDER = "mumu_rerun"
-_SETTINGS_FILE, _SETTINGS_FORMAT = "reproduction.json", 1
+_SETTINGS_FORMAT = 1
 _REPRODUCED = {"pass": 1.0, "review": 0.5, "fail": 0.0}
 _NO_CAPTION = "unanswered"
 
 
 class _Settings(msgspec.Struct):
-    format_version: int
     image_ids: list[str] | None = None
 
 
@@ -85,15 +85,14 @@ def _record_folder(res: Path, upload: Path) -> Path:
 
 
 def _phase_images(reference: Reference) -> list[str]:
-    path = reference.folder / _SETTINGS_FILE
+    path = reference.folder / REPRODUCTION_MARKER
     try:
-        settings = convert(read_json(path), _Settings, path)
-        check_format_version(settings.format_version, _SETTINGS_FORMAT, path)
+        settings = convert_stored(read_json(path), _Settings, _SETTINGS_FORMAT, path)
     except MumuError as error:
         raise OrganizerError(str(error)) from error
     image_ids = sorted(set(reference.image_ids if settings.image_ids is None else settings.image_ids))
     if not image_ids or not set(image_ids) <= set(reference.image_ids):
-        raise OrganizerError(f"{_SETTINGS_FILE} must name images of the reference. Build the bundle again.")
+        raise OrganizerError(f"{path.name} must name images of the reference. Build the bundle again.")
     return image_ids
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import value_digest
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import convert_stored, read_json
 from mumu_scoring.reference.stored import Reference
 from mumu_scoring.reproduction.record import BILLION, MILLION, VALUE_BYTES, Isolation, Measurements
 from mumu_scoring.rules import Rules
@@ -209,8 +209,7 @@ def read_verdict(path: Path | str) -> Verdict:
     content = read_json(path)
     if not isinstance(content, dict) or "verdict" not in content:
         raise MumuError(f"{path} is not a {VERDICT_FILE}. `mumu reproduce` writes one.")
-    check_format_version(content.get("format_version"), VERDICT_FORMAT, path)
-    verdict = convert(content, Verdict, path)
+    verdict = convert_stored(content, Verdict, VERDICT_FORMAT, path)
     return verdict if "coverage" in content else _upgraded(verdict)
 
 

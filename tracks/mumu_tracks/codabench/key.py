@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from mumu_scoring.common.errors import MumuError
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import convert_stored
 from mumu_tracks.benchmarks.catalog import TRACKS
 from mumu_tracks.benchmarks.mmmu_pro import standard_setting
 from mumu_tracks.benchmarks.track import Question, Track
@@ -54,7 +54,6 @@ class _Part(msgspec.Struct):
 
 
 class _Key(msgspec.Struct):
-    format_version: int
     parts: list[_Part]
 
 
@@ -105,19 +104,12 @@ def _grading_row(question: Question) -> dict[str, Any]:
 
 
 def parse_key(values: Any) -> list[Column]:
-    check_format_version(
-        values.get("format_version") if isinstance(values, dict) else None, FORMAT_VERSION, KEY_FILE
-    )
     columns = []
-    for part in convert(values, _Key, KEY_FILE).parts:
+    for part in convert_stored(values, _Key, FORMAT_VERSION, KEY_FILE).parts:
         track = TRACKS[part.track]
         questions = index_questions(track, (QaRecord(row, KEY_FILE) for row in part.rows))
         columns += [Column(track, variant, questions) for variant in _variants(track, part.setting)]
     return columns
-
-
-def read_key(reference: Path) -> list[Column]:
-    return parse_key(read_json(reference / KEY_FILE))
 
 
 def _variants(track: Track, setting: str | None) -> list[Variant]:

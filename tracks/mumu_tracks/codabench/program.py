@@ -6,8 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.errors import MumuError, OrganizerError, SubmissionError
+from mumu_scoring.common.textfiles import read_json
 from mumu_scoring.html import render_page
-from mumu_tracks.codabench.key import Column, column_key, read_key
+from mumu_tracks.codabench.key import KEY_FILE, Column, column_key, parse_key
 from mumu_tracks.files.records import read_record_files
 from mumu_tracks.grading.answer_sets import AnswerSet, answer_sets
 from mumu_tracks.grading.grader import grade
@@ -39,7 +40,7 @@ class Row:
 def score_upload(input_folder: Path, output: Path) -> dict[str, float]:
     """Read INPUT/res and INPUT/ref, and write scores.json and detailed_results.html."""
     try:
-        columns = read_key(input_folder / "ref")
+        columns = parse_key(read_json(input_folder / "ref" / KEY_FILE))
     except MumuError as error:
         raise OrganizerError("The answer key cannot be read. Build the bundle again.") from error
     upload = input_folder / "res"

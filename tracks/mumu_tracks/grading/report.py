@@ -8,11 +8,12 @@ from pathlib import Path
 
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.outputs import FileKind, head_has, write_output
+from mumu_scoring.common.textfiles import convert_stored
 from mumu_scoring.html import render_page
 from mumu_tracks.files.records import read_record_files
 from mumu_tracks.grading.answer_sets import find_answer_sets
 from mumu_tracks.grading.grader import grade
-from mumu_tracks.grading.results import Z_95, Result, parse_result
+from mumu_tracks.grading.results import RESULT_FORMAT, Z_95, Result
 
 REPORT = FileKind("QA report", lambda path: head_has(path, "<!doctype html>", "<title>MUMU QA tracks<"))
 
@@ -32,9 +33,10 @@ def load_results(path: str | Path) -> list[Result]:
     if path.is_file() and path.suffix.lower() == ".json":
         records = [record for file in read_record_files(path) for record in file.records]
         if len(records) == 1 and isinstance(several := records[0].values.get("results"), list):
-            return [parse_result(values, path) for values in several if isinstance(values, dict)]
+            saved = (values for values in several if isinstance(values, dict))
+            return [convert_stored(values, Result, RESULT_FORMAT, path) for values in saved]
         if len(records) == 1 and "breakdowns" in records[0].values:
-            return [parse_result(records[0].values, path)]
+            return [convert_stored(records[0].values, Result, RESULT_FORMAT, path)]
     return [grade(found) for found in find_answer_sets(path, None)]
 
 

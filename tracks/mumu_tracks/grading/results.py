@@ -8,10 +8,9 @@ from typing import Any
 
 import msgspec
 
-from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.outputs import FileKind
-from mumu_scoring.common.textfiles import check_format_version, convert, read_json
+from mumu_scoring.common.textfiles import read_json
 from mumu_tracks.benchmarks.catalog import track_named
 from mumu_tracks.context import Context
 
@@ -138,10 +137,9 @@ class Result(Tally, frozen=True, kw_only=True):
         return " ".join([*scores, differing])
 
 
-def check_extraction(name: str) -> str:
+def check_extraction(name: str) -> None:
     if name not in EXTRACTIONS:
         raise MumuError(f'There is no extraction "{name}". Choose from: {", ".join(EXTRACTIONS)}.')
-    return name
 
 
 def _listed(values: dict[str, Any], first: str | None = None) -> str:
@@ -176,12 +174,3 @@ def _holds_results(path: Path) -> bool:
 
 
 SAVED_RESULT = FileKind("saved QA result", _holds_results)
-
-
-def write_result(result: Result, path: Path) -> None:
-    write_json(path, msgspec.to_builtins(result))
-
-
-def parse_result(values: dict[str, Any], where: object) -> Result:
-    check_format_version(values.get("format_version"), RESULT_FORMAT, where)
-    return convert(values, Result, where)

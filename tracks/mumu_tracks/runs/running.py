@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.version import __version__
@@ -17,7 +18,7 @@ from mumu_tracks.benchmarks.variant import Variant
 from mumu_tracks.context import RESULT_FILE, Context, as_sent, short_name
 from mumu_tracks.datasets.loading import Data, load_data, setting_of
 from mumu_tracks.datasets.selection import select
-from mumu_tracks.grading.results import Result, check_extraction, write_result
+from mumu_tracks.grading.results import Result, check_extraction
 from mumu_tracks.grading.scoring import score_answers
 from mumu_tracks.grading.stored import answer_values
 from mumu_tracks.messages import Generation, Prompt, Reply
@@ -73,7 +74,7 @@ def run_track(
         _ask_the_rest(run, model, requests, generation, progress)
         _put_in_order(run, loaded)
         result = score_answers(benchmark.name, run.answers_file, extraction=extraction)
-        write_result(result, folder / RESULT_FILE)
+        write_json(folder / RESULT_FILE, msgspec.to_builtins(result))
     return result
 
 
