@@ -131,13 +131,7 @@ class Leaderboard:
             names = ", ".join(phase["name"] for phase in competition_template()["phases"][: len(self.phases)])
             raise MumuError(f"The competition's phases are not those of the bundle: {names}. {advice}")
         for (name, ours), theirs in zip(self.phases.items(), competition.phases, strict=True):
-            shown = (
-                theirs.start,
-                theirs.end,
-                theirs.max_submissions_per_day,
-                theirs.max_submissions_per_person,
-            )
-            if shown != (ours.start, ours.end, ours.max_submissions_per_day, ours.max_submissions):
+            if theirs.differences(ours.platform_keys()):
                 raise MumuError(
                     f"The challenge has {name} from {platform_date(ours.start)} to {platform_date(ours.end)} "
                     f"UTC, with {ours.max_submissions_per_day} uploads a day and {ours.max_submissions} in "

@@ -1,26 +1,24 @@
 """The parts of Codabench's answers that MUMU reads."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
+from mumu.bundle.settings import platform_date
 from mumu.codabench.records import FINISHED
 from mumu_scoring.common.codabench_worker import LEADERBOARD_COLUMNS
 
 
-class _Resource(msgspec.Struct, frozen=True):
-    pass
-
-
-class Score(_Resource, frozen=True):
+class Score(msgspec.Struct, frozen=True):
     id: int
     column_key: str
     score: Decimal
 
 
-class Upload(_Resource, frozen=True):
+class Upload(msgspec.Struct, frozen=True):
     """A row of /api/submissions/."""
 
     id: int
@@ -47,12 +45,12 @@ class Upload(_Resource, frozen=True):
         return not self.has_scores and self.status not in ("Failed", "Cancelled")
 
 
-class Log(_Resource, frozen=True):
+class Log(msgspec.Struct, frozen=True):
     name: str
     data_file: str
 
 
-class Details(_Resource, frozen=True):
+class Details(msgspec.Struct, frozen=True):
     """Signed links to a submission's files."""
 
     data_file: str
@@ -60,7 +58,7 @@ class Details(_Resource, frozen=True):
     logs: list[Log] = []
 
 
-class DataSet(_Resource, frozen=True):
+class DataSet(msgspec.Struct, frozen=True):
     id: int
     key: str
     type: str
@@ -68,13 +66,13 @@ class DataSet(_Resource, frozen=True):
     was_created_by_competition: bool = False
 
 
-class TaskInfo(_Resource, frozen=True):
+class TaskInfo(msgspec.Struct, frozen=True):
     id: int
     key: str
     public_datasets: list[DataSet] = []
 
 
-class PhaseInfo(_Resource, frozen=True):
+class PhaseInfo(msgspec.Struct, frozen=True):
     id: int
     name: str
     status: str | None = None
@@ -93,33 +91,46 @@ class PhaseInfo(_Resource, frozen=True):
         downloads = {"public_data": self.public_data, "starting_kit": self.starting_kit}
         return of_tasks | {role: data for role, data in downloads.items() if data}
 
+    def differences(self, wanted: Mapping[str, Any]) -> list[str]:
+        """Where its dates and caps are not those of a phase in competition.yaml."""
+        shown = {
+            "start": self.start and platform_date(self.start),
+            "end": self.end and platform_date(self.end),
+            "max_submissions_per_day": self.max_submissions_per_day,
+            "max_submissions": self.max_submissions_per_person,
+        }
+        return [
+            f"{self.name}: {key} is {value}, and the bundle has {wanted[key]}."
+            for key, value in shown.items()
+            if value != wanted[key]
+        ]
 
-class Page(_Resource, frozen=True):
+
+class Page(msgspec.Struct, frozen=True):
     id: int
     title: str
     content: str
 
 
-class Column(_Resource, frozen=True):
+class Column(msgspec.Struct, frozen=True):
     id: int
     key: str
 
 
-class Leaderboard(_Resource, frozen=True):
+class Leaderboard(msgspec.Struct, frozen=True):
     id: int
     submission_rule: str
     columns: list[Column]
 
 
-class Queue(_Resource, frozen=True):
+class Queue(msgspec.Struct, frozen=True):
     broker_url: str | None = None
 
 
-class Competition(_Resource, frozen=True):
+class Competition(msgspec.Struct, frozen=True):
     id: int
     phases: list[PhaseInfo]
     title: str = ""
-    published: bool = False
     terms: str | None = None
     docker_image: str | None = None
     pages: list[Page] = []
@@ -130,7 +141,7 @@ class Competition(_Resource, frozen=True):
     whitelist_emails: list[str] = []
 
 
-class Participant(_Resource, frozen=True):
+class Participant(msgspec.Struct, frozen=True):
     id: int
     username: str
     status: str

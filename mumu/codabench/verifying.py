@@ -6,7 +6,6 @@ import logging
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from mumu.bundle.kit import SAMPLE_SUBMISSION
 from mumu.bundle.leaks import Secrets
 from mumu.bundle.manifest import MANIFEST, entry_name
 from mumu.bundle.record import read_competition_record
-from mumu.bundle.settings import PHASES, SCORED_PHASES, platform_date
+from mumu.bundle.settings import PHASES, SCORED_PHASES
 from mumu.codabench.client import POLL_S, Platform, RefusedError
 from mumu.codabench.pulling import listed_rows
 from mumu.codabench.resources import Competition, DataSet, PhaseInfo, Upload
@@ -71,7 +70,7 @@ def verify_competition(
         shown = visitor.ask("GET", f"/api/competitions/{number}/", Competition, params=query)
         _check_pages(shown, manifest, archive, secrets, result)
         for done, (phase, wanted, paths) in enumerate(paired_phases(shown, manifest), start=1):
-            result.findings += _setting_differences(phase, wanted)
+            result.findings += phase.differences(wanted)
             result.findings += (
                 f"{phase.name}: {role} is missing." for role in paths.keys() - phase.data_sets
             )
@@ -151,18 +150,6 @@ def _check_pages(
     if shown.queue and shown.queue.broker_url:
         result.readable.append(("Queue", "its address and password"))
         result.findings.append("Secret: anyone can read the password of your queue. Use the default queue.")
-
-
-def _setting_differences(phase: PhaseInfo, wanted: dict[str, Any]) -> Iterator[str]:
-    shown = {
-        "start": phase.start and platform_date(phase.start),
-        "end": phase.end and platform_date(phase.end),
-        "max_submissions_per_day": phase.max_submissions_per_day,
-        "max_submissions": phase.max_submissions_per_person,
-    }
-    for key, value in shown.items():
-        if value != wanted[key]:
-            yield f"{phase.name}: {key} is {value}, and the bundle has {wanted[key]}."
 
 
 def _check_data_set(

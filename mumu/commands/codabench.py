@@ -14,7 +14,7 @@ from mumu.console import note, say, say_table, show_progress
 from mumu_scoring.common.errors import MumuError
 
 if TYPE_CHECKING:
-    from mumu.codabench import Platform
+    from mumu.codabench.client import Platform
 
 _PUBLIC_SERVER = "https://www.codabench.org"
 _DEFAULT_CHALLENGE = Path("challenge")
@@ -27,7 +27,7 @@ Retries = Annotated[int, typer.Option(min=0, help="How often to repeat a request
 
 @contextmanager
 def _connect(url: str, retries: int) -> Iterator["Platform"]:
-    from mumu.codabench import Platform
+    from mumu.codabench.client import Platform
 
     token, username, password = (
         os.environ.get(f"CODABENCH_{name}", "") for name in ("TOKEN", "USERNAME", "PASSWORD")
@@ -184,7 +184,7 @@ def pull(
     retries: Retries = 5,
 ) -> None:
     """Download a phase's submissions and fact sheets for `mumu rank`. A second run fetches only new ones."""
-    from mumu.codabench import pull_phase
+    from mumu.codabench.pulling import pull_phase
 
     out = out or Path(f"outputs/phase-{phase}")
     with _connect(url, retries) as platform, show_progress() as progress:

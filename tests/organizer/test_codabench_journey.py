@@ -15,7 +15,7 @@ import pytest
 
 from mumu.bundle.record import read_competition_record
 from mumu.bundle.settings import SCORED_PHASES
-from mumu.codabench import Platform
+from mumu.codabench.client import Platform
 from mumu.codabench.resources import Upload
 from mumu_scoring import load_reference, score_submission
 from mumu_scoring.common.codabench_worker import LEADERBOARD_COLUMNS

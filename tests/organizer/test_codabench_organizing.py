@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from mumu.bundle.archive import zip_bytes
-from mumu.codabench import Platform
+from mumu.codabench.client import Platform
 from mumu.ranking import score_cache
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.split import load_split, write_split_files
