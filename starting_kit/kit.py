@@ -27,11 +27,9 @@ if not (KIT / "mumu_scoring").is_dir():  # In MUMU's repository, the shared code
 
 from mumu_scoring.common.codabench_worker import storage_name  # noqa: E402
 from mumu_scoring.common.errors import MumuError, explain_fault, machine_fault  # noqa: E402
-from mumu_scoring.common.images import find_images  # noqa: E402
+from mumu_scoring.common.images import ID_LIST, find_images  # noqa: E402
 from mumu_scoring.common.textfiles import read_text  # noqa: E402
 from mumu_scoring.rules import Rules, load_rules  # noqa: E402
-
-ID_LIST = "image_ids.txt"
 
 
 def competition_rules() -> Rules:

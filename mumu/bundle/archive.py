@@ -1,13 +1,12 @@
 """Assembling the files of a bundle, and opening one."""
 
-import io
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from mumu_scoring.common.archives import Content, Files, write_zip
+from mumu_scoring.common.archives import Content, Files
 from mumu_scoring.common.errors import MumuError
 
 
@@ -17,12 +16,6 @@ def under(folder: str, files: Mapping[str, Content]) -> Files:
 
 def read_content(content: Content) -> bytes:
     return content if isinstance(content, bytes) else content.read_bytes()
-
-
-def zip_bytes(files: Mapping[str, Content]) -> bytes:
-    buffer = io.BytesIO()
-    write_zip(buffer, files)
-    return buffer.getvalue()
 
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)

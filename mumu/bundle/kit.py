@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import yaml
 
-from mumu.bundle.archive import read_content, under, zip_bytes
+from mumu.bundle.archive import read_content, under
 from mumu.bundle.downloads import Download, id_list
 from mumu.bundle.programs import package_files
 from mumu_scoring import validate_submission
-from mumu_scoring.common.archives import Files, files_in
+from mumu_scoring.common.archives import Files, files_in, write_zip
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
 from mumu_scoring.predictions import ModelInfo, Prediction, Tags, write_predictions
@@ -78,7 +78,7 @@ def _sample_submission(kit: Files, image_ids: list[str], rules: Rules) -> bytes:
         predictions, sample = Path(scratch, "predictions.json"), Path(scratch, "sample.zip")
         placeholders = (Prediction(image_id, Tags([], [], []), [], "An image.") for image_id in image_ids)
         write_predictions(predictions, _PLACEHOLDER_FIGURES, placeholders)
-        sample.write_bytes(zip_bytes(files | {predictions.name: predictions, "README.md": _SAMPLE_README}))
+        write_zip(sample, files | {predictions.name: predictions, "README.md": _SAMPLE_README})
         validation = validate_submission(sample, image_ids=image_ids, rules=rules)
         if not validation.ok:
             raise MumuError(

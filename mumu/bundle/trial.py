@@ -76,21 +76,12 @@ def try_bundle(
         raise MumuError(f"{submission} does not exist.")
     if python is not None and not python.is_file():
         raise MumuError(f"{python} is not a Python executable.")
-    with write_output(out, _TRIAL, [bundle, submission, python]) if out else nullcontext() as kept:
-        return _try(bundle, submission, phase, kept, python, no_sandbox, reworked_worker)
-
-
-def _try(
-    bundle: Path,
-    submission: Path,
-    phase: str | None,
-    kept: Path | None,
-    python: Path | None,
-    no_sandbox: bool,
-    is_reworked: bool,
-) -> Trial:
     require_acceptable(bundle)
-    with open_zip(bundle) as archive, tempfile.TemporaryDirectory(prefix="mumu-try-") as scratch_name:
+    with (
+        write_output(out, _TRIAL, [bundle, submission, python]) if out else nullcontext() as kept,
+        open_zip(bundle) as archive,
+        tempfile.TemporaryDirectory(prefix="mumu-try-") as scratch_name,
+    ):
         scratch = Path(scratch_name).resolve()
         manifest = read_manifest(archive)
         chosen = _find_phase(manifest, phase)
@@ -104,7 +95,7 @@ def _try(
         shown = scratch / "shown"
         for task in tasks:
             worker = _Worker(
-                archive, task, scratch / f"task-{task.index}", container, trial, no_sandbox, is_reworked
+                archive, task, scratch / f"task-{task.index}", container, trial, no_sandbox, reworked_worker
             )
             several = len(tasks) > 1
             output = shown / f"task-{task.index}" if several else shown

@@ -63,7 +63,7 @@ def on_equal_terms(contender: Contender, other: Contender) -> tuple[dict[str, fl
 
 
 def compare(contender: Contender, other: Contender) -> tuple[int, str | None]:
-    """-1 if `one` comes first, else 1; and the tie-break that decided, unless the final score did."""
+    """-1 if `contender` comes first, else 1; and the tie-break that decided, unless the final score did."""
     ours, theirs = on_equal_terms(contender, other)
     for name, sorting, words in ORDER:
         if ours.get(name) != theirs.get(name):

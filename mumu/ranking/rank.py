@@ -22,6 +22,7 @@ from mumu.ranking.score_cache import ScoreCache
 from mumu.ranking.standings import list_standings
 from mumu.ranking.uploads import find_uploads, lost_uploads, passed_over
 from mumu_scoring import MumuError, Reference, Rules, SubmissionError
+from mumu_scoring.common.cache import cache_entry
 from mumu_scoring.common.errors import listed
 from mumu_scoring.common.files import value_digest
 from mumu_scoring.common.progress import Progress, no_progress
@@ -51,8 +52,8 @@ def rank_submissions(
         raise MumuError(
             f"Ranking needs a final score, which the reference cannot give: {'; '.join(reference.gaps)}."
         )
-    with ScoreCache(options.cache, reference).held() as cache:
-        return _rank(paths, cache, options, progress)
+    with cache_entry(options.cache.resolve()):
+        return _rank(paths, ScoreCache(options.cache, reference), options, progress)
 
 
 def _rank(paths: Sequence[Path], cache: ScoreCache, options: RankingOptions, progress: Progress) -> Ranking:

@@ -1,9 +1,9 @@
 """What is kept between rankings, so that a decision or one more upload costs only what is new."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import metadata
@@ -18,7 +18,6 @@ from mumu.ranking.weight_sketch import WeightSketch, sketch_weights
 from mumu_ingestion.weight_headers import STORED_SUFFIXES
 from mumu_scoring import ModelInfo, Reference, read_submission
 from mumu_scoring.common.atomic import atomic_file, remove, scratch_folder
-from mumu_scoring.common.cache import cache_entry
 from mumu_scoring.common.files import file_digest, value_digest
 from mumu_scoring.common.fingerprints import combine, fingerprint
 from mumu_scoring.common.outputs import ignore_in_git
@@ -62,12 +61,6 @@ class ScoreCache:
 
     folder: Path
     reference: Reference
-
-    @contextmanager
-    def held(self) -> Iterator["ScoreCache"]:
-        """Wait for other processes, and remove what killed ones left."""
-        with cache_entry(self.folder.resolve()):
-            yield self
 
     def score(self, path: Path, digest: str) -> Scored:
         """Raises SubmissionError for a rejected upload."""

@@ -162,7 +162,7 @@ def _score_captions(
     captioned = enumerate(reference.truth.captioned_rows.tolist())
     candidates = {number: by_row[row] for number, row in captioned if row in by_row}
     if not candidates:
-        return CaptionScores(per_image={}, engines={}, warnings=[])
+        return CaptionScores()
     folder, rules = reference.folder / CAPTIONS_FOLDER, reference.rules.captioning
     return score_captions(
         candidates, folder, rules, skip=skip, engine=engine, deadline=deadline, progress=progress

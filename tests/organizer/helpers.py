@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -92,3 +93,9 @@ def shipped_words():
         for word in words_of(" ".join([text, criteria, TABLE_STYLE, *SEALED_NOTES.values()]))
         if word.isalpha()
     }
+
+
+def zip_bytes(files):
+    buffer = io.BytesIO()
+    write_zip(buffer, files)
+    return buffer.getvalue()

@@ -21,10 +21,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 import yaml
 
-from mumu.bundle.archive import zip_bytes
 from mumu.bundle.manifest import PHASE_FILES, TASK_FILES, folder_entries
 from mumu_scoring.codabench import score_job
 from mumu_scoring.common.errors import MumuError
+from tests.organizer.helpers import zip_bytes
 
 PASSWORD = "pass word"
 TOKEN = "tokenorganizer"

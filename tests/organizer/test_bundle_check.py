@@ -5,9 +5,8 @@ import shutil
 import pytest
 
 from mumu.bundle import check_bundle
-from mumu.bundle.archive import zip_bytes
 from mumu_scoring.common.archives import write_zip
-from tests.organizer.helpers import changed_zip, read_zip
+from tests.organizer.helpers import changed_zip, read_zip, zip_bytes
 
 REMOVED = object()
 

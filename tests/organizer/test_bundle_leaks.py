@@ -8,12 +8,11 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from mumu.bundle import write_downloads
-from mumu.bundle.archive import zip_bytes
 from mumu.bundle.leaks import STOCK_WORDS_FILE
 from mumu.bundle.settings import SCORED_PHASES
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.project_files import project_file
-from tests.organizer.helpers import read_zip, settings_from, shipped_words
+from tests.organizer.helpers import read_zip, settings_from, shipped_words, zip_bytes
 
 SECRET_CAPTION = "A zebra grazes beside the café’s fence."
 

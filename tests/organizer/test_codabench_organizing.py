@@ -7,12 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
-from mumu.bundle.archive import zip_bytes
 from mumu.codabench.client import Platform
 from mumu.ranking import score_cache
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.split import load_split, write_split_files
-from tests.organizer.helpers import real_settings, upload_for
+from tests.organizer.helpers import real_settings, upload_for, zip_bytes
 from tests.organizer.platform_server import DROP, LOSE_ANSWER, TOKEN
 
 DATES = [datetime.now(UTC) + timedelta(days=days) for days in (-2, -1, 1, 2)]

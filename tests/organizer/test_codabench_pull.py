@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mumu.bundle.archive import zip_bytes
 from mumu.codabench.client import Platform, platform_address
 from mumu.codabench.pulling import pull_phase
 from mumu_scoring.common.errors import MumuError
+from tests.organizer.helpers import zip_bytes
 from tests.organizer.platform_server import CUT, DROP, PASSWORD, TOKEN
 
 LIST = "/api/submissions/"

@@ -11,7 +11,7 @@ from mumu_scoring.captions import audit, cider, clipscore, ptb, spice, store
 from mumu_scoring.captions.clip_models import load_model
 from mumu_scoring.captions.java import find_java
 from mumu_scoring.captions.watch import Watch
-from mumu_scoring.common.errors import MumuError, OrganizerError
+from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.rules import CaptionRules
 
@@ -110,10 +110,7 @@ def _audit_text(job: _Job) -> CaptionScores:
 
 def _score_clip(job: _Job, rules: CaptionRules, index: store.Index, audited: bool) -> CaptionScores:
     images = store.read_embeddings(job.folder)[list(job.rows)]
-    try:
-        model = load_model(rules.clip)
-    except MumuError as error:
-        raise OrganizerError(str(error)) from error
+    model = load_model(rules.clip)
     if model.fingerprint != index.clip_fingerprint:
         raise OrganizerError(
             f"The weights of {rules.clip.model} on this machine are not those that the reference "

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mumu_scoring.metrics.matching import as_xywh
+from mumu_scoring.metrics.overlaps import pairwise_iou
 from mumu_scoring.predictions import Detection, Prediction
 from mumu_scoring.rules import NAMESPACES
 from mumu_scoring.text_rules import caption_tokens, normalize_label, single_line
@@ -79,10 +81,6 @@ def match_boxes(one: list[Detection], other: list[Detection], least_iou: float) 
 
 
 def _ious(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    left, right = one[:, None], other[None]  # (boxes, 1, 4) and (1, boxes, 4)
     with np.errstate(all="ignore"):
-        sides = np.minimum(left[..., 2:], right[..., 2:]) - np.maximum(left[..., :2], right[..., :2])
-        shared = sides.clip(min=0).prod(axis=-1)
-        areas = [(boxes[..., 2:] - boxes[..., :2]).prod(axis=-1) for boxes in (left, right)]
-        ious = np.nan_to_num(shared / (areas[0] + areas[1] - shared))
-        return np.where(np.abs(left - right).max(axis=-1) <= _ROUNDING_PIXELS, 1.0, ious)
+        is_rounded = np.abs(one[:, None] - other).max(axis=-1) <= _ROUNDING_PIXELS
+        return np.where(is_rounded, 1.0, pairwise_iou(as_xywh(one), as_xywh(other)))

@@ -66,12 +66,11 @@ def predict_into(
     predict: Callable[[dict[str, Loaded]], Iterable[Prediction]],
     *,
     batch_size: int,
-    unreadable: type[Exception] = MumuError,
     progress: Progress = no_progress,
 ) -> dict[str, str]:
     """Add a prediction for each image to the journal folder.
 
-    `load` runs in threads, one batch ahead of `predict`. The result says why it raised `unreadable`, by id.
+    `load` runs in threads, one batch ahead of `predict`. The result says why it raised MumuError, by id.
     """
     problems: dict[str, str] = {}
     names = list(images)
@@ -86,7 +85,7 @@ def predict_into(
             for name, future in reading.items():
                 try:
                     batch[name] = future.result()
-                except unreadable as error:
+                except MumuError as error:
                     problems[name] = str(error)
                     logger.warning("%s", error)
             for prediction in predict(batch) if batch else ():
