@@ -1,6 +1,5 @@
 """The rules of the challenge as typed values. The numbers live in rules.yaml."""
 
-import logging
 import math
 import re
 from functools import cache
@@ -166,8 +165,6 @@ def load_rules(path: Path | str | None = None) -> Rules:
     if path is None:
         return rules_with({})
     changes = read_yaml(Path(path))
-    if changes is None:
-        logging.getLogger(__name__).warning("%s is empty, so the default rules apply.", path)
     if not isinstance(changes, dict | None):
         raise MumuError(f"{path} must hold keys and values, such as `efficiency: {{preset: memory}}`.")
     rules = rules_with(changes or {}, source=path)
