@@ -8,7 +8,7 @@ import typer
 
 from mumu.commands.options import AsJson
 from mumu.commands.rank import DEFAULT_RANKING, Baselines, IncludeUnfinished, say_ranking
-from mumu.commands.reproduce import NoSandbox, TeamPython
+from mumu.commands.reproduce import ImageTimeout, LoadTimeout, NoSandbox, TeamPython
 from mumu.console import note, show_progress
 from mumu_ingestion.defaults import IMAGE_SECONDS, LOAD_SECONDS
 
@@ -49,12 +49,8 @@ def finals(
     sample: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run N images. The jury must waive the others.")
     ] = None,
-    image_timeout: Annotated[
-        float, typer.Option(min=0.01, max=1e9, metavar="SECONDS", help="The time for one image.")
-    ] = IMAGE_SECONDS,
-    load_timeout: Annotated[
-        float, typer.Option(min=0.01, max=1e9, metavar="SECONDS", help="The time for loading a model.")
-    ] = LOAD_SECONDS,
+    image_timeout: ImageTimeout = IMAGE_SECONDS,
+    load_timeout: LoadTimeout = LOAD_SECONDS,
     as_json: AsJson = False,
 ) -> None:
     """Rank a closed phase, and rerun and audit every contender.

@@ -39,6 +39,10 @@ def _amount(metavar: str, help_text: str) -> Any:
     return typer.Option(metavar=metavar, help=help_text, callback=_above_zero)
 
 
+ImageTimeout = Annotated[float, _amount("SECONDS", "The time for one image.")]
+LoadTimeout = Annotated[float, _amount("SECONDS", "The time for loading the model.")]
+
+
 def profile(
     target: Annotated[
         Path, typer.Argument(metavar="RUN_OR_SUB", help="A training run, a submission folder or a ZIP.")
@@ -105,8 +109,8 @@ def reproduce(
         int, typer.Option(min=4, max=1000, metavar="N", help="Images whose copies are run too.")
     ] = PROBES,
     deadline: Annotated[float | None, _amount("SECONDS", "Stop the whole run after this long.")] = None,
-    image_timeout: Annotated[float, _amount("SECONDS", "The time for one image.")] = IMAGE_SECONDS,
-    load_timeout: Annotated[float, _amount("SECONDS", "The time for loading the model.")] = LOAD_SECONDS,
+    image_timeout: ImageTimeout = IMAGE_SECONDS,
+    load_timeout: LoadTimeout = LOAD_SECONDS,
     memory_cap_gb: Annotated[
         float | None, _amount("GB", "Stop the predictor above this. By default, 1.5 times the rules' limit.")
     ] = None,
