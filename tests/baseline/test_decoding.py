@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from mumu_baseline.runtime.beams import beam_search
 from mumu_baseline.runtime.constraints import BoxConstraint, Constraint, PhraseConstraint, TextConstraint
-from mumu_baseline.runtime.decoding import beam_search, greedy_search
+from mumu_baseline.runtime.decoding import greedy_search
 from mumu_baseline.runtime.generation import ScoredBox, parse_boxes
 from mumu_baseline.runtime.postprocessing import fuse_boxes, nms
 from tests.baseline.helpers import tiny_florence

@@ -180,7 +180,7 @@ def test_mistakes_are_named_and_nothing_is_written(mobile_run, quick_run, export
     for model, options, message in (
         (mobile_run.folder, {"changes": {"precision": "bfloat16"}}, "Leave out predict.precision"),
         (mobile_run.folder, {"images": tmp_path / "bad"}, r"Cannot read the image .*a\.jpg"),
-        (mobile_run.folder, {"web": True, "changes": {"beams": 2}}, "Add --set predict.beams=1"),
+        (mobile_run.folder, {"web": True, "changes": {"flip": True}}, "Add --set predict.flip=false"),
         (quick_run.folder, {"web": True}, "Export it without --web"),
         (packed.path, {}, "Name some with --images"),
         (exported.path, {}, "is an ONNX export already"),

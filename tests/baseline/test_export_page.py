@@ -11,11 +11,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pillow_heif
 import pytest
 import regex
+import transformers
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from mumu.cli import run as run_command
-from mumu_baseline import load
+from mumu_baseline import export_onnx, load, train
 from mumu_baseline.checkpoint import open_checkpoint
 from mumu_baseline.export.web import cue_pattern, web_runtime_archive, write_page
 from mumu_baseline.loading import as_prediction, load_torch_model
@@ -25,7 +26,9 @@ from mumu_scoring.html.box_labels import Rectangle, place_labels
 from mumu_scoring.report.gallery import best_per_location, top_detections
 from mumu_scoring.reproduction.similarity import compare_predictions
 from mumu_scoring.rules import load_rules
+from tests.baseline.helpers import UNVALIDATED
 from tests.baseline.test_export import shared_export
+from tests.baseline.test_owl import owl_config, save_tiny_detector
 
 WIDTH = 360
 TIMEOUT_MS = 120_000
@@ -210,6 +213,31 @@ def test_the_page_answers_as_python_does_and_sends_nothing(served, page, mobile_
     check_camera(page, photos[0])
     check_label_rule(page)
     assert requests == []
+
+
+def test_on_real_photos_a_detector_with_beams_and_padding_answers_as_in_python(
+    served, page, demo, shared_data, tmp_path
+):
+    """A tiny OWLv2 with random weights. Its tags and captions are trained on the demo's drawings."""
+    images = transformers.Owlv2ImageProcessor(size={"height": 128, "width": 128})
+    base = save_tiny_detector(tmp_path / "owlv2", transformers.Owlv2Config, images)
+    sizes = "model.decoder={vocabulary: 400, width: 64, layers: 1}", "predict.caption_tokens=32"
+    config = owl_config(base, *sizes, "train.steps=100", "train.head_learning_rate=0.005", UNVALIDATED)
+    run, split = train(config, demo.split("train").folder, tmp_path / "run"), demo.split("validation")
+    only = {"categories": [{"name": "Red_Circle"}, {"name": "kite"}], "only_listed": True, "beams": 3}
+    export_onnx(run.folder, served[0] / "owl", web=True, images=split.folder, changes=only)
+    page.goto(f"{served[1]}owl/")
+    wait_for(page, "Ready")
+
+    photos = sorted((shared_data / "coco_open_vocabulary" / "images").iterdir())[:20]
+    expected = load(run.folder, changes=only).predictor.predict_batch(photos)
+    assert len({result["caption"] for result in expected}) > 2 < len({str(r["tags"]) for r in expected})
+    assert {box["label"] for result in expected for box in result["detections"]} == {"red circle", "kite"}
+    for photo, python in zip(photos, expected, strict=True):
+        shown = result_for(page, photo)
+        assert (shown["tags"], shown["caption"]) == (python["tags"], python["caption"])
+        match = compare_predictions(as_prediction("", shown), as_prediction("", python), 0.95)
+        assert match.boxes and match.confidence_shift < 0.01, photo.name
 
 
 def test_the_page_runs_int8_and_explains_a_failed_download(

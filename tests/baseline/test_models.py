@@ -16,7 +16,7 @@ from mumu_baseline import load_config
 from mumu_baseline.data.batches import ImageInfo, Item, collate
 from mumu_baseline.data.prompts import TextTarget
 from mumu_baseline.loading import LoadedModel
-from mumu_baseline.runtime.decoding import beam_search
+from mumu_baseline.runtime.beams import beam_search
 from mumu_baseline.runtime.generation import BoxRequest, TextRequest
 from mumu_baseline.runtime.images import to_pixels
 from mumu_baseline.runtime.models.chat import check_forward_pass
@@ -99,7 +99,7 @@ def test_each_beam_has_the_probability_that_the_model_gives_it(model, images):
             logits = reference_logits(model, image, prompt, answer)
             logits[:, ~tokens.is_allowed] = -torch.inf
             expected = logits.log_softmax(-1)[range(len(answer)), answer].sum()
-            assert beam.log_probability == pytest.approx(float(expected), abs=1e-2)
+            assert beam.score * len(answer) == pytest.approx(float(expected), abs=1e-2)
 
 
 def test_the_loss_of_a_padded_batch_equals_one_computed_by_hand(model, images):

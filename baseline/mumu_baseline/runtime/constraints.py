@@ -14,7 +14,7 @@ from .tokens import Tokens
 _MAX_LABEL_TOKENS = 8
 _REPEAT_IOU = 0.85
 _MAX_REPEATS = 3
-NO_REPEAT_NGRAM_SIZE = 5
+_NO_REPEAT_NGRAM_SIZE = 5
 _NO_TOKEN = -1
 
 
@@ -61,19 +61,23 @@ class TextConstraint(Constraint):
     """Writes no location, no loop, and no end before a word."""
 
     def choose(self, probabilities: Array) -> Array:
-        return self.allowed(probabilities).argmax(1)
+        return self.allowed(probabilities, self.state.token_ids, self.step).argmax(1)
 
-    def allowed(self, probabilities: Array) -> Array:
-        """The probabilities, with 0 for each token that may not come next."""
-        xp, token_ids, end = namespace(probabilities), self.state.token_ids[:, : self.step], self.tokens.end
-        allowed, size = probabilities * self.is_text, NO_REPEAT_NGRAM_SIZE - 1
-        if (starts := self.step - size) > 0:
-            windows = xp.stack([token_ids[:, position : position + starts] for position in range(size)], 2)
-            loops = xp.where((windows == token_ids[:, None, starts:]).all(2), token_ids[:, size:], end)
-            rows = xp.arange(len(self), device=token_ids.device)
-            allowed[rows[:, None], loops] = xp.zeros_like(loops, dtype=allowed.dtype)
-        if self.step:
-            allowed[:, end] = probabilities[:, end]
+    def allowed(self, probabilities: Array, token_ids: Array, step: int | Array) -> Array:
+        """The probabilities, with 0 for each token that may not follow `token_ids[:, :step]`.
+
+        The page's graph is a trace of this, in which `step` is an array. So no branch may depend on it.
+        """
+        xp, end = namespace(probabilities), self.tokens.end
+        positions = xp.arange(self.limit, device=token_ids.device)
+        # Where the tokens before a position equal the last ones, its own token would begin a loop.
+        loops = (positions >= _NO_REPEAT_NGRAM_SIZE - 1) & (positions < step)
+        for back in range(1, _NO_REPEAT_NGRAM_SIZE):
+            earlier = token_ids[:, (positions - back) % self.limit]
+            loops = loops & (earlier == token_ids[:, (step - back) % self.limit, None])
+        allowed, rows = probabilities * self.is_text, xp.arange(len(token_ids), device=token_ids.device)
+        allowed[rows[:, None], xp.where(loops, token_ids, end)] = xp.zeros_like(loops, dtype=allowed.dtype)
+        allowed[:, end] = probabilities[:, end] * (step > 0)
         return allowed
 
 

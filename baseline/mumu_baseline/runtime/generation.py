@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .beams import beam_search
 from .constraints import BoxConstraint, Constraint, PhraseConstraint, TextConstraint
-from .decoding import Decoder, beam_search, greedy_search
+from .decoding import Decoder, greedy_search
 from .images import Box
 from .settings import Settings
 from .tokens import Tokens

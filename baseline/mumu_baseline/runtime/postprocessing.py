@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import regex
 
+from .arrays import Array, namespace, to_device_of
 from .english import mentions
 from .generation import ScoredBox, Text
 from .images import Box, ImageGeometry, flip_box
@@ -46,6 +49,9 @@ class Postprocessor:
         self.settings, self.options = settings, settings.predict
         self.vocabulary = Vocabulary((*settings.trained_categories, *self.options.categories))
         self._only = listed_names(settings) if self.options.only_listed else {}
+        pairs = settings.contradictions if self.options.consistent_tags else ()
+        rows = {tag: row for row, tag in enumerate(settings.tag_names)}
+        self.conflicts = [(rows[one], rows[other]) for one, other in pairs if one in rows and other in rows]
 
     def __call__(self, output: RawOutput) -> dict[str, Any]:
         """The answer that `inference.py` gives."""
@@ -106,30 +112,38 @@ class Postprocessor:
             return 0.0 if cued else _UNREACHABLE_THRESHOLD
         return (threshold if self.options.tuned_thresholds else 0.5) * (_CUED_THRESHOLD_SHARE if cued else 1)
 
-    def conflicts(self, tag: str) -> list[str]:
-        """The tags that cannot be given beside this one."""
-        pairs = self.settings.contradictions if self.options.consistent_tags else ()
-        return [other for pair in pairs if tag in pair for other in pair if other != tag]
-
     def tags(self, probabilities: Mapping[str, float], text: str) -> dict[str, list[str]]:
-        """Of conflicting tags, the one with the largest odds ratio over its threshold stays."""
-        margins = {}
-        for tag in self.settings.tag_names:
+        names, thresholds = self.settings.tag_names, []
+        for tag in names:
             is_named = self.takes_cue(tag) and mentions(text, tag.split(":", 1)[1].replace("_", " "))
-            probability, threshold = probabilities.get(tag, 0.0), self.threshold(tag, is_named=is_named)
-            if probability >= threshold:
-                margins[tag] = _odds(probability) / _odds(threshold)
-        kept: set[str] = set()
-        for tag in sorted(margins, key=lambda tag: -margins[tag]):
-            if kept.isdisjoint(self.conflicts(tag)):
-                kept.add(tag)
+            thresholds.append(self.threshold(tag, is_named=is_named))
+        values = np.array([probabilities.get(tag, 0.0) for tag in names])
+        kept = set(compress(names, choose_tags(values, np.array(thresholds), self.conflicts)))
         return {
             namespace: [label for label in labels if f"{namespace}:{label}" in kept]
             for namespace, labels in self.settings.tags.items()
         }
 
 
-def _odds(probability: float) -> float:
+def choose_tags(probabilities: Array, thresholds: Array, conflicts: Sequence[tuple[int, int]]) -> Array:
+    """Which tags to give. Of conflicting ones, that with the largest odds ratio over its threshold stays.
+
+    The page's graph is a trace of this.
+    """
+    xp, count = namespace(probabilities), len(thresholds)
+    pairs = np.zeros((count, count), bool)
+    for one, other in conflicts:
+        pairs[one, other] = pairs[other, one] = True
+    margins, rows = _odds(probabilities) / _odds(thresholds), xp.arange(count)
+    is_ahead = (margins[:, None] > margins) | ((margins[:, None] == margins) & (rows[:, None] < rows))
+    beats = is_ahead & to_device_of(margins, pairs)
+    given = passing = probabilities >= thresholds
+    for _ in conflicts:  # Each round settles one more link of a chain of conflicts.
+        given = passing & ~(beats & given[:, None]).any(0)
+    return given
+
+
+def _odds(probability: Array) -> Array:
     return (probability + 1e-9) / (1 - probability + 1e-9)
 
 

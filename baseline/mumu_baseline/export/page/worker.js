@@ -1,4 +1,4 @@
-// Runs the graphs away from the page's thread. Thresholds, classes and limits come from settings.json.
+// Runs the graphs away from the page's thread. They make every choice: this only passes values between them.
 
 import { env, InferenceSession, Tensor } from "./ort.js";
 
@@ -28,69 +28,73 @@ async function load(onProgress) {
     files[name] = await download(path, (length) => onProgress((received += length), total));
     if (files[name].length !== size) throw new Error(`${path.split("/").pop()} has ${files[name].length} bytes, not ${size}.`);
   }
-  env.wasm.wasmBinary = files.runtime;
-  const externalData = [{ path: settings.files.weights.path.split("/").pop(), data: files.weights }];
+  const { runtime, weights, ...models } = files;
+  env.wasm.wasmBinary = runtime;
+  const externalData = [{ path: settings.files.weights.path.split("/").pop(), data: weights }];
   const graphs = {};
-  for (const name of ["resize", "image", "decoder"]) graphs[name] = await InferenceSession.create(files[name], { externalData });
+  for (const [name, model] of Object.entries(models)) graphs[name] = await InferenceSession.create(model, { externalData });
   return { settings, graphs };
 }
 
-// The likeliest token that is text, repeats no long run, and is not the end before a word.
-function nextToken(logits, generated, { bytes, end, repeated_ngram }) {
-  const size = repeated_ngram - 1;
-  const tail = generated.slice(-size);
-  const loops = generated.filter((_, at) => at >= size && tail.every((token, n) => token === generated[at - size + n]));
-  const isAllowed = (token) => (token === end ? generated.length : bytes[token] && !loops.includes(token));
-  let best = end;
-  let highest = -Infinity;
-  logits.forEach((logit, token) => {
-    if (logit > highest && isAllowed(token)) [best, highest] = [token, logit];
-  });
-  return best;
+// Zeros for each input, with a length of 0 where the length may vary.
+function blankInputs(graph) {
+  const blank = ({ name, type, shape }) => {
+    const sides = shape.map((side) => (Number.isInteger(side) ? side : 0));
+    return [name, new Tensor(type, Array(sides.reduce((size, side) => size * side, 1)).fill(0), sides)];
+  };
+  return Object.fromEntries(graph.inputMetadata.map(blank));
 }
 
-async function generate(decoder, image, text) {
-  const floats = decoder.inputMetadata.filter(({ type }) => type === "float32");
-  const nothing = ({ shape }) => new Tensor("float32", [], shape.map((side) => (Number.isInteger(side) ? side : 0)));
-  const empty = Object.fromEntries(floats.map((input) => [input.name, nothing(input)]));
-  const generated = [];
-  if (!text.max_tokens) return "";
-  let [state, tokens] = [{ image }, text.prompt];
-  while (generated.length < text.max_tokens) {
-    const { logits, ...next } = await decoder.run({ ...empty, ...state, tokens: new Tensor("int64", tokens, [1, tokens.length]) });
-    tokens = [nextToken(logits.data, generated, text)];
-    if (tokens[0] === text.end) break;
-    generated.push(tokens[0]);
-    state = Object.fromEntries(Object.entries(next).map(([name, value]) => [name.slice(text.next.length), value]));
+async function generate({ decoder, search }, image, { text, next }) {
+  const carried = (outputs) => Object.fromEntries(Object.entries(outputs).map(([name, value]) => [name.slice(next.length), value]));
+  const decode = async (cache, tokens) => {
+    const inputs = { ...blankInputs(decoder), ...cache, tokens: new Tensor("int64", tokens, [1, tokens.length]) };
+    const { logits, ...rest } = await decoder.run(inputs);
+    return { logits: logits.data, cache: carried(rest) };
+  };
+  let rows = Array(text.beams).fill(await decode({ image }, text.prompt));
+  let { logits, ...beams } = blankInputs(search);
+  for (let step = 0; ; step++) {
+    rows.forEach((row, at) => logits.data.set(row.logits, at * row.logits.length));
+    const { parents, tokens, done, best, ...rest } = await search.run({ ...beams, logits, step: new Tensor("int64", [step], []) });
+    if (done.data[0]) return Array.from(best.data, Number);
+    const grown = [];
+    for (const [at, parent] of parents.data.entries()) grown.push(await decode(rows[parent].cache, [tokens.data[at]]));
+    [rows, beams] = [grown, carried(rest)];
   }
-  const caption = new TextDecoder().decode(Uint8Array.from(generated.flatMap((token) => text.bytes[token])));
-  return caption.replaceAll("\ufffd", "").replace(/\s+/g, " ").trim() + (generated.length < text.max_tokens ? "" : "…");
 }
 
-// As Postprocessor.tags: of conflicting tags, the one with the largest odds ratio over its threshold stays.
-function chooseTags(namespaces, probabilities, caption) {
-  const odds = (probability) => (probability + 1e-9) / (1 - probability + 1e-9);
-  const passing = Object.values(namespaces).flat().flatMap(({ name, cue, thresholds, conflicts }) => {
-    const [probability, threshold] = [probabilities.get(name), thresholds[+new RegExp(cue, "iu").test(caption)]];
-    return probability >= threshold ? [{ name, conflicts, margin: odds(probability) / odds(threshold) }] : [];
-  });
-  const kept = new Set();
-  for (const { name, conflicts } of passing.sort((a, b) => b.margin - a.margin)) {
-    if (!conflicts.some((other) => kept.has(other))) kept.add(name);
-  }
-  const chosen = (rules) => rules.filter(({ name }) => kept.has(name)).map(({ label }) => label);
-  return Object.fromEntries(Object.entries(namespaces).map(([namespace, rules]) => [namespace, chosen(rules)]));
+function asText(tokens, { bytes, end }) {
+  const text = new TextDecoder().decode(Uint8Array.from(tokens.flatMap((token) => bytes[token] ?? [])));
+  return text.replaceAll("\ufffd", "").replace(/[\s\p{Cc}]+/gu, " ").trim() + (tokens.includes(end) ? "" : "…");
+}
+
+async function givenTags(graph, probabilities, caption, { tags, namespaces }) {
+  const named = new Tensor("bool", tags.map(({ cue }) => new RegExp(cue, "iu").test(caption)));
+  const { given } = await graph.run({ probabilities, named });
+  const labels = (name) => tags.filter(({ namespace }, row) => namespace === name && given.data[row]).map(({ label }) => label);
+  return Object.fromEntries(namespaces.map((name) => [name, labels(name)]));
+}
+
+// Boxes span 0 to 1 of the photo. One that lies in the padding has no area left.
+function detectionsOf(outputs, [down, across], classes) {
+  const [boxes, scores, rows] = ["boxes", "scores", "names"].map((key) => [...(outputs[`box.${key}`]?.data ?? [])]);
+  const boxAt = (at) => boxes.slice(4 * at, 4 * at + 4).map((value, side) => Math.min(1, value / (side % 2 ? down : across)));
+  return scores
+    .map((score, at) => ({ label: classes[rows[at]], score, box: boxAt(at) }))
+    .filter(({ label, score, box }) => label && score > 0 && box[0] < 1 && box[1] < 1);
 }
 
 async function predict({ settings, graphs }, { data, width, height }) {
   const photo = new Tensor("uint8", new Uint8Array(data.buffer), [1, height, width, 4]);
-  const outputs = await graphs.image.run(await graphs.resize.run({ photo }));
-  const caption = await generate(graphs.decoder, outputs.image, settings.text);
-  const probabilities = new Map(Object.values(settings.tags).flat().map(({ name }, row) => [name, outputs["tag.tags"].data[row]]));
-  const [boxes, scores, classes] = ["boxes", "scores", "names"].map((key) => [...(outputs[`box.${key}`]?.data ?? [])]);
-  const detections = scores.map((score, at) => ({ label: settings.classes[classes[at]], score, box: boxes.slice(4 * at, 4 * at + 4) }));
-  const tags = chooseTags(settings.tags, probabilities, caption);
-  return { tags, caption: caption || settings.text.fallback, detections: detections.filter(({ score }) => score > 0) };
+  const { pixels, covered } = await graphs.resize.run({ photo });
+  const outputs = await graphs.image.run({ pixels });
+  const caption = graphs.search ? asText(await generate(graphs, outputs.image, settings), settings.text) : "";
+  return {
+    tags: await givenTags(graphs.tags, outputs["tag.tags"], caption, settings),
+    caption: caption || settings.text.fallback,
+    detections: detectionsOf(outputs, covered.data, settings.classes),
+  };
 }
 
 let model;
