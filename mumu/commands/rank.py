@@ -136,6 +136,7 @@ def _say_standings(ranking: "Ranking") -> None:
         rerun = (row.verdict or "none") + (", {:,} of {:,}".format(*row.coverage) if row.coverage else "")
         rows.append((row.rank, row.team, *final, *figures, lead, rerun, *row.rank_by_preset.values()))
     say_table(("Rank", "Team", "Final", "95% interval", *parts, "Lead", "Rerun", *presets), rows)
+    say(f"Tags in A: {ranking.signature['tags']}.")
 
 
 def _say_outcome(ranking: "Ranking") -> None:
