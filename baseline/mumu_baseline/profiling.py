@@ -42,11 +42,15 @@ def count_costs(model: Any) -> ModelInfo:
     trace = TorchTrace(inventory := WeightInventory(predictor))
     with trace.watching():
         predictor.forward_224()
-    counted = (w.size for w in inventory.weights if w.is_parameter or w in trace.cheapest_call)
-    return _rounded_up(sum(counted) / 1e6, trace.macs / 1e9, 0)
+    # The inventory also holds every other model of this process. A buffer counts if it serves as a weight.
+    tables = (buffer for buffer in model.buffers() if inventory.find(buffer) in trace.cheapest_call)
+    parameters = sum(tensor.numel() for tensor in (*model.parameters(), *tables))
+    return _rounded_up(parameters / 1e6, trace.macs / 1e9, 0)
 
 
 def log_costs(model: Any, rules: Rules) -> None:
+    if not logger.isEnabledFor(logging.INFO):  # Counting takes a second.
+        return
     costs, coefficients = count_costs(model), rules.efficiency.coefficients
     logger.info(
         "The model has %.1f M parameters and %.2f GFLOPs at 224 pixels, so E is %.3f%s.",

@@ -137,6 +137,7 @@ def test_the_usual_flags_set_their_keys(call, mobile_run, demo, monkeypatch):
     )
     printed = call("train", "--config=florence2-tiny", *flags, "--device=cpu", "--out=tiny")
     assert "Running on the CPU" in printed and "3 steps of 2 images" in printed
+    assert printed.index("GFLOPs at 224 pixels, so E is 0.9") < printed.index("Step 1 of 3")
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1"
     call("train", "--init", mobile_run.folder, *flags, "--out=frozen")
     tiny, frozen = (load_run(name).config.train for name in ("tiny", "frozen"))

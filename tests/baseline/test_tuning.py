@@ -92,9 +92,11 @@ def test_on_ten_images_a_zip_keeps_its_settings(packed, demo, tmp_path, capsys, 
     assert ours["efficiency"] == pytest.approx(theirs.scores["efficiency"])
 
 
-def test_costs_counted_in_place_are_those_that_pack_measures(quick_run, packed):
+def test_costs_counted_in_place_are_those_that_pack_measures(quick_run, mobile_run, packed):
+    other = load(mobile_run.folder)
     ours, theirs = count_costs(load(quick_run.folder).model), declared_figures(packed.profile)
     assert (ours.parameters_m, ours.gflops_224) == (theirs.parameters_m, theirs.gflops_224)
+    assert count_costs(other.model) != ours
 
 
 def test_training_and_secret_splits_and_impossible_sizes_are_refused(mobile_run, demo, tmp_path):

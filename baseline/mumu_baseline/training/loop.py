@@ -15,6 +15,7 @@ from mumu_baseline.checkpoint import Checkpoint, load_run, open_checkpoint
 from mumu_baseline.config import Config, TrainConfig, as_json, flattened, warn_about_ignored_keys
 from mumu_baseline.devices import describe_device, distributed_state, free_memory, on_main, unusable_gpu
 from mumu_baseline.loading import report_untrained_tasks
+from mumu_baseline.profiling import log_costs
 from mumu_baseline.runs import (
     INITIAL_FOLDER,
     MODEL_FOLDER,
@@ -230,6 +231,7 @@ def _create_run(
         model.save(scratch)
         provenance(plan, model, data, init, teacher).save(scratch)
         swap_folder(scratch, target)
+    log_costs(model.eval(), run.rules)
     return run
 
 

@@ -90,8 +90,8 @@ def tune(
         scorer = CandidateScorer(checkpoint, changes, split, reference, work, progress)
         trials, baseline, best = _search(scorer, _other_sizes(scorer, sizes), role == "validation")
         notes = [*reference.notes, *too_few_notes(reference)]
-        if gaps := reference.gaps:
-            notes.append(f"The final score lacks a part, which counts as 0 here: {'; '.join(gaps)}.")
+        if reference.gaps:
+            notes.append("A part of the final score is skipped or has no labels, and counts as 0 here.")
         if role == "validation":
             notes.append(
                 "The model was validated on this split before, which favours its current thresholds."
