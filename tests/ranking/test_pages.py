@@ -54,6 +54,7 @@ def test_the_commands_keep_text_as_text(tmp_path, upload, reference, registered,
         page = open_page(path, 390)
         assert HOSTILE in page.inner_text("#standings") and page.locator("img").count() == 0
     assert "Draft" in page.inner_text(".notice")
+    assert page.locator("#uploads td:not(.name):not([data-label])").count() == 0
 
 
 @pytest.mark.slow
