@@ -16,6 +16,7 @@ from mumu_scoring.version import __version__
 # Each command's module, in the order of --help. Only the called one is imported, so that it starts at once.
 _SECTIONS = {
     "Commands for participants": {
+        "label": "label",
         "train": "baseline",
         "predict": "evaluating",
         "evaluate": "evaluating",

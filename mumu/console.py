@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from mumu_scoring.common.progress import Progress
@@ -94,11 +95,18 @@ def show_progress() -> Iterator[Progress]:
 
 def _progress_lines() -> Progress:
     last_line = time.monotonic()
+    starts: dict[str, tuple[float, int]] = {}
 
     def update(stage: str, done: int, total: int) -> None:
         nonlocal last_line
+        if stage not in starts or done <= starts[stage][1]:
+            starts[stage] = time.monotonic(), done
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            note(f"{stage}: {done:,}" + (f" of {total:,}" if total else ""))
+            (started, first), text = starts[stage], f"{stage}: {done:,}" + (f" of {total:,}" if total else "")
+            if first < done < total:
+                seconds = (last_line - started) / (done - first) * (total - done)
+                text += f", {timedelta(seconds=round(seconds))} left"
+            note(text)
 
     return update

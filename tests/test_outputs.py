@@ -40,6 +40,7 @@ ARGUMENTS = {
     "evaluate": "run --data split --skip spice,clipscore",
     "export": "run --images split",
     "finals": "submission.zip --challenge challenge --rules rules.yaml --no-sandbox",
+    "label": "split --boxes run",
     "pack": "--run run --images split",
     "predict": "run photos",
     "prepare": "split --skip spice,clipscore",
@@ -137,7 +138,7 @@ def is_kept(before):
 
 
 def marked(names):
-    heavy = ("ablate", "demo", "evaluate", "export", "pack", "predict", "train", "tune")
+    heavy = ("ablate", "demo", "evaluate", "export", "label", "pack", "predict", "train", "tune")
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in heavy)) for name in names]
 
 

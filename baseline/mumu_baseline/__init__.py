@@ -17,6 +17,7 @@ _MODULES = {
     "evaluate": "evaluation.evaluating",
     "export_onnx": "export",
     "export_package": "packing",
+    "label": "labelling.labelling",
     "load": "loading",
     "load_answerer": "loading",
     "load_config": "config",

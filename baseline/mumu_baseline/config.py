@@ -98,6 +98,8 @@ class TrainConfig(Section, frozen=True):
     captions_per_image: Count = 1
     max_boxes: Count = 40
     location_spread: Share = 0.0
+    model_label_weight: Share = 1.0
+    silence_weight: Share = 0.3
     pseudo_box_score: Share = 0.3
 
     validation_images: Whole = 1000
@@ -229,6 +231,7 @@ _IGNORED_KEYS: tuple[tuple[str, Any, str, str], ...] = (
     ("train.tasks.tags", 0, "train", "degrade_share"),
     ("train.tasks.detect", 0, "train", "smallest_crop max_boxes loss_weights.detect loss_weights.ground"),
     ("train.tasks.caption", 0, "train", "captions_per_image loss_weights.caption"),
+    ("train.model_label_weight", 0, "train", "silence_weight pseudo_box_score"),
     ("train.loss_weights.tags", 0, "train", "rare_tag_power"),
     ("train.loss_weights.caption", 0, "train", "captions_per_image"),
     ("heads.box.teacher_crops", 0, "heads.box", "teacher teacher_weight teacher_crop_size teacher_start"),

@@ -33,18 +33,28 @@ class BoxTargets(NamedTuple):
     crowds: Tensor
     """[images, objects]"""
     exhaustive: Tensor
-    """[images, base classes]: true where every object of that class has a box."""
+    """[images, base classes]: the weight of a negative. 1 where every object of that class has a box."""
+    certainties: Tensor
+    """[images, objects]: the score to learn. Less than 1 where a teacher was in doubt."""
+    trust: Tensor
+    """[images, objects]: the weight of its class label."""
+    background: Tensor
+    """[images, 1]: the weight of a place outside all boxes as a negative for any object."""
 
 
 def tag_loss(
-    logits: Tensor, targets: Tensor, positive_weights: Tensor, namespace_sizes: Sequence[int]
+    logits: Tensor,
+    targets: Tensor,
+    positive_weights: Tensor,
+    namespace_sizes: Sequence[int],
+    weights: Tensor | float = 1.0,
 ) -> Tensor:
     """For each image, the sum over the namespaces of the mean loss of their checked tags. -1 is unchecked."""
     checked, sizes = (targets >= 0).float(), list(namespace_sizes)
     losses = functional.binary_cross_entropy_with_logits(
         logits.float(), targets.clamp_min(0).float(), checked, pos_weight=positive_weights, reduction="none"
     )
-    parts = zip(losses.split(sizes, dim=1), checked.split(sizes, dim=1), strict=True)
+    parts = zip((losses * weights).split(sizes, dim=1), checked.split(sizes, dim=1), strict=True)
     return torch.stack([loss.sum(dim=1) / mask.sum(dim=1).clamp_min(1) for loss, mask in parts]).sum(dim=0)
 
 
@@ -110,6 +120,11 @@ def by_class(values: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     return torch.zeros_like(logits).scatter_reduce(2, columns, values.to(logits.dtype), "amax")
 
 
+def negative_weights(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
+    """[images, boxes, classes]: how far it is known that a box without a label of a class is none of it."""
+    return targets.exhaustive[:, None] * (by_class(in_crowds(boxes, targets), logits, targets) == 0)
+
+
 @torch.no_grad()
 def _assign_cells(boxes: Tensor, targets: BoxTargets) -> tuple[Tensor, Tensor, Tensor]:
     """Top-k IoU assignment with a centre prior. An object always gets its nearest cell.
@@ -127,7 +142,8 @@ def _assign_cells(boxes: Tensor, targets: BoxTargets) -> tuple[Tensor, Tensor, T
     affinity = (pairwise_iou(targets.boxes, boxes) + 0.02) * center_prior * inside
     top_k = affinity >= affinity.topk(min(_CELLS_PER_OBJECT, side**2)).values[..., -1:].clamp_min(1e-9)
     # A small object has few cells, so it wins those that a larger one wants too.
-    claim, assigned = ((top_k + 2 * nearest) / (1 + box_area(targets.boxes)[..., None] / 2)).max(dim=1)
+    priority = targets.trust / (1 + box_area(targets.boxes) / 2)
+    claim, assigned = ((top_k + 2 * nearest) * priority[..., None]).max(dim=1)
     return assigned, claim > 0, inside.any(dim=1)
 
 
@@ -138,8 +154,8 @@ def proposal_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     cells = torch.zeros_like(targets.weights).scatter_add(1, assigned, positive.float())
     weights = (targets.weights / cells.clamp_min(1).sqrt()).gather(1, assigned) * positive
     # Where some class was not looked for, any cell outside the boxes may hold an object.
-    is_checked = inside | targets.exhaustive.all(dim=1, keepdim=True)
-    negative = ~positive & is_checked & ~in_crowds(boxes.detach(), targets).any(dim=-1)
+    checked = torch.where(inside, 1, targets.background)
+    negative = checked * (~positive & ~in_crowds(boxes.detach(), targets).any(dim=-1))
     objectness = quality_focal_loss(logits, _aligned_iou(boxes, matched) * positive)
     losses = weights * (giou_loss(boxes, matched) + objectness) + negative * objectness / 4
     return losses.sum(dim=1) / TYPICAL_OBJECTS
@@ -158,11 +174,11 @@ def refinement_loss(rois: Tensor, refined: Tensor, iou_logits: Tensor, targets: 
 
 def class_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> Tensor:
     """`logits` are [images, boxes, base classes]. Only an exhaustive class is ever a negative."""
-    soft_labels = ((by_class(object_iou(boxes, targets), logits, targets) - 0.3) / 0.4).clamp(0, 1)
-    is_negative = targets.exhaustive[:, None] & (by_class(in_crowds(boxes, targets), logits, targets) == 0)
-    return 2 * (quality_focal_loss(logits, soft_labels) * ((soft_labels > 0) | is_negative)).sum(dim=2).mean(
-        dim=1
-    )
+    fits = ((object_iou(boxes, targets) - 0.3) / 0.4).clamp(0, 1)
+    soft_labels = by_class(fits * targets.certainties[:, None], logits, targets)
+    positive = by_class((fits > 0) * targets.trust[:, None], logits, targets)
+    weights = positive.maximum(negative_weights(boxes, logits, targets))
+    return 2 * (quality_focal_loss(logits, soft_labels) * weights).sum(dim=2).mean(dim=1)
 
 
 def distillation_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:

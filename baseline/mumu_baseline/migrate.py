@@ -105,7 +105,7 @@ def upgrade_run_info(stored: dict[str, Any]) -> dict[str, Any]:
         if stored.get("init"):
             plan["init_digest"] = UNRECORDED
         if stored.get("teacher"):
-            plan["data_digest"] = plan["teacher_digest"] = UNRECORDED
+            plan["data_digest"] = plan["validation_digest"] = plan["teacher_digest"] = UNRECORDED
         stored["splits"] = [path for path in (stored["data"], *stored.get("more_data", ())) if path]
     return stored
 

@@ -19,7 +19,7 @@ def _describe_stage(stage: Stage) -> str:
     if stage.generated_data:
         text += " The images were generated, and taught it nothing of photos."
     if stage.teacher:
-        text += f" Missing boxes and captions were model-labelled, by a run based on {stage.teacher}."
+        text += f" What the data lacked was model-labelled, by {stage.teacher}."
     return text
 
 

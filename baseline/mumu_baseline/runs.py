@@ -104,7 +104,7 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True):
     """0 if no LoRA was merged into the weights."""
     generated_data: bool = False
     teacher: str | None = None
-    """The base model of the run that gave pseudo-labels."""
+    """The names of the models that gave labels."""
 
 
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):

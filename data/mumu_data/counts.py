@@ -19,9 +19,18 @@ class LabelCounts:
     crowds: int = 0
     positives: Counter[Tag] = field(default_factory=Counter)
     unchecked: Counter[Tag] = field(default_factory=Counter)
+    model_boxes: Counter[str] = field(default_factory=Counter)
+    model_tags: Counter[str] = field(default_factory=Counter)
+    by_teacher: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Images with each teacher's boxes, tags or caption."""
 
     def add(self, record: Record) -> None:
         self.images += 1
+        if added := record.model_labels:
+            kinds = {"boxes": added.boxes, "tags": added.tags, "captions": added.caption}
+            self.by_teacher.update((kind, labels.teacher) for kind, labels in kinds.items() if labels)
+            self.model_boxes.update(box.label for box in record.model_boxes or ())
+            self.model_tags.update(list(added.tags.given) if added.tags else ())
         self.by_source[record.source or "unnamed"] += 1
         if record.objects is not None:
             self.by_task["detection"] += 1

@@ -13,6 +13,8 @@ from mumu_scoring.common.outputs import FileKind, head_has, write_output
 from mumu_scoring.common.progress import Progress, no_progress
 from mumu_scoring.common.textfiles import did_you_mean
 from mumu_scoring.html import render_page, thumbnail_uri
+from mumu_scoring.predictions import Box, Detection
+from mumu_scoring.report.gallery import top_detections
 from mumu_scoring.rules import NAMESPACES, Rules
 from mumu_scoring.split import Record, Split
 from mumu_scoring.text_rules import normalize_label
@@ -47,7 +49,7 @@ def write_page(
 def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None, progress: Progress) -> str:
     """Without samples, the page has totals alone."""
     known = [
-        *(normalize_label(c.name) for c in split.categories),
+        *(normalize_label(c.name) for c in (*split.categories, *split.model_categories.values())),
         *(normalize_label(tag) for _, tag in rules.tag_labels),
     ]
     wanted = normalize_label(label) if label else None
@@ -85,6 +87,7 @@ def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None
         samples=[
             (
                 record,
+                _model_boxes(record, wanted) if not split.info.scored_teachers else [],
                 names.get(record.image_id, record.image.removeprefix("images/")),
                 thumbnail_uri(split.image_path(record)),
             )
@@ -93,6 +96,17 @@ def _page(split: Split, rules: Rules, samples: int, seed: int, label: str | None
     )
 
 
+def _model_boxes(record: Record, wanted: str | None) -> list[tuple[str, Box]]:
+    """Those of the wanted category, or else the few best."""
+    boxes = [Detection(box.label, box.confidence, box.bbox_xyxy) for box in record.model_boxes or ()]
+    shown = [box for box in boxes if normalize_label(box.label) == wanted] or top_detections(boxes)
+    return [(f"{box.label} {box.score:.2f}", box.bbox_xyxy) for box in shown]
+
+
 def _labels(record: Record) -> list[str]:
     tags = [label for labels in (record.tags or {}).values() for label in labels or ()]
-    return tags + [box.label for box in record.objects or ()]
+    if record.model_labels and record.model_labels.tags:
+        tags += [tag.partition(":")[2] for tag in record.model_labels.tags.given]
+    return (
+        tags + [box.label for box in record.objects or ()] + [box.label for box in record.model_boxes or ()]
+    )

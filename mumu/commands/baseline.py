@@ -150,9 +150,7 @@ def train(
     ] = None,
     teacher: Annotated[
         Path | None,
-        typer.Option(
-            metavar="RUN", help="Let this run or ZIP label the training images that lack boxes or captions."
-        ),
+        typer.Option(metavar="RUN", help="First let this run or ZIP add the labels that the splits lack."),
     ] = None,
 ) -> None:
     """Train one model for tagging, detection and captioning."""

@@ -114,6 +114,12 @@ def _import(
     say_problems(info.problems, out / PROBLEMS_FILE)
 
 
+def _images(job: _Job) -> "Source":
+    from mumu_data.importers.own_labels import read_images
+
+    return read_images(job.report, job.images)
+
+
 def _folders(job: _Job, all_tags: AllTags = False, mapping: MappingFile = None) -> "Source":
     from mumu_data.importers.own_labels import read_folders
 
@@ -302,6 +308,7 @@ def _challenge_files(
 _OF_BOXES = (_yolo, _voc, _coco, _coco_boxes, _visual_genome)
 _OF_TAGS = (_folders, _csv, _opinion_scores, _spaq, _places365, _nus_wide, _challenge_files)
 _FORMATS: dict[str, tuple[Callable[..., "Source"], str]] = {
+    "images": (_images, "A folder of photos without labels, for `mumu label`."),
     "folders": (_folders, "A folder of photos for each tag."),
     "csv": (_csv, "A table of your own tags or captions."),
     "yolo": (_yolo, "YOLO's boxes, polygons and oriented boxes."),

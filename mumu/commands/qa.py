@@ -144,7 +144,7 @@ def run(
             workers=workers,
             retries=retries,
             timeout_s=timeout,
-            **_request_edits(extra_body, drop_param, rename_param),
+            **request_edits(extra_body, drop_param, rename_param),
         )
     else:
         _refuse("a transformers model (there is no --api-url)", before=before, **for_endpoints)
@@ -218,7 +218,7 @@ def score(
         raise MumuError("A judge needs both --judge-model and --judge-api-url.")
     judge = None
     if judge_model and judge_api_url:
-        edits = _request_edits(judge_extra_body, judge_drop_param, judge_rename_param, "--judge-")
+        edits = request_edits(judge_extra_body, judge_drop_param, judge_rename_param, "--judge-")
         judge = tracks.EndpointModel(
             judge_model, judge_api_url, api_key=judge_api_key, workers=workers, **edits
         )
@@ -298,7 +298,7 @@ def _names(given: list[str] | None) -> list[str]:
     return [piece.strip() for piece in pieces if piece.strip()]
 
 
-def _request_edits(
+def request_edits(
     extra_body: str | None, drop: list[str] | None, rename: list[str] | None, prefix: str = "--"
 ) -> dict[str, Any]:
     pairs = [[name.strip() for name in pair.split("=")] for pair in _names(rename)]

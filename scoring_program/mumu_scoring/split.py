@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from mumu_scoring.common.textfiles import (
     read_json_lines,
 )
 from mumu_scoring.predictions import Box
-from mumu_scoring.rules import NAMESPACES, Count, Rules
+from mumu_scoring.rules import NAMESPACES, Count, Rules, Share
 from mumu_scoring.text_rules import normalize_label
 
 SPLIT_FORMAT = 2
@@ -29,6 +29,11 @@ ANNOTATIONS_FILE = "annotations.jsonl"
 CATEGORIES_FILE = "categories.json"
 INFO_FILE = "split.json"
 SECRET_NAMES = ("public_test", "private_test", "audit")
+
+ONLY_MODEL_LABELS = (
+    "has only model labels, which are not scored. Give it people's labels. Or, to measure agreement with the "
+    "teachers, label it with `mumu label --for-scoring`."
+)
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 
@@ -47,6 +52,42 @@ class LabelledObject(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=T
     crowd: bool = False
 
 
+class ModelBox(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    label: str
+    bbox_xyxy: Box
+    confidence: Share
+
+
+class ModelBoxes(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    teacher: str
+    objects: list[ModelBox]
+
+
+class ModelTags(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    teacher: str
+    confidences: dict[str, Share | None]
+    """By `namespace:label`. A tag applies from 0.5 up. None: the teacher only did not name it."""
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {tag: value for tag, value in self.confidences.items() if value and value >= 0.5}
+
+
+class ModelCaption(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    teacher: str
+    text: Name
+    confidence: Share | None = None
+    """The probability of an average token, if the teacher tells it."""
+
+
+class ModelLabels(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """They stand apart from people's labels, so that nothing which scores can take one for the other."""
+
+    boxes: ModelBoxes | None = None
+    tags: ModelTags | None = None
+    caption: ModelCaption | None = None
+
+
 class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """One image. None means not annotated, and an empty list means annotated with nothing."""
 
@@ -62,6 +103,17 @@ class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=
     partial: list[str] | None = None
     captions: list[str] | None = None
     source: str | None = None
+    model_labels: ModelLabels | None = None
+
+    @property
+    def is_annotated(self) -> bool:
+        """Whether it has any label that can be scored."""
+        tagged = any(labels is not None for labels in (self.tags or {}).values())
+        return bool(tagged or self.captions or self.objects is not None)
+
+    @property
+    def model_boxes(self) -> list[ModelBox] | None:
+        return self.model_labels.boxes.objects if self.model_labels and self.model_labels.boxes else None
 
     def checked_tags(self, rules: Rules) -> dict[tuple[str, str], bool]:
         """Map each (namespace, label) that was checked on this image to whether it applies."""
@@ -73,6 +125,18 @@ class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=
                     if label not in unchecked:
                         checked[namespace, label] = label in present
         return checked
+
+    def set_tags(self, verdicts: Mapping[tuple[str, str], bool], rules: Rules) -> None:
+        """The reverse of `checked_tags`."""
+        present: dict[str, list[str] | None] = {}
+        unchecked: dict[str, list[str] | None] = {}
+        annotated = {namespace for namespace, _ in verdicts}
+        for namespace, labels in rules.tags.items():
+            if namespace in annotated:
+                present[namespace] = [label for label in labels if verdicts.get((namespace, label))]
+                if unknown := [label for label in labels if (namespace, label) not in verdicts]:
+                    unchecked[namespace] = unknown
+        self.tags, self.unchecked_tags = present or None, unchecked or None
 
     def tag_problem(self, rules: Rules) -> str | None:
         """Say what is wrong with this image's tags under `rules`, if anything."""
@@ -89,6 +153,32 @@ class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=
         return None
 
 
+class Labelling(msgspec.Struct, frozen=True):
+    """What `mumu label` added to a split."""
+
+    teachers: tuple[str, ...] = ()
+    categories: tuple[Category, ...] = ()
+    """Those that have a model's box. Its silence says nothing of any other."""
+    for_scoring: bool = False
+    """The user asked that the model labels also stand in the fields that are scored."""
+    origins: tuple[str, ...] = ()
+    """The digests of the splits that it was made from, which have the same photos."""
+    teachers_saw: tuple[str, ...] = ()
+    """The digests of the splits that its teachers were trained on."""
+
+
+def joined_labelling(infos: Iterable["SplitInfo"]) -> Labelling | None:
+    if not (parts := [info.labelling for info in infos if info.labelling]):
+        return None
+    return Labelling(
+        tuple(dict.fromkeys(name for part in parts for name in part.teachers)),
+        tuple({category.name: category for part in parts for category in part.categories}.values()),
+        any(part.for_scoring for part in parts),
+        tuple(dict.fromkeys(digest for part in parts for digest in part.origins)),
+        tuple(dict.fromkeys(digest for part in parts for digest in part.teachers_saw)),
+    )
+
+
 class SplitInfo(msgspec.Struct, frozen=True):
     """split.json. A split without that file has these defaults."""
 
@@ -100,6 +190,12 @@ class SplitInfo(msgspec.Struct, frozen=True):
     """The terms of each source."""
     secret: bool | None = None
     """Whether the labels are secret. Read `Split.secret`, which also decides where this does not say."""
+    labelling: Labelling | None = None
+
+    @property
+    def scored_teachers(self) -> tuple[str, ...]:
+        """The models whose labels a score on this split is measured against."""
+        return self.labelling.teachers if self.labelling and self.labelling.for_scoring else ()
 
 
 class _ImageOfRecord(msgspec.Struct, gc=False):
@@ -140,6 +236,10 @@ class Split:
         names = {name for category in self.categories for name in category.sets}
         return {name: frozenset(c.name for c in self.categories if name in c.sets) for name in names}
 
+    @cached_property
+    def model_categories(self) -> dict[str, Category]:
+        return {c.name: c for c in self.info.labelling.categories} if self.info.labelling else {}
+
     def image_path(self, record: Record) -> Path:
         return self.folder / record.image.replace("\\", "/")
 
@@ -152,15 +252,19 @@ class Split:
         covered = self.category_sets[record.covers] if record.covers is not None else frozenset()
         return covered.union(record.absent or (), (found.label for found in record.objects))
 
-    def records(self, rules: Rules | None = None) -> Iterator[Record]:
-        """Stream the records, checking each. With `rules`, their tags are checked as well."""
+    def records(self, rules: Rules | None = None, *, check_ids: bool = True) -> Iterator[Record]:
+        """Stream the records, checking each. With `rules`, their tags are checked as well.
+
+        Finding a repeated id takes memory for each image.
+        """
         path = self.folder / ANNOTATIONS_FILE
         seen: set[str] = set()
         for line, record in read_json_lines(path, Record, strict=False):
             problem = "this image_id is repeated." if record.image_id in seen else self._problem(record)
             if problem := problem or (record.tag_problem(rules) if rules else None):
                 raise MumuError(f'{path}, line {line} (image "{record.image_id}"): {problem}')
-            seen.add(record.image_id)
+            if check_ids:
+                seen.add(record.image_id)
             yield record
 
     def _problem(self, record: Record) -> str | None:
@@ -169,10 +273,14 @@ class Split:
         for label in (*(found.label for found in objects), *(record.absent or ()), *(record.partial or ())):
             if label not in known:
                 return f'"{label}" is not a name in {CATEGORIES_FILE}.{did_you_mean(label, known)}'
-        for found in objects:
-            x1, y1, x2, y2 = found.bbox_xyxy
+        for box in record.model_boxes or ():
+            if box.label not in self.model_categories:
+                return f'the model label "{box.label}" is not among the categories in {INFO_FILE}.'
+        for x1, y1, x2, y2 in [o.bbox_xyxy for o in objects] + [
+            b.bbox_xyxy for b in record.model_boxes or ()
+        ]:
             if x2 < x1 or y2 < y1 or not math.isfinite((x2 - x1) * (y2 - y1)):
-                return f"the box {list(found.bbox_xyxy)} is not x1, y1, x2, y2. Is it x, y, width, height?"
+                return f"the box {[x1, y1, x2, y2]} is not x1, y1, x2, y2. Is it x, y, width, height?"
         if record.covers is not None and record.covers not in self.category_sets:
             return f'covers names the set "{record.covers}", which no category lists in its sets.'
         if record.objects is None and (record.absent or record.covers or record.partial):
@@ -221,5 +329,18 @@ def write_split_files(
         for record in records:
             file.write(encoder.encode(record) + b"\n")
     write_json(folder / CATEGORIES_FILE, msgspec.to_builtins(list(categories)))
-    stated = msgspec.to_builtins(info or SplitInfo()) | {"format_version": SPLIT_FORMAT}
+    write_split_info(folder, info or SplitInfo())
+
+
+def link_images(split_folder: Path, images: Path) -> str:
+    """Link a whole folder of images, and return what the records' paths start with."""
+    try:
+        (split_folder / "images").symlink_to(images, target_is_directory=True)
+    except OSError:  # Windows, and some file systems
+        return f"{images.as_posix()}/"
+    return "images/"
+
+
+def write_split_info(folder: Path, info: SplitInfo) -> None:
+    stated = msgspec.to_builtins(info) | {"format_version": SPLIT_FORMAT}
     write_json(folder / INFO_FILE, {key: value for key, value in stated.items() if value is not None})

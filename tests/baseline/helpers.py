@@ -18,6 +18,7 @@ from mumu_baseline.runtime.models.pretrained import train_tokenizer, wrap_tokeni
 from mumu_scoring.rules import load_rules
 from mumu_scoring.split import write_split_files
 
+OWL_VIT = "google/owlvit-base-patch32"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUICK = (
     "model.tag_statistics=true",
@@ -138,6 +139,25 @@ def save_tiny_chat(folder, family):
         config.image_token_index = processor.image_token_id
     config.image_token_id = processor.image_token_id
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def save_tiny_detector(folder, config_class, image_processor=None):
+    processor = transformers.AutoProcessor.from_pretrained(OWL_VIT)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    vision = {"image_size": 128, "patch_size": 32, "num_hidden_layers": 4, **sizes}
+    config = config_class(
+        text_config={"num_hidden_layers": 1, **sizes}, vision_config=vision, projection_dim=32
+    )
+    torch.manual_seed(0)
+    network = transformers.AutoModelForZeroShotObjectDetection.from_config(config)
+    for layer in (*network.box_head.modules(), *network.class_head.modules()):
+        if isinstance(layer, torch.nn.Linear):
+            layer.reset_parameters()
+    network.save_pretrained(folder)
+    if image_processor:
+        processor = transformers.Owlv2Processor(image_processor, processor.tokenizer)
     processor.save_pretrained(folder)
     return folder
 

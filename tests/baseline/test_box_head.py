@@ -30,7 +30,8 @@ LEFT, RIGHT = (0.0, 0.0, 0.4, 1.0), (0.6, 0.0, 1.0, 1.0)
 
 def targets_of(boxes, classes, crowds, exhaustive):
     boxes, classes, crowds, exhaustive = (torch.tensor([v]) for v in (boxes, classes, crowds, exhaustive))
-    return losses.BoxTargets(boxes, classes, (~crowds).float(), crowds, exhaustive)
+    sure, background = torch.ones(classes.shape), exhaustive.all(dim=1, keepdim=True).float()
+    return losses.BoxTargets(boxes, classes, (~crowds).float(), crowds, exhaustive, sure, sure, background)
 
 
 def test_iou_and_nms_agree_with_torchvision():

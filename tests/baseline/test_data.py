@@ -77,8 +77,8 @@ def test_an_unknown_source_is_named(mixed):
 
 def test_the_index_follows_the_file_in_any_encoding(mixed):
     first = index_split(mixed, RULES)
-    assert first.tag_counts[:, RULES.tag_labels.index(("scene", "beach"))].tolist() == [40, 40]
-    assert first.tag_counts[:, RULES.tag_labels.index(("scene", "farm"))].tolist() == [0, 40]
+    assert first.tag_counts[:2, RULES.tag_labels.index(("scene", "beach"))].tolist() == [40, 40]
+    assert first.tag_counts[:2, RULES.tag_labels.index(("scene", "farm"))].tolist() == [0, 40]
     path = mixed / "annotations.jsonl"
     path.write_text(path.read_text().replace("A dog.", "A café."), encoding="utf-16", newline="\r\n")
     assert index_split(mixed, RULES).record(149).captions == ["A café."]
@@ -120,7 +120,7 @@ def test_grounding_asks_for_absent_categories_but_never_for_novel_or_unchecked_o
     record = Record("a", "a.png", 9, 9, objects=objects, absent=["cat", "car"])
     asked, answered, empty_answers = set(), set(), 0
     for sample in samples_of(tmp_path, model, record)("detect"):
-        for task, prompt, answer in sample.texts:
+        for task, prompt, answer, _ in sample.texts:
             labels = {item.label for item in parse_boxes(answer, [1] * len(answer), model.tokens)}
             answered |= labels
             if task == "ground":

@@ -17,9 +17,16 @@ from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.training.detector_loss import detector_loss, retention_loss
 from mumu_scoring.common.images import find_images
 from mumu_scoring.predictions import ModelInfo, Prediction, write_predictions
-from tests.baseline.helpers import NO_BOXES, UNVALIDATED, best_weights, changed_split, logged_losses
+from tests.baseline.helpers import (
+    NO_BOXES,
+    OWL_VIT,
+    UNVALIDATED,
+    best_weights,
+    changed_split,
+    logged_losses,
+    save_tiny_detector,
+)
 
-OWL_VIT = "google/owlvit-base-patch32"
 SMALL = (
     "model.decoder={vocabulary: 300, width: 32, layers: 1}",
     "heads.box.general_names=false",
@@ -29,25 +36,6 @@ SMALL = (
     "predict.caption_tokens=6",
     "predict.categories=[{name: kite}]",
 )
-
-
-def save_tiny_detector(folder, config_class, image_processor=None):
-    processor = transformers.AutoProcessor.from_pretrained(OWL_VIT)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    vision = {"image_size": 128, "patch_size": 32, "num_hidden_layers": 4, **sizes}
-    config = config_class(
-        text_config={"num_hidden_layers": 1, **sizes}, vision_config=vision, projection_dim=32
-    )
-    torch.manual_seed(0)
-    network = transformers.AutoModelForZeroShotObjectDetection.from_config(config)
-    for layer in (*network.box_head.modules(), *network.class_head.modules()):
-        if isinstance(layer, torch.nn.Linear):
-            layer.reset_parameters()
-    network.save_pretrained(folder)
-    if image_processor:
-        processor = transformers.Owlv2Processor(image_processor, processor.tokenizer)
-    processor.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -172,7 +160,12 @@ def test_the_losses_assign_the_best_token_and_hold_the_other_classes():
     logits = torch.zeros(1, 3, 2, requires_grad=True)
     exhaustive = torch.tensor([[True, False]])
     targets = BoxTargets(
-        boxes[:, :1], torch.tensor([[0]]), torch.ones(1, 1), torch.tensor([[False]]), exhaustive
+        boxes[:, :1],
+        torch.tensor([[0]]),
+        torch.ones(1, 1),
+        torch.tensor([[False]]),
+        exhaustive,
+        *torch.ones(3, 1, 1),
     )
     regression, classification = detector_loss(boxes, logits, targets)
     classification.backward()

@@ -9,7 +9,6 @@ from mumu_data.splitting.labels import keep_categories, merge_records
 from mumu_data.splitting.mentions import Mentions
 from mumu_data.splitting.near_hashes import RADIUS, near_groups
 from mumu_data.splitting.vocabulary import build_vocabulary
-from mumu_data.tags import set_tags
 from mumu_scoring.split import Category, LabelledObject, Record, load_split
 from tests.data.helpers import RULES, verdicts
 
@@ -92,8 +91,8 @@ def test_each_category_takes_its_boxes_from_one_source():
     genome = labelled(
         ["cow", "dog", "dog", "dog"], absent=[], partial=["cow", "dog"], captions=["B.", "C."], source="vg"
     )
-    set_tags(coco, {("scene", "beach"): True, ("scene", "snow"): True}, RULES)
-    set_tags(lvis, {("scene", "lake"): False, ("scene", "snow"): False}, RULES)
+    coco.set_tags({("scene", "beach"): True, ("scene", "snow"): True}, RULES)
+    lvis.set_tags({("scene", "lake"): False, ("scene", "snow"): False}, RULES)
     merged = merge_records([coco, lvis, genome], {"coco": frozenset({"dog", "cat", "cow"})}, RULES)
     assert [(o.label, o.bbox_xyxy[2]) for o in merged.objects] == [
         ("dog", 20),

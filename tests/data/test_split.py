@@ -8,7 +8,6 @@ from PIL import Image, ImageOps
 
 from mumu_data import load_challenge
 from mumu_data.splitting import writer
-from mumu_data.tags import set_tags
 from mumu_scoring.split import Category, Record, load_split
 from tests.data.helpers import (
     RULES,
@@ -233,7 +232,7 @@ def test_a_photo_that_changed_since_the_import_keeps_its_labels_only_if_it_looks
 
 def test_the_card_names_labels_that_cannot_be_scored(cut, tmp_path):
     partly = Record("a", "a", 1, 1)
-    set_tags(partly, {("event", "wedding"): True}, RULES)
+    partly.set_tags({("event", "wedding"): True}, RULES)
     rows = {
         n: {"objects": objects("<b>|"), "tags": partly.tags, "unchecked_tags": partly.unchecked_tags}
         for n in range(8)

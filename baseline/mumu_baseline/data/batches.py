@@ -61,6 +61,7 @@ class Item(NamedTuple):
     tags: np.ndarray
     texts: Sequence[TextTarget] = ()
     boxes: ImageBoxes | None = None
+    tag_weights: np.ndarray | float = 1.0
 
 
 class Batch(NamedTuple):
@@ -74,6 +75,8 @@ class Batch(NamedTuple):
     """For each example: caption, detect or ground."""
     box_queries: BoxQueries | None
     box_targets: BoxTargets | None
+    tag_weights: Tensor
+    example_weights: list[float]
 
 
 class TrainingDataset(torch.utils.data.Dataset[Item]):
@@ -115,7 +118,8 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
         texts = () if key.seed[1] % self.reader.train.language_every else self.prompts(sample, rng)
         info.has_boxes = sample.objects is not None and bool(self.reader.categories)
         teaches_head = self.settings.box_head and (info.has_boxes or (self._distills and sample.captions))
-        return Item(image, info, sample.tags, texts, self._box_targets(sample, rng) if teaches_head else None)
+        boxes = self._box_targets(sample, rng) if teaches_head else None
+        return Item(image, info, sample.tags, texts, boxes, sample.tag_weights)
 
     def _read(self, sample: Sample, record: Record, info: ImageInfo, rng: np.random.Generator) -> Tensor:
         architecture = self.settings.architecture
@@ -134,7 +138,9 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
         self.reader.degradation(sample, rng)
         info.degradation = sample.degradation
         # Also when it is drawn for tags, or the image would be encoded again for its boxes.
-        may_teach_head = record.objects is not None or (self._captions_need_grid and bool(record.captions))
+        has_caption = bool(record.captions or (record.model_labels and record.model_labels.caption))
+        has_boxes = record.objects is not None or record.model_boxes is not None
+        may_teach_head = has_boxes or (self._captions_need_grid and has_caption)
         info.needs_grid = bool(self.settings.box_head) and may_teach_head and not sample.degradation
         image: Tensor | ImageFeatures
         if cached := self.cache.read(
@@ -156,18 +162,26 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
         # mAP is a mean over classes, so thirty people in a photo must not drown its one kite.
         counts = Counter(item.name for item in objects if not item.crowd)
         # The last row is padding, so that no tensor is empty.
-        weights = np.array([0 if item.crowd else counts[item.name] ** -0.5 for item in objects] + [0])
+        weights = np.array(
+            [0 if item.crowd else item.weight * counts[item.name] ** -0.5 for item in objects] + [0]
+        )
         boxes = np.array(
             [flip_box(item.box) if flipped else item.box for item in objects] + [(0, 0, 1, 1)]
         ).clip(0, 1)
-        exhaustive = torch.zeros(len(self._classes), dtype=torch.bool)
-        exhaustive[[self._classes[name] for name in sample.exhaustive]] = True
+        silence = self.reader.train.silence_weight * self.reader.train.model_label_weight
+        exhaustive = torch.zeros(len(self._classes))
+        exhaustive[[self._classes[name] for name in sample.searched]] = silence
+        exhaustive[[self._classes[name] for name in sample.exhaustive]] = 1
+        is_complete = bool(sample.exhaustive) and sample.exhaustive == self.reader.own_names
         targets = BoxTargets(
             torch.tensor(boxes, dtype=torch.float32),
             torch.tensor([self._classes[item.name] for item in objects] + [0]),
             torch.tensor(weights, dtype=torch.float32),
             torch.tensor([item.crowd for item in objects] + [False]),
             exhaustive,
+            torch.tensor([item.certainty for item in objects] + [0.0]),
+            torch.tensor([item.weight for item in objects] + [0.0]),
+            torch.tensor([1.0 if is_complete else silence * bool(sample.searched)]),
         )
         count = _JITTERED_BOXES
         chosen = boxes[rng.choice(len(boxes), count, p=weights / weights.sum() if weights.any() else None)]
@@ -194,6 +208,8 @@ def collate(items: Sequence[Item]) -> Batch:
         [text.loss for _, text in texts],
         queries,
         targets,
+        torch.tensor(np.stack([np.broadcast_to(i.tag_weights, i.tags.shape) for i in items])).float(),
+        [text.weight for _, text in texts],
     )
 
 

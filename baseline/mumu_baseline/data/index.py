@@ -3,7 +3,7 @@
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from mumu_baseline.data.joining import JoinedSplit, join_splits
+from mumu_baseline.data.model_labels import model_tags
 from mumu_baseline.runs import digest_of
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.cache import cached_folder
@@ -25,7 +26,7 @@ from mumu_scoring.split import ANNOTATIONS_FILE, Record, Split, load_split
 
 TASKS = ("tags", "detect", "caption")
 NO_SOURCE = "unnamed"
-_INDEX_FORMAT = 2
+_INDEX_FORMAT = 3
 _SUMMARY_FILE = "index.json"
 _DECODER = msgspec.msgpack.Decoder(Record)
 
@@ -41,7 +42,7 @@ class SplitIndex:
     """Of the labels alone."""
     sources: list[str]
     tag_counts: np.ndarray
-    """[2, tags]: how often each tag is present, and how often it was checked."""
+    """[4, tags]: how often each tag is present and how often it was checked, by people and then by models."""
 
     @property
     def parts(self) -> Sequence[Split]:
@@ -49,7 +50,7 @@ class SplitIndex:
 
     @cached_property
     def _columns(self) -> np.ndarray:
-        """[rows + 1, 4]: where each row starts, a bit for each task that it has, its source and its photo."""
+        """[rows + 1, 4]: where each row starts, bits for the tasks that it has, its source and its photo."""
         return np.load(self.folder / "columns.npy", mmap_mode="r")
 
     def __getstate__(self) -> dict[str, object]:
@@ -65,9 +66,13 @@ class SplitIndex:
             file.seek(start)
             return _DECODER.decode(file.read(stop - start))
 
-    def labelled(self, task: str) -> np.ndarray:
+    def part_of(self, record: Record) -> int:
+        return int(record.image_id.partition("/")[0]) if isinstance(self.split, JoinedSplit) else 0
+
+    def labelled(self, task: str, *, by_models_too: bool = False) -> np.ndarray:
         """A mask of the rows that have labels for `task`."""
-        return (self._columns[:-1, 1] & (1 << TASKS.index(task))) > 0
+        bits = (1 | by_models_too << len(TASKS)) << TASKS.index(task)
+        return (self._columns[:-1, 1] & bits) > 0
 
     def from_source(self, source: str) -> np.ndarray:
         return self._columns[:-1, 2] == self.sources.index(source)
@@ -80,6 +85,11 @@ class SplitIndex:
 
 def labels_digest(split: Split) -> str:
     return digest_of(fingerprint(split.folder / ANNOTATIONS_FILE), split.categories)
+
+
+def digests_with_origins(split: Split) -> set[str]:
+    """Two splits that share one of these have the same photos."""
+    return {labels_digest(split), *(split.info.labelling.origins if split.info.labelling else ())}
 
 
 def index_split(folders: Path | Sequence[Path], rules: Rules, progress: Progress = no_progress) -> SplitIndex:
@@ -96,25 +106,6 @@ def index_split(folders: Path | Sequence[Path], rules: Rules, progress: Progress
         (record, zlib.crc32(record.image_id.partition("/")[2].encode()) if locations else row)
         for row, record in enumerate(split.records(rules))
     )
-    return _cached_index(split, digest, locations, rows, rules, progress)
-
-
-def relabelled(
-    index: SplitIndex,
-    split: Split,
-    relabel: Callable[[int, Record], Record],
-    digest: str,
-    rules: Rules,
-    progress: Progress,
-) -> SplitIndex:
-    """The same rows with other labels, which `digest` stands for."""
-    rows = ((relabel(row, index.record(row)), int(index._columns[row, 3])) for row in range(len(index)))
-    return _cached_index(split, digest, [index.folder.name], rows, rules, progress)
-
-
-def _cached_index(
-    split: Split, digest: str, locations: list[str], rows: Rows, rules: Rules, progress: Progress
-) -> SplitIndex:
     cached = cache_folder() / "splits" / digest_of(_INDEX_FORMAT, digest, rules.tags, locations)
     cached_folder(cached, lambda folder: _write_index(split, rows, rules, folder, progress))
     summary = read_json(cached / _SUMMARY_FILE)
@@ -127,10 +118,15 @@ def _write_index(split: Split, rows: Rows, rules: Rules, folder: Path, progress:
     sources: dict[str, int] = {}
     # Few distinct combinations of tags occur, and counting those is far quicker than counting each tag.
     combinations: Counter[bytes] = Counter()
+    counts = np.zeros((4, len(rules.tag_labels)), dtype=np.int64)
     with (folder / "rows.msgpack").open("wb") as file:
         for row, (record, photo) in enumerate(rows, start=1):
             tagged = bool(record.tags) and any(labels is not None for labels in (record.tags or {}).values())
             tasks = tagged | (record.objects is not None) << 1 | bool(record.captions) << 2
+            if added := record.model_labels:
+                tasks |= bool(added.tags) << 3 | bool(added.boxes) << 4 | bool(added.caption) << 5
+                confidences, _ = model_tags(record, rules)
+                counts[2:] += [confidences >= 0.5, confidences >= 0]
             source = sources.setdefault(record.source or NO_SOURCE, len(sources))
             columns.extend((offset, tasks, source, photo))
             offset += file.write(encode(record))
@@ -142,10 +138,9 @@ def _write_index(split: Split, rows: Rows, rules: Rules, folder: Path, progress:
         raise MumuError(f"{split.folder / ANNOTATIONS_FILE} holds no images.")
     columns.extend((offset, 0, 0, 0))
     np.save(folder / "columns.npy", np.frombuffer(columns, dtype=np.int64).reshape(-1, 4))
-    counts = np.zeros((2, len(rules.tag_labels)), dtype=np.int64)
     for combination, times in combinations.items():
         targets = tag_targets(Record("-", "-", 1, 1, *msgspec.msgpack.decode(combination)), rules)
-        counts += times * np.stack([targets == 1, targets >= 0])
+        counts[:2] += times * np.stack([targets == 1, targets >= 0])
     write_json(folder / _SUMMARY_FILE, {"sources": list(sources), "tag_counts": counts.tolist()})
 
 

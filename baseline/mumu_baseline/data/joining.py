@@ -8,7 +8,7 @@ import msgspec
 
 from mumu_scoring.common.errors import listed
 from mumu_scoring.rules import Rules
-from mumu_scoring.split import Category, Record, Split, SplitInfo
+from mumu_scoring.split import Category, Record, Split, SplitInfo, joined_labelling
 from mumu_scoring.text_rules import label_lookup, normalize_label
 
 logger = logging.getLogger(__name__)
@@ -25,10 +25,10 @@ class JoinedSplit(Split):
     names: tuple[dict[str, str], ...]
     """For each part, the joined name of each of its categories."""
 
-    def records(self, rules: Rules | None = None) -> Iterator[Record]:
+    def records(self, rules: Rules | None = None, *, check_ids: bool = True) -> Iterator[Record]:
         for number, (part, names) in enumerate(zip(self.parts, self.names, strict=True)):
             folder = part.folder.resolve()
-            for record in part.records(rules):
+            for record in part.records(rules, check_ids=check_ids):
                 record.image_id = f"{number}/{record.image_id}"
                 record.image = str(folder / record.image)
                 record.source = record.source or folder.name
@@ -78,5 +78,6 @@ def join_splits(parts: Sequence[Split]) -> JoinedSplit:
         renamings.append({name: joined[position].name for name, position in names.items()})
     if mixed:
         logger.warning("Novel in one split, and so trained from none: %s.", listed(dict.fromkeys(mixed)))
-    info = SplitInfo(generated=all(part.info.generated for part in parts))
+    infos = [part.info for part in parts]
+    info = SplitInfo(generated=all(info.generated for info in infos), labelling=joined_labelling(infos))
     return JoinedSplit(parts[0].folder, tuple(joined), info, tuple(parts), tuple(renamings))

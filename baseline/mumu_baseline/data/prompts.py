@@ -20,6 +20,7 @@ class TextTarget(NamedTuple):
     loss: str
     prompt: list[int]
     answer: list[int]
+    weight: float = 1.0
 
 
 class PromptBuilder:
@@ -40,8 +41,16 @@ class PromptBuilder:
         for index in rng.permutation(len(sample.captions))[: self.train.captions_per_image]:
             if caption := legal_caption(sample.captions[index], self.settings.limits):
                 examples.append(("caption", self.prompts.caption, tokens.encode_answer(caption)))
+        trust = {"caption": sample.caption_weight}
         if sample.objects is not None and tokens.bins and (weights.detect or weights.ground):
-            boxes = self._largest_boxes(sample.objects)
+            # A written box has no score, so a doubtful one is left out.
+            sure = [item for item in sample.objects if item.certainty == 1]
+            boxes = self._largest_boxes(sure)
+            if sample.searched:
+                mean = (
+                    sum(item.weight for item in sure) / len(sure) if sure else self.train.model_label_weight
+                )
+                trust["detect"] = trust["ground"] = mean * (1 if sure else self.train.silence_weight)
             # Florence-2 was pretrained to list labels by the alphabet, and their boxes by size.
             by_label = sorted((self._vocabulary.display_name(name), group) for name, group in boxes.items())
             examples.append(("detect", self.prompts.detect, tokens.encode_boxes(by_label)))
@@ -52,7 +61,9 @@ class PromptBuilder:
                     ("ground", self.prompts.ground.format(", ".join(phrases)), tokens.encode_boxes(groups))
                 )
         return [
-            TextTarget(loss, tokens.encode(prompt), [*answer, tokens.end][: self._max_tokens])
+            TextTarget(
+                loss, tokens.encode(prompt), [*answer, tokens.end][: self._max_tokens], trust.get(loss, 1.0)
+            )
             for loss, prompt, answer in examples
             if getattr(weights, loss)
         ]

@@ -28,7 +28,7 @@ class Pool:
 
 
 def validation_rows(index: SplitIndex, per_task: int, *, whole_split: bool) -> np.ndarray:
-    """Up to `per_task` rows for each task. Out of a training split, at most a tenth."""
+    """Up to `per_task` rows that people labelled for each task. Out of a training split, a tenth at most."""
     order = np.random.default_rng(0).permutation(len(index))
     chosen = []
     for task in TASKS:
@@ -49,7 +49,8 @@ def make_pools(
     pools = []
     for task in TASKS:
         share = getattr(train.tasks, task)
-        labelled = usable if task == "tags" and tag_any_image else usable & index.labelled(task)
+        has_labels = index.labelled(task, by_models_too=bool(train.model_label_weight))
+        labelled = usable if task == "tags" and tag_any_image else usable & has_labels
         rows = {source: np.flatnonzero(labelled & index.from_source(source)) for source in index.sources}
         weights = {source: len(rows[source]) * train.sources.get(source, 1.0) for source in rows}
         total = sum(weights.values())

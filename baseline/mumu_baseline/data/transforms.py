@@ -25,6 +25,9 @@ class LabelledBox(NamedTuple):
     box: Box
     """In unit coordinates of the upright image."""
     crowd: bool = False
+    certainty: float = 1.0
+    """The score to learn for it. Less than 1 where its teacher was in doubt."""
+    weight: float = 1.0
 
 
 class Degradation(NamedTuple):
@@ -42,14 +45,18 @@ class Sample:
     task: str | None
     """What it was drawn for."""
     tags: np.ndarray
-    """For each tag: 1 if present, 0 if absent, and -1 if nobody checked."""
+    """For each tag: 1 if present, 0 if absent, -1 if nobody checked, or a teacher's confidence."""
+    tag_weights: np.ndarray
     image: Image.Image | None = None
     """Upright and RGB. None where cached features stand for it."""
     captions: Sequence[str] = ()
+    caption_weight: float = 1.0
     objects: list[LabelledBox] | None = None
     """None if the image has no box labels."""
     exhaustive: frozenset[str] = frozenset()
     """The categories that were looked for, and of which every object has a box."""
+    searched: frozenset[str] = frozenset()
+    """The categories that a teacher looked for. It misses some objects."""
     degradation: Degradation | None = None
 
 
@@ -67,7 +74,7 @@ class RandomDegradation:
         self._is_quality = np.array([namespace == "quality" for namespace, _ in rules.tag_labels])
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
-        has_fault = (sample.tags[self._is_quality & (self._labels != GOOD_QUALITY)] == 1).any()
+        has_fault = (sample.tags[self._is_quality & (self._labels != GOOD_QUALITY)] >= 0.5).any()
         if sample.task != "tags" or has_fault or not self.tags or rng.random() >= self.probability:
             return
         if self.variants:
@@ -79,6 +86,7 @@ class RandomDegradation:
 
     def set_quality(self, sample: Sample, tag: str) -> None:
         sample.tags[self._is_quality] = self._labels[self._is_quality] == tag
+        sample.tag_weights[self._is_quality] = 1
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ def _crop_box(item: LabelledBox, low: np.ndarray, size: np.ndarray) -> LabelledB
     visible, whole = (np.prod(box[1] - box[0]) for box in (inside, corners))
     x1, y1, x2, y2 = inside.ravel().tolist()
     is_ignored = item.crowd or bool(visible < _MIN_VISIBLE * whole)
-    return LabelledBox(item.name, (x1, y1, x2, y2), is_ignored) if visible else None
+    return item._replace(box=(x1, y1, x2, y2), crowd=is_ignored) if visible else None
 
 
 def random_flip(sample: Sample, rng: np.random.Generator) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mumu_baseline.checkpoint import Checkpoint
 from mumu_baseline.config import flattened
-from mumu_baseline.data.index import labels_digest
+from mumu_baseline.data.index import digests_with_origins
 from mumu_baseline.evaluation.differences import COST_NAMES, Difference, paired_differences, too_few_notes
 from mumu_baseline.evaluation.predicting import Model, as_config_keys
 from mumu_baseline.evaluation.scoring import Evaluator, ModelScores, read_predictions
@@ -134,11 +134,13 @@ def _costs_note(scores: ModelScores) -> Iterator[str]:
 
 def split_role(checkpoint: Checkpoint, split: Split) -> Literal["training", "validation"] | None:
     """What the model has used this split for."""
-    digest, folder, run = labels_digest(split), split.folder.resolve(), checkpoint.run
+    digests, folder, run = digests_with_origins(split), split.folder.resolve(), checkpoint.run
     # The path still tells when the labels have been corrected since.
-    if digest in checkpoint.provenance.train_digests or (run and folder in run.splits):
+    if digests.intersection(checkpoint.provenance.train_digests) or (run and folder in run.splits):
         return "training"
-    if digest in checkpoint.provenance.validation_digests or (run and run.info.validation == str(folder)):
+    if digests.intersection(checkpoint.provenance.validation_digests) or (
+        run and run.info.validation == str(folder)
+    ):
         return "validation"
     return None
 

@@ -4,6 +4,7 @@ The probabilities stay where the logits are. One transfer a step brings the chos
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -34,6 +35,12 @@ class Generation:
     probabilities: list[float] = field(default_factory=list)
     ended: bool = False
     """True if the model ended the answer, false if it ran into the limit."""
+
+    @property
+    def score(self) -> float:
+        """The log-probability of an average token."""
+        logs = [math.log(max(value, MIN_PROBABILITY)) for value in self.probabilities]
+        return sum(logs) / max(1, len(logs))
 
 
 def token_probabilities(logits: Array, is_allowed: Array) -> Array:

@@ -95,7 +95,7 @@ class Generator(ABC):
     def _greedy(self, decoder: Decoder, groups: list[list[Request]]) -> list[list[Any]]:
         generations = greedy_search(decoder, list(map(self._constraint, groups)))
         return [
-            [Text(self.tokens.decode(generation.token_ids), 0.0, generation.ended)]
+            [Text(self.tokens.decode(generation.token_ids), generation.score, generation.ended)]
             if isinstance(request, TextRequest)
             else parse_boxes(generation.token_ids, generation.probabilities, self.tokens)
             for request, generation in zip(itertools.chain(*groups), generations, strict=True)

@@ -48,7 +48,11 @@ class Criterion:
         """No term depends on the rest of the batch, so accumulation and more processes change nothing."""
         sizes = [len(labels) for labels in self.model.settings.tags.values()]
         by_image = losses.tag_loss(
-            outputs.tag_logits, self.model.to_device(batch.tags), self.positive_weights, sizes
+            outputs.tag_logits,
+            self.model.to_device(batch.tags),
+            self.positive_weights,
+            sizes,
+            self.model.to_device(batch.tag_weights),
         )
         result = {"tags": Loss(by_image.sum(), int((batch.tags >= 0).any(dim=1).sum()))}
         if outputs.token_logits is not None:
@@ -95,8 +99,9 @@ class Criterion:
         targets = self.model.to_device([token for answer in answers for token in answer])
         by_token = losses.token_loss(logits, targets, self.model.tokens.locations, self.train.location_spread)
         means: dict[str, list[Tensor]] = {}
-        for name, example in zip(batch.example_losses, by_token.split(list(map(len, answers))), strict=True):
-            means.setdefault(name, []).append(example.mean())
+        examples = by_token.split(list(map(len, answers)))
+        for name, weight, example in zip(batch.example_losses, batch.example_weights, examples, strict=True):
+            means.setdefault(name, []).append(weight * example.mean())
         return {name: Loss(torch.stack(values).sum(), len(values)) for name, values in means.items()}
 
 

@@ -10,9 +10,8 @@ from mumu_baseline.losses import (
     MIN_REFINED_IOU,
     TYPICAL_OBJECTS,
     BoxTargets,
-    by_class,
     giou_loss,
-    in_crowds,
+    negative_weights,
     object_iou,
     quality_focal_loss,
 )
@@ -31,12 +30,14 @@ def detector_loss(boxes: Tensor, logits: Tensor, targets: BoxTargets) -> tuple[T
         iou = overlaps.gather(1, assigned[:, None])[:, 0]
         iou = iou * (iou > MIN_REFINED_IOU)
         flat = assigned * logits.shape[2] + targets.classes
-        soft_labels = torch.zeros_like(logits).flatten(1).scatter_reduce(1, flat, iou, "amax").view_as(logits)
-        crowded = by_class(in_crowds(boxes, targets), logits, targets) > 0
+        soft_labels, positive = (
+            torch.zeros_like(logits).flatten(1).scatter_reduce(1, flat, values, "amax").view_as(logits)
+            for values in (iou * targets.certainties, (iou > 0) * targets.trust)
+        )
+        weights = positive.maximum(negative_weights(boxes, logits, targets))
     matched = gather_rows(boxes, assigned)
     regression = 2 * giou_loss(matched, targets.boxes) + 5 * (matched - targets.boxes).abs().sum(dim=2)
-    is_known = (soft_labels > 0) | (targets.exhaustive[:, None] & ~crowded)
-    classification = (quality_focal_loss(logits, soft_labels) * is_known).sum(dim=(1, 2))
+    classification = (quality_focal_loss(logits, soft_labels) * weights).sum(dim=(1, 2))
     return (regression * targets.weights * (iou > 0)).sum(
         dim=1
     ) / TYPICAL_OBJECTS, classification / TYPICAL_OBJECTS

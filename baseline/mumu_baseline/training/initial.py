@@ -20,7 +20,7 @@ from mumu_baseline.classes import add_detector_classes, find_dual_encoder, plan_
 from mumu_baseline.config import Config, TrainConfig, flattened
 from mumu_baseline.data.batches import TrainingDataset, collate
 from mumu_baseline.data.feature_cache import FeatureCache
-from mumu_baseline.data.index import labels_digest
+from mumu_baseline.data.index import digests_with_origins
 from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.devices import distributed_state
 from mumu_baseline.loading import check_box_source
@@ -197,25 +197,26 @@ def provenance(
     model: UnifiedModel,
     data: TrainingData | None,
     init: Checkpoint | None,
-    teacher: Checkpoint | None,
 ) -> Provenance:
     config: Config = plan.config
     earlier = init.provenance if init else Provenance(rules={})
     if data is None or not plan.steps:
         return Provenance(config=config.portable(), rules=plan.rules)
+    labelling = data.index.split.info.labelling
+    trained_on = sorted(digest for part in data.index.parts for digest in digests_with_origins(part))
     stage = Stage(
         steps=plan.steps,
         images_per_step=plan.images_per_step,
         lora_rank=config.train.lora.rank if adapted_modules(model, config.train) else 0,
         generated_data=data.index.split.info.generated,
-        teacher=teacher.settings.base_model if teacher else None,
+        teacher=", ".join(labelling.teachers) if labelling and config.train.model_label_weight else None,
     )
     validation = (data.validation.digest,) if data.has_validation_split else ()
     return Provenance(
         config=config.portable(),
         rules=plan.rules,
         stages=(*earlier.stages, stage),
-        train_digests=(*earlier.train_digests, *map(labels_digest, data.index.parts)),
+        train_digests=(*earlier.train_digests, *trained_on),
         validation_digests=(*earlier.validation_digests, *validation),
         description=earlier.description,
     )

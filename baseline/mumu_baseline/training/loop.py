@@ -12,8 +12,9 @@ import torch
 from mumu_baseline import migrate
 from mumu_baseline.building import find_base_model
 from mumu_baseline.checkpoint import Checkpoint, load_run, open_checkpoint
-from mumu_baseline.config import Config, TrainConfig, as_json, flattened, warn_about_ignored_keys
+from mumu_baseline.config import Config, as_json, flattened, warn_about_ignored_keys
 from mumu_baseline.devices import describe_device, distributed_state, free_memory, on_main, unusable_gpu
+from mumu_baseline.labelling.labelling import label_for_training
 from mumu_baseline.loading import report_untrained_tasks
 from mumu_baseline.profiling import log_costs
 from mumu_baseline.runs import (
@@ -61,7 +62,7 @@ def train(
 
     Without a `validation` split, images of `data` are held out. A config with 0 steps needs no data.
     `init` is a run or a package to start from, by default under its rules. The run or package `teacher`
-    labels the training images that lack boxes or captions.
+    first adds the labels that the splits lack, as in `label`.
     """
     state, out = distributed_state(), Path(out)
     splits = list(map(Path, [data] if isinstance(data, Path | str) else data or ()))
@@ -80,18 +81,22 @@ def train(
     labeller = open_checkpoint(teacher) if teacher else None
     rules = rules or (earlier.rules if earlier else stored.rules if stored else load_rules())
     if state.is_main_process:
-        _introduce(config, has_teacher=bool(teacher))
+        _introduce(config)
     progress = progress if state.is_main_process else no_progress
     with ExitStack() as stack:
         is_new = on_main(lambda: _claim(out, [*splits, validation, teacher, config.model.name], stack))
         held_out = Path(validation) if validation else None
-        opened = open_data(config.train, splits, held_out, rules, progress, labeller) if splits else None
+        labelled = label_for_training(splits, labeller, config.train, rules, progress) if labeller else splits
+        opened = open_data(config.train, labelled, held_out, rules, progress) if splits else None
         plan = _make_plan(config, rules, opened, earlier, labeller)
         if stored and init_is_gone:
             plan = msgspec.structs.replace(plan, init_digest=stored.info.plan.init_digest)
         try:
             run = on_main(
-                lambda: _open_run(out, plan) or _create_run(out, plan, opened, earlier, labeller, progress)
+                lambda: (
+                    _open_run(out, plan)
+                    or _create_run(out, plan, splits, opened, earlier, labeller, progress)
+                )
             )
             if run.info.finished:
                 logger.info("%s already holds this run, finished.", out)
@@ -113,7 +118,7 @@ def train(
             raise
 
 
-def _introduce(config: Config, *, has_teacher: bool) -> None:
+def _introduce(config: Config) -> None:
     state = distributed_state()
     processes = f", in {state.num_processes} processes" if state.num_processes > 1 else ""
     logger.info(
@@ -122,8 +127,6 @@ def _introduce(config: Config, *, has_teacher: bool) -> None:
     if problem := unusable_gpu():
         logger.warning("%s", problem)
     warn_about_ignored_keys(config)
-    if not has_teacher and config.train.pseudo_box_score != TrainConfig().pseudo_box_score:
-        logger.warning("train.pseudo_box_score will have no effect without --teacher.")
 
 
 def _claim(folder: Path, inputs: Inputs, stack: ExitStack) -> bool:
@@ -202,6 +205,7 @@ def _open_run(folder: Path, plan: Plan) -> Run | None:
 def _create_run(
     folder: Path,
     plan: Plan,
+    splits: Sequence[Path],
     data: TrainingData | None,
     init: Checkpoint | None,
     teacher: Checkpoint | None,
@@ -215,7 +219,7 @@ def _create_run(
         plan=plan,
         base_model=base.name if base else earlier.base_model if earlier else None,
         base_revision=base.revision if base else earlier.base_revision if earlier else None,
-        splits=tuple(str(part.folder.resolve()) for part in data.index.parts) if data else (),
+        splits=tuple(str(split.resolve()) for split in splits),
         validation=str(data.validation.split.folder.resolve())
         if data and data.has_validation_split
         else None,
@@ -229,7 +233,7 @@ def _create_run(
     target = folder / (INITIAL_FOLDER if plan.steps else MODEL_FOLDER)
     with scratch_folder(target) as scratch:
         model.save(scratch)
-        provenance(plan, model, data, init, teacher).save(scratch)
+        provenance(plan, model, data, init).save(scratch)
         swap_folder(scratch, target)
     log_costs(model.eval(), run.rules)
     return run

@@ -183,7 +183,7 @@ class Validator:
 
     def _reference(self, records: list[Record], folder: Path) -> Reference:
         (folder / "labels").mkdir(parents=True)
-        write_split_files(folder / "labels", self.split.categories, records, self.split.info)
+        write_split_files(folder / "labels", self.split.categories, records)
         return mumu_scoring.prepare_reference(
             folder / "labels", folder / "reference", rules=self.rules, skip=SKIPPABLE
         )
@@ -221,6 +221,7 @@ def log_validation(validation: Validation, split: Split, is_best: bool) -> None:
         ", ".join(f"{name} {value:.1f}" for name, value in row.items()) for row in (scores, sources)
     )
     kind = "generated images" if split.info.generated else "images"
+    kind += ", against model labels" * bool(split.info.scored_teachers)
     logger.info("Step %d, on held-out %s: %s%s.", step, kind, figures, " (best)" if is_best else "")
     if choices:
         logger.info("Detection by source of boxes: %s. Chosen: %s.", choices, validation.settings.box_source)

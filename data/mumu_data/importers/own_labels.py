@@ -86,6 +86,19 @@ def _checked_beside(
     return [tag for tag in used if (tag[0], tag in _BROAD) in kinds]
 
 
+def read_images(report: Report, images: ImageFolder) -> Source:
+    """Every image in the folder and below it, without labels."""
+
+    def entries() -> Iterator[Entry]:
+        for file in images.files():
+            if is_image(file):
+                yield Entry([file])
+            else:
+                report("not an image, left out", file, "its suffix is that of no image format")
+
+    return Source("images", UNKNOWN_LICENCE, entries(), unlabelled=True)
+
+
 def read_folders(
     report: Report, images: ImageFolder, rules: Rules, mapping: Path | None, all_tags: bool = False
 ) -> Source:

@@ -51,5 +51,7 @@ class Source:
     """True if every x, y, width, height would also be a valid x1, y1, x2, y2."""
     box_grid: BoxGrid | None = None
     """None if the source does not say."""
+    unlabelled: bool = False
+    """True if no image is meant to get a label."""
     notes: list[str] = field(default_factory=list)
     """What a reader of the data card should know about the labels."""

@@ -24,7 +24,7 @@ from mumu_data.importers.info import (
 from mumu_data.importers.source import MISSING_IMAGE, Entry, Report, Source
 from mumu_data.parallel import map_in_order
 from mumu_data.synonyms import with_synonyms
-from mumu_data.tags import Tag, set_tags
+from mumu_data.tags import Tag
 from mumu_scoring.common.atomic import write_json
 from mumu_scoring.common.errors import MumuError, listed
 from mumu_scoring.common.fingerprints import fingerprint
@@ -35,6 +35,7 @@ from mumu_scoring.rules import Rules
 from mumu_scoring.split import (
     Record,
     SplitInfo,
+    link_images,
     write_split_files,
 )
 from mumu_scoring.text_rules import single_line
@@ -74,7 +75,9 @@ def write_import(
         job = _Import(images, rules, list_problem, progress, inspect)
         unpacked = images.unpack_shards(scratch / "images", progress)
         source = read(job.report)
-        records = job.records(source, "images/" if unpacked else _link_images(scratch, images), fingerprints)
+        records = job.records(
+            source, "images/" if unpacked else link_images(scratch, images.folder), fingerprints
+        )
         categories = with_synonyms(source.categories)
         write_split_files(scratch, categories, records, SplitInfo(licences={source.name: source.licence}))
         job.check_outcome(source)
@@ -96,15 +99,6 @@ def write_import(
         )
         write_json(scratch / IMPORT_FILE, msgspec.to_builtins(info))
     return info
-
-
-def _link_images(split_folder: Path, images: ImageFolder) -> str:
-    """Link the whole image folder, and return what the records' paths start with."""
-    try:
-        (split_folder / "images").symlink_to(images.folder, target_is_directory=True)
-    except OSError:  # Windows, and some file systems
-        return f"{images.folder.as_posix()}/"
-    return "images/"
 
 
 @dataclass
@@ -147,7 +141,7 @@ class _Import:
                 source=source.name,
             )
             if entry.tags:
-                set_tags(record, entry.tags, self.rules)
+                record.set_tags(entry.tags, self.rules)
                 self.tag_answers.update(entry.tags.items())
             fingerprints.write(stored_row(record.image, image))
             self.counts["images"] += 1
@@ -163,7 +157,8 @@ class _Import:
         )
         if not self.counts["images"]:
             raise MumuError(f"No image could be imported: {causes or 'the labels name none'}.")
-        if not any(self.counts[kind] for kind in LABEL_COUNTS) and (causes or not source.categories):
+        has_labels = any(self.counts[kind] for kind in LABEL_COUNTS)
+        if not (has_labels or source.unlabelled) and (causes or not source.categories):
             raise MumuError(f"No image got a label: {causes or 'the files or the mapping give none'}.")
         if source.may_be_corners and self.problems[CLIPPED_BOX] > self.counts["boxes"] / 4:
             raise MumuError(

@@ -15,6 +15,7 @@ from mumu_data.splitting.pool import Pool
 from mumu_data.splitting.recipe import Recipe
 from mumu_data.splitting.sizes import DEFAULT_SIZES, plan_sizes
 from mumu_scoring.common.errors import MumuError, listed
+from mumu_scoring.split import ONLY_MODEL_LABELS
 
 _MAX_CLUSTER_SIZE = 8
 """A larger cluster is chained lookalikes, and would weigh too much in a score. It goes to training."""
@@ -28,6 +29,16 @@ def assign_photos(
 ) -> dict[str, list[Photo]]:
     place = _reserved_places(pool, clusters, report)
     drawable = (place == _FREE) & (clusters.sizes > 0) & (clusters.sizes <= _MAX_CLUSTER_SIZE)
+    has_own_labels = np.zeros(len(pool), bool)
+    for images in _images_by_task(pool).values():
+        has_own_labels[clusters.of_image[images]] = True
+    if (unscorable := np.flatnonzero((place > 0) & (clusters.sizes > 0) & ~has_own_labels)).size:
+        raise MumuError(
+            f"{pool.record(int(unscorable[0])).image}, which is reserved for scoring, {ONLY_MODEL_LABELS}"
+        )
+    if not has_own_labels.any():
+        raise MumuError(f"Each source {ONLY_MODEL_LABELS}")
+    drawable &= has_own_labels
     held = {name: int(clusters.sizes[place == SPLIT_NAMES.index(name)].sum()) for name in DEFAULT_SIZES}
     plan = plan_sizes(recipe, int(clusters.sizes[drawable].sum()), held)
     groups = _task_groups(pool, clusters, drawable)

@@ -1,13 +1,14 @@
 """The data card, which participants may read, and the organizer's report, which they may not."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from mumu_data.challenge import AUDIT, TEST_SPLITS, TRAIN, VALIDATION
 from mumu_data.importers.coco import UNKNOWN_LICENCE
 from mumu_data.splitting.writer import SplitWriter
 from mumu_scoring.common.tables import markdown_table, markdown_text
 from mumu_scoring.rules import NAMESPACES
+from mumu_scoring.split import SplitInfo
 
 
 def data_card(splits: dict[str, SplitWriter]) -> str:
@@ -76,11 +77,19 @@ def _sources(splits: Sequence[SplitWriter]) -> list[str]:
         (
             source.name,
             " ".join(source.split.info.licences.values()) or UNKNOWN_LICENCE,
-            " ".join(source.imported.notes + ["Generated images."] * source.split.info.generated),
+            " ".join([*source.imported.notes, *_origin_notes(source.split.info)]),
         )
         for source in sources
     ]
     return ["## Sources and licences", _table(("Source", "Credit and terms", "Notes"), dict.fromkeys(rows))]
+
+
+def _origin_notes(info: SplitInfo) -> Iterator[str]:
+    if info.generated:
+        yield "Generated images."
+    if info.labelling:
+        where = "are scored like people's" if info.labelling.for_scoring else "are in train alone"
+        yield f"Model-labelled by {', '.join(info.labelling.teachers)}. Those labels {where}."
 
 
 def _degraded_note(split: SplitWriter) -> list[str]:

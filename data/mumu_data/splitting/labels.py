@@ -2,13 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from typing import TypeVar
+
+from msgspec.structs import astuple, replace
 
 from mumu_data.splitting.copies import quality_verdicts
+from mumu_data.splitting.novel import CategoryPlan
 from mumu_data.splitting.pool import GOOD_QUALITY
-from mumu_data.tags import agreed, set_tags
+from mumu_data.tags import agreed
 from mumu_scoring.rules import Rules
-from mumu_scoring.split import LabelledObject, Record
+from mumu_scoring.split import LabelledObject, ModelBox, ModelLabels, Record
 
+AnyBox = TypeVar("AnyBox", LabelledObject, ModelBox)
 CategorySets = Mapping[str, frozenset[str]]
 
 
@@ -24,7 +29,7 @@ def split_record(
     """A photo's labels in a split that has the categories `kept`, from its record in each source."""
     record = merge_records(parts, sets, rules)
     if assume_good:
-        set_tags(record, quality_verdicts(GOOD_QUALITY, rules) | record.checked_tags(rules), rules)
+        record.set_tags(quality_verdicts(GOOD_QUALITY, rules) | record.checked_tags(rules), rules)
     keep_categories(record, kept, kept_sets)
     return record
 
@@ -36,7 +41,7 @@ def merge_records(records: Sequence[Record], sets: CategorySets, rules: Rules) -
         return first
     merged = Record(first.image_id, first.image, first.width, first.height)
     merged.source = "+".join(sorted({record.source or "" for record in records}))
-    set_tags(merged, agreed(pair for record in records for pair in record.checked_tags(rules).items()), rules)
+    merged.set_tags(agreed(pair for record in records for pair in record.checked_tags(rules).items()), rules)
     for record in records:
         known = set(merged.captions or ())
         merged.captions = [
@@ -73,13 +78,25 @@ def _merge_objects(merged: Record, records: Sequence[Record], sets: CategorySets
     merged.absent = sorted(checked - best.keys() - (sets[covers[0]] if covers else frozenset()))
 
 
-def _scaled(box: LabelledObject, source: Record, target: Record) -> LabelledObject:
+def _scaled(box: AnyBox, source: Record, target: Record) -> AnyBox:
     if (source.width, source.height) == (target.width, target.height):
         return box
     across, down = target.width / source.width, target.height / source.height
     x1, y1, x2, y2 = box.bbox_xyxy
     corners = round(x1 * across, 2), round(y1 * down, 2), round(x2 * across, 2), round(y2 * down, 2)
-    return LabelledObject(box.label, corners, box.crowd)
+    return replace(box, bbox_xyxy=corners)
+
+
+def public_model_labels(parts: Sequence[Record], photo: Record, plan: CategoryPlan) -> ModelLabels | None:
+    """Those of the first source that has any, without novel objects, or a caption that names a hidden one."""
+    if not (part := next((part for part in parts if part.model_labels), None)) or not part.model_labels:
+        return None
+    boxes, tags, caption = astuple(part.model_labels)
+    if boxes:
+        kept = [_scaled(box, part, photo) for box in boxes.objects if not plan.any_novel.within(box.label)]
+        boxes = replace(boxes, objects=kept)
+    caption = None if caption and plan.hidden.within(caption.text) else caption
+    return ModelLabels(boxes, tags, caption) if boxes or tags or caption else None
 
 
 def keep_categories(record: Record, kept: Set[str], kept_sets: Set[str]) -> None:

@@ -31,6 +31,7 @@ class CategoryPlan:
     """The split of each novel category."""
     by_split: dict[str, list[Category]]
     hidden: Mentions
+    any_novel: Mentions
 
 
 class NovelPicker:
@@ -69,7 +70,7 @@ class NovelPicker:
             self._categories[name] for name, split in novel.items() if split in TEST_SPLITS
         )
         by_split = {split: self._listed(split, base, novel) for split in splits}
-        return CategoryPlan(novel, by_split | {AUDIT: by_split[PRIVATE_TEST]}, hidden)
+        return CategoryPlan(novel, by_split | {AUDIT: by_split[PRIVATE_TEST]}, hidden, mentions)
 
     def _pick(
         self, candidates: set[str], wanted: int, boxes: Counter[str], split: str, draws: Draws

@@ -109,7 +109,7 @@ class Pool:
         for position, source in enumerate(self.sources):
             stored = StoredFingerprints(source.split.folder)
             for (record, imported, _), image in _with_fingerprints(self._records(position, stored)):
-                if not (keep_unlabelled or is_annotated(record)):
+                if not (keep_unlabelled or record.model_labels or is_annotated(record)):
                     report("no label, left out", record.image, "")
                 elif isinstance(image, str):
                     report("missing or broken image, left out", record.image, image)

@@ -18,16 +18,15 @@ from mumu_data.splitting.copies import plan_copies, quality_verdicts
 from mumu_data.splitting.draws import Draws
 from mumu_data.splitting.duplicates import Photo
 from mumu_data.splitting.image_files import degraded_file, link_image, write_anonymous
-from mumu_data.splitting.labels import split_record
+from mumu_data.splitting.labels import public_model_labels, split_record
 from mumu_data.splitting.novel import CategoryPlan
 from mumu_data.splitting.pool import Pool, is_annotated
 from mumu_data.splitting.recipe import Recipe
-from mumu_data.tags import set_tags
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.images import IMAGE_SUFFIXES
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
-from mumu_scoring.split import Record, SplitInfo, write_split_files
+from mumu_scoring.split import Category, Labelling, Record, SplitInfo, joined_labelling, write_split_files
 
 
 class PlannedImage(NamedTuple):
@@ -78,8 +77,21 @@ class SplitWriter:
             description=self.recipe.description,
             licences=licences,
             secret=self.name in SECRET_SPLITS or None,
+            labelling=self._labelling(infos),
         )
         write_split_files(self.folder, self.plan.by_split[self.name], self._with_files(), info)
+
+    def _labelling(self, infos: Sequence[SplitInfo]) -> Labelling | None:
+        """Only train keeps model labels, apart from those that their source has made scored ones."""
+        labelling = joined_labelling(info for info in infos if self.name == TRAIN or info.scored_teachers)
+        if labelling is None:
+            return None
+        public = (
+            c.name
+            for c in labelling.categories
+            if self.name == TRAIN and not self.plan.any_novel.within(c.name)
+        )
+        return Labelling(labelling.teachers, tuple(map(Category, public)), labelling.for_scoring)
 
     def _with_files(self) -> Iterator[Record]:
         images = f"{self.folder}/images/"
@@ -105,14 +117,16 @@ class SplitWriter:
             origins = [(part.source, part.image_id, part.image) for part in parts]
             if fault:
                 record = Record(image_id, parts[0].image, parts[0].width, parts[0].height, source="degraded")
-                set_tags(record, quality_verdicts(fault, self.rules), self.rules)
+                record.set_tags(quality_verdicts(fault, self.rules), self.rules)
             else:
                 sets, is_good = self.pool.vocabulary.sets, photo[0] in originals
                 record = split_record(parts, sets, kept, kept_sets, self.rules, assume_good=is_good)
+                is_train = self.name == TRAIN
+                record.model_labels = public_model_labels(parts, record, self.plan) if is_train else None
                 record.image_id = image_id
             if record.captions and self.name not in SECRET_SPLITS:
                 record.captions = [text for text in record.captions if self._may_stay(record, text)] or None
-            if self.name == TRAIN and not is_annotated(record):
+            if self.name == TRAIN and not (is_annotated(record) or record.model_labels):
                 self.report("only novel labels, left out of train", record.image, "")
                 continue
             for image, origin in zip(photo, origins, strict=True):

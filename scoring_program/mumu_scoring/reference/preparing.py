@@ -28,7 +28,13 @@ from mumu_scoring.reference.stored import (
 )
 from mumu_scoring.reference.truth import truth_of
 from mumu_scoring.rules import Rules, load_rules
-from mumu_scoring.split import ANNOTATIONS_FILE, CATEGORIES_FILE, load_split, tags_without_negatives
+from mumu_scoring.split import (
+    ANNOTATIONS_FILE,
+    CATEGORIES_FILE,
+    ONLY_MODEL_LABELS,
+    load_split,
+    tags_without_negatives,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -65,17 +71,20 @@ def prepare_reference(
     rules = rules or (settings.rules if settings else load_rules())
     hidden = hidden or split.secret or bool(settings and settings.hidden)
     skipped = checked_skip([*skip, *rules.unweighted_metrics])
-    records = sorted(split.records(rules), key=lambda record: record.image_id)
+    unmixed = (msgspec.structs.replace(record, model_labels=None) for record in split.records(rules))
+    records, teachers = sorted(unmixed, key=lambda record: record.image_id), split.info.scored_teachers
     if not records:
         raise MumuError(f"{split.folder / ANNOTATIONS_FILE} holds no images.")
+    if split.info.labelling and not any(record.is_annotated for record in records):
+        raise MumuError(f"{split.folder} {ONLY_MODEL_LABELS}")
     if not rules.weights.captioning:
         # Such a challenge then runs without Java.
         records = [msgspec.structs.replace(record, captions=None) for record in records]
     captioned = [CaptionedImage(r.image_id, split.image_path(r), r.captions) for r in records if r.captions]
     pixels = [] if "clipscore" in skipped else [image.digest for image in captioned]
-    labels = msgspec.to_builtins([split.categories, records, split.info.generated])
+    labels = msgspec.to_builtins([split.categories, records, split.info.generated, *teachers])
     # Where the formats score alike, the older one keeps the digest that verdicts and rankings name.
-    version = REFERENCE_FORMAT if tags_without_negatives(records, rules) else 1
+    version = REFERENCE_FORMAT if teachers or tags_without_negatives(records, rules) else 1
     inputs_digest = value_digest([version, labels, pixels, msgspec.to_builtins(rules), hidden, skipped])
     earlier = _earlier_reference(out)
     if earlier is None or earlier.inputs_digest != inputs_digest:
@@ -106,7 +115,8 @@ def prepare_reference(
                 for name in sorted(walk_files(folder))
                 if name != MANIFEST_FILE
             }
-            write_manifest(folder, Manifest(version, hidden, generated, skipped, rules, inputs_digest, files))
+            manifest = Manifest(version, hidden, generated, skipped, rules, inputs_digest, files, teachers)
+            write_manifest(folder, manifest)
             output.publish(folder)
     if len(captioned) == 1:
         logger.warning(

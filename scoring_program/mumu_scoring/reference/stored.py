@@ -25,7 +25,7 @@ CAPTIONS_FOLDER = "captions"
 SKIPPABLE = ("spice", "clipscore")
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     format_version: int
     hidden: bool
     generated: bool
@@ -34,6 +34,8 @@ class Manifest(msgspec.Struct, frozen=True):
     inputs_digest: str
     """Names the split, images and options that the reference was made from."""
     files: dict[str, str]
+    teachers: tuple[str, ...] = ()
+    """The models that gave some of its labels."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Reference:
     skipped: tuple[str, ...]
     inputs_digest: str
     format_version: int = REFERENCE_FORMAT
+    teachers: tuple[str, ...] = ()
 
     @cached_property
     def image_ids(self) -> list[str]:
@@ -78,9 +81,19 @@ class Reference:
         return int((self.truth.tags == 1).any(axis=0).sum())
 
     @property
+    def caveats(self) -> list[str]:
+        """Why its scores may say little about real use."""
+        generated = "The images are generated, so these scores say nothing about photos."
+        model_labelled = (
+            f"The references are model-labelled, in whole or in part, by {listed(self.teachers)}. "
+            "To that extent, these scores measure agreement with a model, and not accuracy."
+        )
+        return [generated] * self.generated + [model_labelled] * bool(self.teachers)
+
+    @property
     def notes(self) -> list[str]:
         """What a reader of any score must know about these labels. They tell no secret."""
-        notes = ["The images are generated, so these scores say nothing about photos."] * self.generated
+        notes = self.caveats
         if tags := [self.rules.tag_labels[column][1] for column in np.flatnonzero(self._lacks_negative)]:
             which = f"{len(tags)} of them" if self.hidden else listed(tags)
             notes.append(
@@ -167,6 +180,7 @@ def load_reference(folder: Path | str) -> Reference:
         manifest.skipped,
         manifest.inputs_digest,
         manifest.format_version,
+        manifest.teachers,
     )
 
 

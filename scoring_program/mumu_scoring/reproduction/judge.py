@@ -126,8 +126,8 @@ def verdict_on_run(
     if not answered and not reasons:
         reasons.append(review("incomplete", "No image was run."))
     notes = [*notes, *run_notes(rerun)]
-    if answered and reference is not None and reference.generated:
-        notes.append("The images are generated, so these scores say nothing about photos.")
+    if answered and reference is not None:
+        notes += reference.caveats
     measured = measured_figures(record.measurements, rules) if answered else Figures()
     return Verdict(
         verdict=outcome_of(reasons),

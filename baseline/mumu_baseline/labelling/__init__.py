@@ -1,0 +1,1 @@
+"""`mumu label`: teachers add to a split what it lacks."""
