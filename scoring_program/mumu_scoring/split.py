@@ -158,7 +158,7 @@ class Labelling(msgspec.Struct, frozen=True):
 
     teachers: tuple[str, ...] = ()
     categories: tuple[Category, ...] = ()
-    """Those that have a model's box. Its silence says nothing of any other."""
+    """Those that have a model's box. Of any other, neither a box nor the teacher's silence counts."""
     for_scoring: bool = False
     """The user asked that the model labels also stand in the fields that are scored."""
     origins: tuple[str, ...] = ()
@@ -273,9 +273,6 @@ class Split:
         for label in (*(found.label for found in objects), *(record.absent or ()), *(record.partial or ())):
             if label not in known:
                 return f'"{label}" is not a name in {CATEGORIES_FILE}.{did_you_mean(label, known)}'
-        for box in record.model_boxes or ():
-            if box.label not in self.model_categories:
-                return f'the model label "{box.label}" is not among the categories in {INFO_FILE}.'
         for x1, y1, x2, y2 in [o.bbox_xyxy for o in objects] + [
             b.bbox_xyxy for b in record.model_boxes or ()
         ]:

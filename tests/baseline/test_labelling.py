@@ -232,10 +232,11 @@ def test_for_scoring_adds_to_peoples_labels_and_every_score_says_so(source, tmp_
     assert "model-labelled, in whole or in part, by script" in result.notes[0]
 
 
-def test_a_model_box_of_an_unlisted_category_is_refused(source):
+def test_a_name_that_is_removed_from_the_list_is_not_trained(source):
     out = labelled(source).folder
     info = json.loads((out / "split.json").read_text())
     del info["labelling"]["categories"][0]
     (out / "split.json").write_text(json.dumps(info))
-    with pytest.raises(MumuError, match=r'line 1 .* the model label "bull" is not among'):
-        records(out)
+    data = opened([out])
+    assert [c.name for c in data.categories] == ["dog", "sofa", "cow", "wolf"]
+    assert batch_of(data, [0]).box_targets.classes.tolist() == [[0, 1, 2, 0]]

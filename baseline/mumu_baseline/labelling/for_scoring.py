@@ -12,8 +12,9 @@ _SEARCHED = "model-labelled"
 """The set of the categories that a teacher has found."""
 
 
-def scored_categories(split: Split, found: dict[str, Category]) -> list[Category]:
+def scored_categories(split: Split) -> list[Category]:
     """Those of the split, and then the teacher's own."""
+    found = split.model_categories
     return [
         msgspec.structs.replace(category, sets=tuple(dict.fromkeys([*category.sets, _SEARCHED])))
         if category.name in found
@@ -25,11 +26,12 @@ def scored_categories(split: Split, found: dict[str, Category]) -> list[Category
     ]
 
 
-def make_scored(record: Record, split: Split, rules: Rules, *, has_boxes: bool) -> Record:
-    """People's answers stay. `has_boxes` says whether any photo has a model's box."""
+def make_scored(record: Record, split: Split, rules: Rules) -> Record:
+    """People's answers stay."""
     checked, labels = split.checked_categories(record), record.model_labels
-    if has_boxes and record.model_boxes is not None and record.covers != _SEARCHED:
-        offered = [Detection(box.label, box.confidence, box.bbox_xyxy) for box in record.model_boxes]
+    if split.model_categories and record.model_boxes is not None and record.covers != _SEARCHED:
+        listed = (box for box in record.model_boxes if box.label in split.model_categories)
+        offered = [Detection(box.label, box.confidence, box.bbox_xyxy) for box in listed]
         # A doubtful box is a crowd region, where a detection counts neither way.
         sure = {id(box) for box in best_per_location(offered) if box.score >= TrainConfig().pseudo_box_score}
         added = [LabelledObject(box.label, box.bbox_xyxy, id(box) not in sure) for box in offered]

@@ -14,7 +14,7 @@ from mumu_scoring.text_rules import normalize_label, single_line
 _SAME_OBJECT_IOU, _SAME_NAME_IOU = 0.7, 0.5
 # One name for each object would lose many: a cow is often a little more of a `bull`.
 _SHARE_OF_BEST_NAME = 0.5
-_MAX_BOXES = 50
+_MAX_BOXES = 100
 
 
 class Gaps:

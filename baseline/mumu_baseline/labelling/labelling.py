@@ -41,6 +41,7 @@ from mumu_scoring.rules import Rules, load_rules
 from mumu_scoring.split import (
     ANNOTATIONS_FILE,
     CATEGORIES_FILE,
+    INFO_FILE,
     Category,
     Labelling,
     Record,
@@ -150,7 +151,7 @@ def _claim(out: Path, inputs: Inputs, stack: ExitStack) -> Output:
 
 
 def _label_fingerprints(folder: Path) -> list[str]:
-    return [fingerprint(folder / name) for name in (ANNOTATIONS_FILE, CATEGORIES_FILE)]
+    return [fingerprint(folder / name) for name in (ANNOTATIONS_FILE, CATEGORIES_FILE, INFO_FILE)]
 
 
 def _label(gaps: Gaps, output: Output, for_scoring: bool, progress: Progress) -> Labelled:
@@ -229,12 +230,11 @@ def _finish(split: Split, for_scoring: bool, rules: Rules) -> None:
     if not for_scoring:
         write_split_info(split.folder, split.info)
         return
-    found = split.model_categories
     with TemporaryDirectory(dir=split.folder) as scratch:
         (split.folder / ANNOTATIONS_FILE).rename(Path(scratch, ANNOTATIONS_FILE))
         unscored = replace(split, folder=Path(scratch)).records(check_ids=False)
-        records = (make_scored(record, split, rules, has_boxes=bool(found)) for record in unscored)
-        write_split_files(split.folder, scored_categories(split, found), records, split.info)
+        records = (make_scored(record, split, rules) for record in unscored)
+        write_split_files(split.folder, scored_categories(split), records, split.info)
 
 
 def _count(record: Record, task: Task) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Teachers that run on this machine: models of the hub, runs and submissions."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -25,6 +26,7 @@ from mumu_baseline.loading import load_checkpoint
 from mumu_baseline.runs import PROVENANCE_FILE, digest_of
 from mumu_baseline.runtime import settings
 from mumu_baseline.runtime.images import UnreadableImageError, load_image
+from mumu_baseline.runtime.models.chat import ChatModel
 from mumu_baseline.runtime.models.features import ImageFeatures
 from mumu_baseline.runtime.models.pretrained import ModelError, Pretrained
 from mumu_baseline.runtime.postprocessing import FALLBACK_CAPTION, RawOutput, legal_caption
@@ -40,6 +42,9 @@ from mumu_scoring.text_rules import normalize_label, single_line
 
 OWL_VIT = "google/owlvit-base-patch32"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CAPTION_PROMPT = "Write a short caption for this image."
+"""For chat models. Asked to describe it, SmolVLM starts most answers with "In this image, there is"."""
+_SENTENCE_END = re.compile(r"(?<=[a-z]{3}[.!?]) (?=[A-Z])")
 _OPTIONS = {"boxes": "--boxes", "tags": "--tags", "caption": "--captions"}
 _CONFIGS = {"owlvit": "owlvit", "florence2": "zero-shot", "chat": "smolvlm-256m"}
 _DECIMALS = 4
@@ -95,7 +100,9 @@ class PredictorTeacher(Teacher):
             yes, no = probability * (1 - threshold), (1 - probability) * threshold
             confidences[tag] = round(yes / (yes + no + 1e-12), _DECIMALS)
         captions = (
-            ModelCaption(self.name, answer["caption"], round(math.exp(beam.score), _DECIMALS))
+            ModelCaption(
+                self.name, _SENTENCE_END.split(answer["caption"])[0], round(math.exp(beam.score), _DECIMALS)
+            )
             for beam in output.captions
             if legal_caption(beam.text, limits, ended=beam.ended) == answer["caption"]
         )
@@ -211,6 +218,8 @@ def _load_from_hub(base: Pretrained, config: Config, wanted: Wanted) -> Predicto
         head.settings = msgspec.structs.replace(head.settings, base_classes=0)
         load_dual_encoder.cache_clear()
         cache = _ReadOnlyCache.of(model, config.predict.precision)
+    if isinstance(model, ChatModel):
+        model.prompts = model.prompts._replace(caption=CAPTION_PROMPT)
     cache = cache if cache and cache.folder.is_dir() else None
     return Predictor(model.for_inference(distributed_state().device), cache=cache)
 
@@ -231,7 +240,9 @@ def _hub_teacher(name: str, task: Task, tasks: Collection[Task], wanted: Wanted)
         raise MumuError(f"{name} cannot be the teacher of {_OPTIONS[task]}. Take one such as {example}.")
     config = _hub_config(base, family.family, wanted, "boxes" in tasks)
     looks_for = (_listed(wanted.categories), wanted.stored_score) if "boxes" in tasks else ()
-    digest = digest_of(dual_encoder_digest(base.name), config.portable(), looks_for, wanted.rules.limits)
+    digest = digest_of(
+        dual_encoder_digest(base.name), config.portable(), looks_for, CAPTION_PROMPT, wanted.rules.limits
+    )
     load = partial(_load_from_hub, base, config, wanted)
     return PredictorTeacher(_public_name(base), digest, load, wanted.stored_score)
 
