@@ -78,6 +78,14 @@ def unusable_gpu() -> str | None:
     return f"This machine has an NVIDIA GPU that torch cannot use: {cause}"
 
 
+def fastest_precision() -> str:
+    from mumu_baseline.runtime.models import cpu  # Late: transformers may start CUDA before `select_device`.
+
+    if not torch.cuda.is_available():
+        return "bfloat16" if cpu.has_bfloat16() else "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import mumu_baseline
 from mumu_baseline.building import create_model, find_base_model
-from mumu_baseline.config import load_config, parse_changes
+from mumu_baseline.config import SIGLIP, load_config, parse_changes
 from mumu_baseline.runtime.models.pretrained import train_tokenizer, wrap_tokenizer
 from mumu_scoring.rules import load_rules
 from mumu_scoring.split import write_split_files
@@ -160,6 +160,20 @@ def save_tiny_detector(folder, config_class, image_processor=None):
         processor = transformers.Owlv2Processor(image_processor, processor.tokenizer)
     processor.save_pretrained(folder)
     return folder
+
+
+def save_tiny_teachers(folder):
+    """A random OWL-ViT, SigLIP and chat model, by task."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.SiglipConfig(text_config=sizes, vision_config=sizes | {"patch_size": 56})
+    torch.manual_seed(0)
+    transformers.SiglipModel(config).save_pretrained(folder / "siglip")
+    transformers.AutoProcessor.from_pretrained(SIGLIP).save_pretrained(folder / "siglip")
+    return {
+        "boxes": str(save_tiny_detector(folder / "owl", transformers.OwlViTConfig)),
+        "tags": str(folder / "siglip"),
+        "caption": str(save_tiny_chat(folder / "chat", "idefics3")),
+    }
 
 
 def save_tiny_encoder(folder, kind):

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -14,6 +15,7 @@ from PIL import Image
 from mumu import cli
 from mumu_baseline import label, load, train
 from mumu_baseline.checkpoint import open_checkpoint
+from mumu_baseline.labelling import models
 from mumu_scoring import MumuError
 from mumu_scoring.common.project_files import cache_folder
 from mumu_scoring.split import Category, load_split
@@ -24,6 +26,7 @@ from tests.baseline.helpers import (
     quick_config,
     save_tiny_chat,
     save_tiny_encoder,
+    save_tiny_teachers,
 )
 from tests.data.helpers import make_source, records
 from tests.tracks.helpers import ChatServer, completion
@@ -64,6 +67,16 @@ def test_with_real_weights_a_turned_photo_gets_its_boxes_tags_and_caption(shared
     assert labels.boxes.objects[0].bbox_xyxy == pytest.approx((168, 484, 263, 633), abs=10)
     assert "scene:indoor" in labels.tags.given and labels.tags.confidences["scene:beach"] < 0.01
     assert {"room", "table"} & set(labels.caption.text.strip(".").split()) and labels.caption.confidence < 1
+
+
+def test_teachers_give_nearly_the_same_in_a_gpus_precision(photos, tmp_path, monkeypatch):
+    teachers, confidences = save_tiny_teachers(tmp_path), []
+    for precision in ("float32", "bfloat16"):
+        monkeypatch.setattr(models, "fastest_precision", partial(str, precision))
+        options = {"categories": [Category("dog")], "only": True, "captions": teachers["caption"]}
+        out = label(photos, tmp_path / precision, boxes=teachers["boxes"], **options).folder
+        confidences.append([record.model_boxes[0].confidence for record in records(out).values()])
+    assert confidences[0] != confidences[1] == pytest.approx(confidences[0], abs=0.02)
 
 
 def test_a_run_gives_its_own_predictions(mobile_run, photos, tmp_path):
@@ -155,6 +168,7 @@ def test_a_teacher_that_cannot_do_the_task_is_refused(photos, tmp_path):
     refusals = {
         "cannot be the teacher of --boxes": ["--boxes", encoder],
         "cannot be the teacher of --captions": ["--boxes", "--captions", OWL_VIT],
+        "cannot be the teacher of --tags": ["--tags", encoder],
         "there is no such folder": ["--tags", tmp_path / "missing"],
         "holds predictions and no model": ["--tags", tmp_path / "predictions.json"],
         "needs the served model's name": ["--captions", "--api-url", "http://127.0.0.1:9/v1"],

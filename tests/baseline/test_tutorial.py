@@ -1,4 +1,4 @@
-"""Runs the commands of the tutorial on real photos, with a tiny model in place of its config."""
+"""Runs the commands of the tutorial on real photos, with tiny models in place of its teachers and config."""
 
 import json
 import re
@@ -6,19 +6,17 @@ import shlex
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from mumu import cli
 from mumu_baseline import load_config
 from mumu_baseline.config import warn_about_ignored_keys
+from mumu_baseline.export.web import web_runtime_archive
+from mumu_baseline.labelling import labelling
 from mumu_scoring import validate_submission
+from tests.baseline.helpers import mobile_config, save_tiny_encoder, save_tiny_teachers
 from tests.conftest import REPOSITORY
-
-TINY = """
-extends: florence2-tiny
-train: {steps: 4, batch_size: 16, language_every: 16}
-predict: {boxes: head, proposals: 20, caption_tokens: 6}
-"""
 
 
 def blocks(language):
@@ -29,32 +27,39 @@ def blocks(language):
 def test_the_tutorials_config_is_sound(tmp_path, log):
     (tmp_path / "small.yaml").write_text(*blocks("yaml"))
     warn_about_ignored_keys(config := load_config(tmp_path / "small.yaml"))
-    assert config.model.image_size * 2 == load_config("mobile").model.image_size and not log.messages
+    assert config.model.image_size < load_config("mobile").model.image_size and not log.messages
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_with_two_compared_runs_and_a_zip(shared_data, tmp_path, monkeypatch, capsys, java):
+def test_the_tutorial_goes_from_unlabelled_photos_to_a_zip_and_a_page(
+    shared_data, tmp_path, monkeypatch, capsys, java, need
+):
+    need(shutil.which("npm"), "npm is not installed")
+    with monkeypatch.context() as users_cache:
+        users_cache.delenv("MUMU_CACHE")
+        archive = web_runtime_archive()
+    monkeypatch.setattr("mumu_baseline.export.web_runtime_archive", lambda: archive)
     monkeypatch.chdir(tmp_path)
-    coco = shared_data / "coco_sample"
-    Path("photos").symlink_to(coco / "images")
-    for name in ("instances.json", "captions.json"):
-        Path(name).symlink_to(coco / name)
-    for scene in ("forest", "street"):
-        Path("scenes", scene).mkdir(parents=True)
-        for photo in sorted((shared_data / "scene_folders" / scene).iterdir())[:20]:
-            shutil.copy(photo, Path("scenes", scene))
+    photos = sorted((shared_data / "coco_sample/images").iterdir())
+    for name, chosen in (("photos", photos[:8]), ("held-out", photos[8:12])):
+        Path(name).mkdir()
+        for photo in chosen:
+            shutil.copy(photo, name)
     shutil.copytree(shared_data / "ordinary_files" / "phone-formats" / "images", "upload")
-    Path("small.yaml").write_text(TINY)
+    monkeypatch.setattr(labelling, "DEFAULT_TEACHERS", save_tiny_teachers(tmp_path / "teachers"))
+    config = mobile_config(
+        save_tiny_encoder(tmp_path / "vit", "vit"), "train.steps=2", "predict.caption_tokens=4"
+    )
+    Path("small.yaml").write_bytes(msgspec.yaml.encode(config.portable() | {"model": config.model}))
     for line in "".join(blocks("sh")).splitlines():
-        program, *arguments = shlex.split(re.sub(r"(epochs[ =])\d+", r"\g<1>0.2", line))
+        program, *arguments = shlex.split(line)
         assert program == "mumu"
         cli.run(arguments)
-    assert "second - first" in capsys.readouterr().out
-    both = json.loads(Path("reports/both/evaluation.json").read_text())
-    assert {"train.steps", "train.epochs", "data.init"} == set(both["config_differences"])
-    first, second = both["models"]
-    assert first["scores"] == json.loads(Path("reports/both/first/details.json").read_text())["scores"]
-    assert "localisation" in json.loads(Path("reports/first/details.json").read_text())["errors"]
-    assert {"tagging", "detection", "cider"} <= set(second["differences"]) and second["scores"]["gflops_224"]
-    assert Path("reports/both/comparison.html").is_file() and len(list(Path("drawn").glob("*.jpg"))) == 5
+    assert (
+        Path("train.html").read_text().count("<figure>") == 8 and len(list(Path("drawn").glob("*.jpg"))) == 5
+    )
+    assert {"detection", "cider"} <= set(json.loads(Path("report/scores.json").read_text()))
+    assert "references are model-labelled" in Path("report/detailed_results.html").read_text()
+    assert capsys.readouterr().out.count("references are model-labelled") == 2  # evaluate and tune
     assert validate_submission("submission.zip", image_ids=[p.stem for p in Path("upload").iterdir()]).ok
+    assert Path("runs/tuned/tuning.json").is_file() and Path("phone/index.html").is_file()

@@ -112,6 +112,10 @@ class TrainingDataset(torch.utils.data.Dataset[Item]):
             size = self.settings.architecture.image_size
             black = torch.zeros(3, size, size, dtype=torch.uint8)
             return Item(black, ImageInfo(sample.path, problem=str(error)), np.full_like(sample.tags, -1))
+        if sample.searched and sample.objects is not None:
+            # A run that resumes may have started before the teacher found these names.
+            sample.objects = [item for item in sample.objects if item.name in self._classes]
+            sample.searched = sample.searched.intersection(self._classes)
         if self.settings.architecture.pads and sample.objects:
             geometry = ImageGeometry(*sample.image.size) if sample.image else info.geometry
             sample.objects = [item._replace(box=geometry.padded(item.box)) for item in sample.objects]

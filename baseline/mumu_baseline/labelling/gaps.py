@@ -80,7 +80,7 @@ class Gaps:
         is_outdone = (overlaps > _SAME_OBJECT_IOU) & (_SHARE_OF_BEST_NAME * scores[:, None] > scores)
         is_repeated = (overlaps > _SAME_NAME_IOU) & (numbers[:, None] == numbers)
         dropped = (is_outdone | is_repeated).any(dim=0)[len(people) :].tolist()
-        complete, kept = self._complete(record), []
+        complete, kept = self._complete(record), list[ModelBox]()
         for box, category, is_dropped in zip(boxes, categories, dropped, strict=True):
             is_wanted = not self.wanted.only or category.name in self._listed
             if is_wanted and not is_dropped and category.name not in complete and len(kept) < _MAX_BOXES:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 
 from mumu_baseline.checkpoint import Checkpoint
-from mumu_baseline.config import SIGLIP, TrainConfig
+from mumu_baseline.config import TrainConfig
 from mumu_baseline.data.index import digests_with_origins
 from mumu_baseline.data.joining import join_splits
 from mumu_baseline.data.model_labels import resolve_names
@@ -22,8 +23,7 @@ from mumu_baseline.labelling.asking import Answers, ask, keyed_records
 from mumu_baseline.labelling.for_scoring import make_scored, scored_categories
 from mumu_baseline.labelling.gaps import Gaps
 from mumu_baseline.labelling.models import (
-    OWL_VIT,
-    SMOLVLM,
+    DEFAULT_TEACHERS,
     checkpoint_tasks,
     checkpoint_teacher,
     open_teachers,
@@ -55,7 +55,6 @@ from mumu_scoring.split import (
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_TEACHERS: dict[Task, str] = {"boxes": OWL_VIT, "tags": SIGLIP, "caption": SMOLVLM}
 _LABELLED = FolderKind("labelled split")
 _WRITTEN_FILE = ".written.json"
 # `mumu data split` reads these of an import.
@@ -155,7 +154,7 @@ def _label_fingerprints(folder: Path) -> list[str]:
 
 
 def _label(gaps: Gaps, output: Output, for_scoring: bool, progress: Progress) -> Labelled:
-    is_main, answers = distributed_state().is_main_process, {}
+    is_main, answers = distributed_state().is_main_process, dict[Task, Any]()
     progress = progress if is_main else no_progress
     with ExitStack() as stack:
         for teacher in {id(teacher): teacher for teacher in gaps.teachers.values()}.values():
@@ -163,7 +162,7 @@ def _label(gaps: Gaps, output: Output, for_scoring: bool, progress: Progress) ->
             stored = stack.enter_context(closing(Answers(teacher))) if is_main else None
             answers |= dict.fromkeys(tasks, stored)
             ask(teacher, stored, gaps.split, gaps.wanted.rules, partial(_lacks, gaps, tasks), progress)
-        return on_main(lambda: _write(gaps, answers, output, for_scoring, progress))  # type: ignore[arg-type]
+        return on_main(lambda: _write(gaps, answers, output, for_scoring, progress))
 
 
 def _lacks(gaps: Gaps, tasks: Sequence[Task], record: Record) -> list[Task]:

@@ -12,27 +12,28 @@ from typing import Any
 
 import msgspec
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
-from mumu_baseline.building import create_model, model_class
+from mumu_baseline.building import create_model
 from mumu_baseline.checkpoint import Checkpoint
 from mumu_baseline.classes import add_detector_classes, dual_encoder_digest, load_dual_encoder
-from mumu_baseline.config import Config, TrainConfig, load_config
+from mumu_baseline.config import SIGLIP, Config, load_config
 from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.data.model_labels import vocabulary_of
-from mumu_baseline.devices import distributed_state, free_memory
+from mumu_baseline.devices import distributed_state, fastest_precision, free_memory
 from mumu_baseline.evaluation.predicting import Model, open_model
 from mumu_baseline.labelling.teacher import Question, Task, Teacher, Wanted
 from mumu_baseline.loading import load_checkpoint
 from mumu_baseline.runs import PROVENANCE_FILE, digest_of
 from mumu_baseline.runtime import settings
 from mumu_baseline.runtime.images import UnreadableImageError, load_image
+from mumu_baseline.runtime.models import MODELS
 from mumu_baseline.runtime.models.chat import ChatModel
 from mumu_baseline.runtime.models.features import ImageFeatures
 from mumu_baseline.runtime.models.pretrained import ModelError, Pretrained
 from mumu_baseline.runtime.postprocessing import FALLBACK_CAPTION, RawOutput, legal_caption
 from mumu_baseline.runtime.predictor import ImageInput, Predictor
 from mumu_baseline.tag_teacher import TagTeacher
-from mumu_baseline.training.optimizer import training_precision
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.files import is_litter
 from mumu_scoring.common.fingerprints import fingerprint
@@ -42,11 +43,13 @@ from mumu_scoring.text_rules import normalize_label, single_line
 
 OWL_VIT = "google/owlvit-base-patch32"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_TEACHERS: dict[Task, str] = {"boxes": OWL_VIT, "tags": SIGLIP, "caption": SMOLVLM}
 CAPTION_PROMPT = "Write a short caption for this image."
 """For chat models. Asked to describe it, SmolVLM starts most answers with "In this image, there is"."""
 _SENTENCE_END = re.compile(r"(?<=[a-z]{3}[.!?]) (?=[A-Z])")
 _OPTIONS = {"boxes": "--boxes", "tags": "--tags", "caption": "--captions"}
 _CONFIGS = {"owlvit": "owlvit", "florence2": "zero-shot", "chat": "smolvlm-256m"}
+_FAMILY_TASKS = {"owlvit": ("boxes",), "florence2": ("boxes", "caption"), "chat": ("caption",)}
 _DECIMALS = 4
 _TAG_BATCH, _TAG_DECODED_SIZE, _READING_THREADS = 24, 384, 8
 
@@ -179,7 +182,7 @@ def _read(question: Question) -> Any:
 class _ReadOnlyCache(FeatureCache):
     """Features that training has stored are used. A million new ones would fill the disk."""
 
-    def features(self, model: Any, content: Any, *_: Any, **__: Any) -> ImageFeatures:  # type: ignore[override]
+    def features(self, model: Any, content: Any, *_: Any, **__: Any) -> ImageFeatures:
         is_cached = isinstance(content, ImageFeatures)
         return content.to(model.device) if is_cached else model.encode(content[None])[0]
 
@@ -193,9 +196,7 @@ def _listed(categories: Sequence[Category]) -> list[dict[str, Any]]:
 
 
 def _hub_config(base: Pretrained, family: str, wanted: Wanted, finds_boxes: bool) -> Config:
-    changes: dict[str, Any] = {
-        "predict": {"precision": training_precision(TrainConfig()), "tag_cues": "none"}
-    }
+    changes: dict[str, Any] = {"predict": {"precision": fastest_precision(), "tag_cues": "none"}}
     changes["predict"]["describe_for_cues"] = False
     if family == "owlvit":
         changes["heads"] = {"box": {"general_names": not wanted.only}}
@@ -231,14 +232,17 @@ def _hub_teacher(name: str, task: Task, tasks: Collection[Task], wanted: Wanted)
         raise MumuError(
             f"{error}\n{_OPTIONS[task]} takes a model's name on the hub or its folder, a run or a submission."
         ) from error
-    if task == "tags":
+    if (
+        task == "tags"
+        and base.config.get("model_type") in MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    ):
         return ImageTextTeacher(base, wanted)
-    family = model_class(base)
-    able = [*family.pretrained_tasks, *["detect"] * family.is_detector]
-    if family.family not in _CONFIGS or ("detect" if task == "boxes" else task) not in able:
-        example = OWL_VIT if task == "boxes" else SMOLVLM
-        raise MumuError(f"{name} cannot be the teacher of {_OPTIONS[task]}. Take one such as {example}.")
-    config = _hub_config(base, family.family, wanted, "boxes" in tasks)
+    family = next((family for family, model in MODELS.items() if model.supports(base.config)), "")
+    if task not in _FAMILY_TASKS.get(family, ()):
+        raise MumuError(
+            f"{name} cannot be the teacher of {_OPTIONS[task]}. Take one such as {DEFAULT_TEACHERS[task]}."
+        )
+    config = _hub_config(base, family, wanted, "boxes" in tasks)
     looks_for = (_listed(wanted.categories), wanted.stored_score) if "boxes" in tasks else ()
     digest = digest_of(
         dual_encoder_digest(base.name), config.portable(), looks_for, CAPTION_PROMPT, wanted.rules.limits

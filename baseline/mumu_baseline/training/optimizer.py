@@ -11,8 +11,8 @@ from torch import nn
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup_lr_rate
 
 from mumu_baseline.config import TrainConfig
-from mumu_baseline.devices import PROCESS_TIMEOUT
-from mumu_baseline.runtime.models import UnifiedModel, cpu
+from mumu_baseline.devices import PROCESS_TIMEOUT, fastest_precision
+from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.features import block_names
 from mumu_scoring.common.errors import MumuError
 
@@ -22,11 +22,7 @@ _FINAL_LR_FACTOR = 0.02
 def training_precision(train: TrainConfig) -> str:
     if train.precision == "float16" and not torch.cuda.is_available():
         raise MumuError("train.precision float16 needs a GPU. On a CPU, take bfloat16 or float32.")
-    if train.precision != "auto":
-        return train.precision
-    if not torch.cuda.is_available():
-        return "bfloat16" if cpu.has_bfloat16() else "float32"
-    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return fastest_precision() if train.precision == "auto" else train.precision
 
 
 def make_accelerator(precision: str) -> Any:
