@@ -3,6 +3,7 @@ model:
   name: florence-community/Florence-2-base
   tag_statistics: true
 heads:
+  tags: {}
   box: {width: 256, embedding_width: 1024}
 train:
   epochs: 1

@@ -4,6 +4,7 @@ model:
   image_size: 448
   decoder: {vocabulary: 2000, width: 192, layers: 3}
 heads:
+  tags: {}
   box: {teacher_crops: 2}
 train:
   epochs: 8
@@ -15,8 +16,9 @@ train:
   tasks: {tags: 0.25, detect: 0.5, caption: 0.25}
   loss_weights: {detect: 0, ground: 0}  # Its decoder only writes captions.
   captions_per_image: 5
-  validate_every: 1000000  # Only at the end, where the cosine schedule is best.
+  validate_every: 300
   checkpoint_every: 100
 predict:
   batch_size: 16
   caption_tokens: 32
+  no_repeat_ngram: 2

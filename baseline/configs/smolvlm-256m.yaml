@@ -5,6 +5,7 @@ model:
   smooth_positions: true
   tag_statistics: true
 heads:
+  tags: {}
   box: {teacher_crops: 2}
 train:
   epochs: 8

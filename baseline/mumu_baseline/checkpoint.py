@@ -30,6 +30,7 @@ from mumu_baseline.runs import (
     read_provenance,
 )
 from mumu_baseline.runtime.settings import GRAPHS_FILE, SETTINGS_FILE, Settings
+from mumu_baseline.starter import STARTER, starter_folder
 from mumu_scoring import text_rules
 from mumu_scoring.common import plurals
 from mumu_scoring.common.errors import MumuError
@@ -143,9 +144,17 @@ def latest_run(*, finished: bool = True) -> Run:
     raise MumuError(f"There is no {'finished' if finished else 'unfinished'} run under {OUTPUTS}/. {advice}")
 
 
+def model_path(name: Path | str) -> Path:
+    """The folder of `starter` for that name, unless a model of the user's own is there."""
+    path = Path(name)
+    markers = RUN_FILE, PROVENANCE_FILE, MODEL_FOLDER, "inference.py"
+    is_starter = path == Path(STARTER) and not any((path / marker).exists() for marker in markers)
+    return starter_folder() if is_starter else path
+
+
 def open_checkpoint(path: Path | str) -> Checkpoint:
     """Find the model in a run, an export, a submission's folder or its ZIP. No code in them ever runs."""
-    path = Path(path)
+    path = model_path(path)
     if (path / RUN_FILE).is_file():
         run = load_run(path)
         if not (path / (migrate.WEIGHTS_FILE if run.info.format_version == 1 else MODEL_FOLDER)).exists():
@@ -161,7 +170,7 @@ def open_checkpoint(path: Path | str) -> Checkpoint:
         f"{path} is neither a run nor a package of the baseline. `mumu train` makes a run. "
         "A model of your own is packed by the starting kit's make_submission.py."
         if path.exists()
-        else f"There is no model at {path}. Name a run, or a submission's folder or ZIP."
+        else f"There is no model at {path}. Name {STARTER}, a run, or a submission's folder or ZIP."
     )
 
 

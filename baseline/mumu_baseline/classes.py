@@ -32,6 +32,7 @@ from mumu_scoring.common.textfiles import read_text
 from mumu_scoring.text_rules import normalize_label, single_line
 
 _GENERAL_CLASSES = Path(__file__).with_name("general_classes.txt")
+_GENERAL_EMBEDDINGS = Path(__file__).with_name("general_embeddings.npz")
 _SPELLING_WIDTH = 128
 _PROMPT = "a photo of a {}."
 _BATCH_SIZE = 32
@@ -171,7 +172,7 @@ def embed_texts(text_encoder: str, texts: Sequence[str], progress: Progress = no
         return functional.normalize(torch.from_numpy(np.stack(list(map(_spelling_embedding, texts)))).float())
     key = digest_of(dual_encoder_digest(text_encoder), _PROMPT)
     with cache_entry(cache_folder() / "class-embeddings" / f"{key}.safetensors") as file:
-        known = load_file(file) if file.is_file() else {}
+        known = load_file(file) if file.is_file() else _shipped_embeddings(key)
         missing = [text for text in dict.fromkeys(texts) if digest_of(text) not in known]
         for start in range(0, len(missing), _BATCH_SIZE):
             batch = missing[start : start + _BATCH_SIZE]
@@ -182,7 +183,22 @@ def embed_texts(text_encoder: str, texts: Sequence[str], progress: Progress = no
         if missing:
             with atomic_file(file) as scratch:
                 save_file(known, scratch)
-    return functional.normalize(torch.stack([known[digest_of(text)] for text in texts]).float())
+    return functional.normalize(torch.stack([known[digest_of(text)].float() for text in texts]))
+
+
+def _shipped_embeddings(key: str) -> dict[str, Tensor]:
+    """SigLIP's of the general list, which would take it minutes on a CPU. They need to be normalised."""
+    with np.load(_GENERAL_EMBEDDINGS) as stored:
+        rows = zip(stored["texts"].tolist(), stored["rows"], strict=True) if stored["key"] == key else ()
+        return {digest_of(text): torch.tensor(row) for text, row in rows}
+
+
+def store_general_embeddings() -> None:
+    """Run this after changing the general list."""
+    texts, key = general_classes(), digest_of(dual_encoder_digest(SIGLIP), _PROMPT)
+    rows = embed_texts(SIGLIP, texts)
+    rows = (127 * rows / rows.abs().amax(dim=1, keepdim=True)).round().to(torch.int8)
+    np.savez_compressed(_GENERAL_EMBEDDINGS, key=key, texts=texts, rows=rows.numpy())
 
 
 def _spelling_embedding(text: str) -> np.ndarray:

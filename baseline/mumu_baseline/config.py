@@ -42,8 +42,14 @@ class BoxConfig(Section, frozen=True):
         return bool(self.teacher_weight and self.teacher_crops)
 
 
+class TagConfig(Section, frozen=True):
+    teacher: str = SIGLIP
+    images: Annotated[int, msgspec.Meta(gt=0, le=20_000)] = 2500
+
+
 class Heads(Section, frozen=True):
     box: BoxConfig | None = None
+    tags: TagConfig | None = None
 
 
 class LoraConfig(Section, frozen=True):
@@ -98,6 +104,7 @@ class TrainConfig(Section, frozen=True):
     captions_per_image: Count = 1
     max_boxes: Count = 40
     location_spread: Share = 0.0
+    label_smoothing: Share = 0.0
     model_label_weight: Share = 1.0
     silence_weight: Share = 0.3
     pseudo_box_score: Share = 0.3
@@ -236,7 +243,7 @@ _IGNORED_KEYS: tuple[tuple[str, Any, str, str], ...] = (
     ("train.loss_weights.caption", 0, "train", "captions_per_image"),
     ("heads.box.teacher_crops", 0, "heads.box", "teacher teacher_weight teacher_crop_size teacher_start"),
     ("heads.box.teacher_weight", 0, "heads.box", "teacher teacher_crops teacher_crop_size teacher_start"),
-    ("predict.beams", 1, "predict", "agreement_weight"),
+    ("predict.beams", 1, "predict", "agreement_weight consensus"),
     ("predict.tag_cues", "none", "predict", "describe_for_cues"),
     ("predict.constrained", False, "predict", "stop_probability"),
     ("predict.boxes", "head", "predict", _GENERATED_BOX_KEYS),

@@ -186,8 +186,8 @@ def report_untrained_tasks(settings: Settings, name: object) -> None:
         logger.warning("%s was never trained to caption, so it gives every image the same placeholder.", name)
     if not settings.thresholds:
         logger.warning("%s was never trained to tag, so it gives only the tags that its caption names.", name)
-    elif (learned := len(settings.thresholds)) < (total := len(settings.tag_names)):
-        logger.info("%s has learned %d of the %d tags. The others had no labels.", name, learned, total)
+    elif len(settings.tags_with_labels) < len(settings.tag_names):
+        logger.info("%s: %s", name, settings.tag_coverage)
 
 
 def load_answerer(run_folder: Path | str, *, adapted: bool = True) -> LoadedModel:

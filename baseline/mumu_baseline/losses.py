@@ -74,10 +74,14 @@ def masked_tag_loss(
     return tag_loss(logits, targets.to(logits.device), weights.to(logits.device), sizes).mean()
 
 
-def token_loss(logits: Tensor, targets: Tensor, locations: slice, spread: float) -> Tensor:
+def token_loss(
+    logits: Tensor, targets: Tensor, locations: slice, spread: float, smoothing: float = 0.0
+) -> Tensor:
     """Cross-entropy. With `spread`, a location's target is a Gaussian, so that a near miss costs less."""
     log_probabilities = logits.float().log_softmax(dim=-1)
     losses = functional.nll_loss(log_probabilities, targets, reduction="none")
+    if smoothing:
+        losses = losses.lerp(-log_probabilities.mean(dim=-1), smoothing)
     if not (spread and (count := locations.stop - locations.start)):
         return losses
     bins = targets - locations.start

@@ -57,7 +57,7 @@ def write_readme(folder: Path, settings: Settings, provenance: Provenance, profi
 
 One model, based on {settings.base_model}, tags an image, detects objects and writes a caption.
 Its heads and its language model read the features of one image encoder.
-Its tag head has learned {len(settings.thresholds)} of the {len(settings.tag_names)} tags.{gaps}
+{settings.tag_coverage}{gaps}
 
 {_describe_training(provenance)}
 

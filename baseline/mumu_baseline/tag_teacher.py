@@ -1,9 +1,11 @@
 """Tags without labels: an image-text model such as SigLIP compares a photo with each tag's name."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -12,7 +14,7 @@ from torch.nn import functional
 
 from mumu_baseline.classes import dual_encoder_digest, embed_texts, load_dual_encoder
 from mumu_baseline.runs import digest_of
-from mumu_baseline.runtime.images import load_image
+from mumu_baseline.runtime.images import UnreadableImageError, load_image
 from mumu_baseline.runtime.models.tag_head import rival_logits
 from mumu_scoring.common.atomic import atomic_file
 from mumu_scoring.common.fingerprints import fingerprint
@@ -33,6 +35,7 @@ _BACKGROUNDS = (
 )
 _SETTINGS = {"scene:indoor": "place indoors", "scene:outdoor": "place outdoors"}
 _SCALE = 100
+_ABSENT, _PRESENT = 0.02, 0.5
 _DECODED_SIZE = 384
 
 
@@ -47,6 +50,11 @@ class TagTeacher:
         self._tag_count = len(tag_names)
         self.texts = [_SETTINGS.get(tag) or tag.split(":", 1)[1].replace("_", " ") for tag in self.tags]
         self.texts += _BACKGROUNDS
+
+    @property
+    def contradictions(self) -> tuple[tuple[str, str], ...]:
+        indoor, outdoor = _SETTINGS
+        return ((indoor, outdoor),) if {indoor, outdoor} <= set(self.tags) else ()
 
     @cached_property
     def rivals(self) -> Tensor:
@@ -91,3 +99,16 @@ class TagTeacher:
         result = torch.full((len(embeddings), self._tag_count), torch.nan)
         result[:, self.columns] = rival_logits(self.similarities(embeddings), self.rivals).sigmoid()
         return result
+
+    def fill_gaps(self, targets: np.ndarray, images: Sequence[Path]) -> np.ndarray:
+        """Answer for the unchecked tags (-1) of [images, tags], for tuning thresholds.
+
+        It decides a tag that has no positive. Of the others it only adds sure negatives:
+        tuned on photos of events alone, a threshold would find a parade in any street.
+        """
+        beliefs = np.full(targets.shape, np.nan)
+        for row in np.flatnonzero((targets[:, self.columns] < 0).any(axis=1)):
+            with suppress(UnreadableImageError):
+                beliefs[row] = self.probabilities(self.embed_file(images[row])[None])[0].numpy()
+        decides = ~(targets == 1).any(axis=0) & ~np.isnan(beliefs)
+        return np.select([targets >= 0, decides, beliefs < _ABSENT], [targets, beliefs >= _PRESENT, 0], -1)

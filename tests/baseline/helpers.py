@@ -46,6 +46,7 @@ def mobile_config(encoder, *changes):
         "model.image_size=128",
         "model.decoder={vocabulary: 400, width: 96, layers: 2}",
         f"heads.box={box}",
+        "heads.tags=null",
     ]
     quick = [*QUICK, "model.tag_statistics=false", "train.cache_features=false", "predict.proposals=20"]
     return load_config("mobile", model=str(encoder), changes=parse_changes([*quick, *small, *changes]))

@@ -68,7 +68,7 @@ def test_both_scripts_work_without_arguments_and_say_what_they_use(call, tmp_pat
     printed = call("train.py", *SETS)
     assert "no route to florence-community/Florence-2-base\nUsing florence2-tiny instead" in printed
     assert "generated demo set" in printed
-    assert "of the 63 tags. The others had no labels." in printed
+    assert "of the 63 tags had labels in training; " in printed
     printed = call("make_submission.py", "--zip")
     assert f"using the latest run, {latest_run().folder}" in printed and "generated demo set" in printed
     assert "predictions for 4 images" in printed and (tmp_path / "outputs/submission.zip").is_file()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mumu_baseline.runtime.beams import beam_search
+from mumu_baseline.runtime.beams import Beams, beam_search, by_consensus
 from mumu_baseline.runtime.constraints import BoxConstraint, Constraint, PhraseConstraint, TextConstraint
 from mumu_baseline.runtime.decoding import greedy_search
 from mumu_baseline.runtime.generation import ScoredBox, parse_boxes
@@ -139,6 +139,8 @@ def test_a_caption_is_never_empty_and_holds_no_location_or_loop(tokens, write):
     (dog,), (cat,) = tokens.encode("dog"), tokens.encode("cat")
     steps = [{tokens.end: 0.5, tokens.locations.start: 0.4, cat: 0.1}, *[{dog: 0.9, tokens.end: 0.1}] * 50]
     assert tokens.decode(write(TextConstraint(tokens, 50), steps).token_ids) == "cat dog dog dog dog dog"
+    strict = TextConstraint(tokens, 50, no_repeat=2)
+    assert tokens.decode(write(strict, steps).token_ids) == "cat dog"
 
 
 def test_nms_is_class_wise():
@@ -159,3 +161,11 @@ def test_two_views_are_fused_by_confidence():
     )
     assert (dog.score, *dog.box) == pytest.approx((0.4, 0.01, 0, 0.42, 0.4))
     assert (cat.score, car.score) == (0.3, 0.1)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_consensus_prefers_the_text_that_the_others_agree_with(convert):
+    ids = np.array([[[7, 8, 9, 0], [1, 2, 4, 0], [1, 2, 3, 0], [5, 2, 3, 0], [7, 8, 9, 0]]])
+    scores = np.array([[-1, -2, -3, -4, -np.inf]], np.float32)
+    ranked = by_consensus(Beams(*map(convert, (ids, scores, ids, scores))), end=0)
+    assert ranked.finished_ids[0, 0].tolist() == [1, 2, 3, 0] and ranked.finished_scores[0, -1] == -np.inf

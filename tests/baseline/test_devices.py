@@ -73,8 +73,8 @@ def jobs(model, requests):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("requests", "numbers"), [(REQUESTS, 2), ([TextRequest("Describe.", 9, 3)], 2 * 4)])
-def test_a_step_brings_back_only_tokens_and_their_probabilities(model, requests, numbers):
+@pytest.mark.parametrize("requests", [REQUESTS, [TextRequest("Describe.", 9, 3)]], ids=["greedy", "beams"])
+def test_a_step_brings_back_only_tokens_and_their_probabilities(model, requests):
     rows = []
     head = model.network.get_output_embeddings()
     with model.inference_mode(), head.register_forward_hook(lambda _, __, logits: rows.append(len(logits))):
@@ -82,7 +82,10 @@ def test_a_step_brings_back_only_tokens_and_their_probabilities(model, requests,
         with Transfers() as transfers, profile() as profiled:
             model.generate(*arguments)
     assert len(rows) >= 9
-    assert transfers.reads == [numbers * count for count in rows]
+    if requests is REQUESTS:
+        assert transfers.reads == [2 * count for count in rows]
+    else:  # For each image: a step's parents, tokens and state, and at last its three texts and their scores.
+        assert transfers.reads == [3 * (3 + 3 + 1)] * len(rows) + [3 * 9, 3] * 3
     assert not transfers.blocking_uploads
     assert not WAITING_OPERATORS.intersection(event.key for event in profiled.key_averages())
 

@@ -245,7 +245,9 @@ def test_a_run_and_its_zip_predict_what_was_packed(quick_run, packed, demo, tmp_
     for model in (quick_run.folder, packed.path):
         found = predict(model, image, draw=tmp_path / "drawn")[image]
         assert (found.caption, found.tags) == (wanted.caption, wanted.tags)
-        assert Image.open(tmp_path / "drawn" / f"{image.stem}.jpg").width == 960
+        width, height = Image.open(image).size
+        drawn = Image.open(tmp_path / "drawn" / f"{image.stem}.jpg")
+        assert drawn.width == round(960 * width / max(width, height))
         changes = {"boxes": "head", "categories": [{"name": "blue blob"}]}
         assert "blue blob" in {
             each.label for each in predict(model, image, changes=changes)[image].detections

@@ -1,5 +1,6 @@
 """The benchmark from end to end, with a tiny model on a few of its photos."""
 
+import itertools
 import json
 import shutil
 
@@ -24,16 +25,17 @@ def few_photos(shared_data, folder):
             labels = json.loads((source / file).read_text())
             kept = [label for label in labels["annotations"] if label["image_id"] in ids]
             (folder / file).write_text(json.dumps(labels | {"images": images, "annotations": kept}))
-    (folder / "scenes/forest").mkdir(parents=True)
-    for photo in sorted((shared_data / "scene_folders/forest").iterdir())[:10]:
-        shutil.copy(photo, folder / "scenes/forest")
+    for name, tag in itertools.product(("validation", "test"), ("scene/forest", "scene/kitchen")):
+        (target := folder / "tags" / name / tag).mkdir(parents=True)
+        for photo in sorted((shared_data / "tag_photos" / name / tag).iterdir())[:4]:
+            shutil.copy(photo, target)
     return folder
 
 
 def test_the_benchmark_scores_a_run_and_resumes(shared_data, tmp_path, monkeypatch, capsys, java, unmeasured):
     data, out = few_photos(shared_data, tmp_path / "data"), tmp_path / "out"
     arguments = [
-        *("--out", out, "--data", data, "--scenes", data / "scenes", "--config", "florence2-tiny"),
+        *("--out", out, "--data", data, "--tags", data / "tags", "--config", "florence2-tiny"),
         *("--skip", "spice,clipscore", *(f"--set={change}" for change in QUICK)),
     ]
     monkeypatch.setattr("sys.argv", ["benchmark", *map(str, arguments)])
@@ -42,6 +44,8 @@ def test_the_benchmark_scores_a_run_and_resumes(shared_data, tmp_path, monkeypat
     assert all(f"\n{command}: " in printed for command in ("train", "pack", "evaluate"))
     (model,) = json.loads((out / "report" / "evaluation.json").read_text())["models"]
     assert set(model["intervals"]) >= {"tagging", "map_base", "map_novel", "cider"}
+    tagging = json.loads((out / "report-tags-test" / "evaluation.json").read_text())["models"]
+    assert [model["name"] for model in tagging] == ["run", "with-scenes"]
     open_vocabulary.main()
     again = capsys.readouterr()
     assert "already holds this run" in again.err and "is unchanged" in again.err and "pack: " not in again.out

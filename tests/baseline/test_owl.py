@@ -30,6 +30,7 @@ from tests.baseline.helpers import (
 SMALL = (
     "model.decoder={vocabulary: 300, width: 32, layers: 1}",
     "heads.box.general_names=false",
+    "heads.tags=null",
     "train.steps=3",
     "train.batch_size=4",
     "train.precision=float32",
@@ -144,7 +145,7 @@ def test_the_caption_decoder_reads_the_detected_objects(run, train_split):
     features = model.encode(torch.randint(256, (1, 3, 128, 128), dtype=torch.uint8))
     before = model.language_tokens(features)
     model.network.detector.box_head["dense2"].bias += 1
-    assert (model.language_tokens(features) != before).any(dim=2)[0].tolist() == [False] * 6 + [True] * 12
+    assert (model.language_tokens(features) != before).any(dim=2)[0].tolist() == [False] * 6 + [True] * 8
 
 
 def test_lora_in_the_tower_trains_with_augmentation(tiny_owl, train_split, tmp_path):

@@ -14,6 +14,7 @@ from mumu_baseline.runtime.constraints import TextConstraint
 from mumu_baseline.runtime.decoding import greedy_search
 from mumu_baseline.runtime.images import to_pixels
 from mumu_baseline.runtime.postprocessing import Postprocessor, choose_tags
+from mumu_baseline.runtime.settings import PredictOptions
 from mumu_scoring.common.errors import MumuError
 from tests.baseline.helpers import tiny_florence
 from tests.baseline.test_decoding import Script
@@ -30,10 +31,11 @@ def runner(graph):
     return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
 
-@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("width", [1, 3, 6])
 def test_the_search_writes_what_python_writes_for_a_model_that_loops(model, width):
     tokens, limit, generator = model.tokens, 24, np.random.default_rng(0)
-    search, endings = runner(search_graph(tokens, width, limit)), set()
+    options = PredictOptions(beams=width, no_repeat_ngram=2 if width == 6 else 5, consensus=width == 6)
+    search, endings = runner(search_graph(tokens, options, limit)), set()
     for _ in range(20):
         table = generator.random((limit, len(tokens.is_text))) * 1e-4
         peaks = [1, 0.4, 0.2, generator.random() / 2]
@@ -52,14 +54,14 @@ def test_the_search_writes_what_python_writes_for_a_model_that_loops(model, widt
                 break
         script = Script([table], np.asarray)
         (expected, *_) = (
-            beam_search(script, tokens, width, limit)[0]
+            beam_search(script, tokens, width, limit, options.no_repeat_ngram, options.consensus)[0]
             if width > 1
             else greedy_search(script, [TextConstraint(tokens, limit)])
         )
         assert outputs["done"]
         assert outputs["best"].tolist() == [*expected.token_ids, *[tokens.end] * limit][:limit]
         endings.add(expected.ended)
-    assert endings == {True, False}
+    assert endings == {True, options.consensus}
 
 
 def test_a_rule_that_a_graph_cannot_follow_stops_the_export(model, monkeypatch):
@@ -67,7 +69,7 @@ def test_a_rule_that_a_graph_cannot_follow_stops_the_export(model, monkeypatch):
         TextConstraint, "allowed", lambda _, chances, _ids, step: chances if step else 1 - chances
     )
     with pytest.raises(MumuError, match="reads an array's value in Python"):
-        search_graph(model.tokens, 2, 5)
+        search_graph(model.tokens, PredictOptions(beams=2), 5)
 
 
 def test_a_tag_that_lost_a_conflict_removes_no_other():

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from mumu_baseline.checkpoint import Checkpoint, has_own_code, is_own_package, open_checkpoint
+from mumu_baseline.checkpoint import Checkpoint, has_own_code, is_own_package, model_path, open_checkpoint
 from mumu_baseline.config import flattened
 from mumu_baseline.drawing import draw_prediction
 from mumu_baseline.loading import load_checkpoint
@@ -119,7 +119,7 @@ def as_config_keys(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def open_model(path: Path | str, changes: dict[str, Any] | None = None, *, sandbox: bool = True) -> Model:
-    path, changes = Path(path), changes or {}
+    path, changes = model_path(path), changes or {}
     suffix = path.suffix.lower() if path.is_file() else None
     if suffix == ".zip" or (path / "inference.py").is_file():
         is_checkpoint = has_own_code(path)

@@ -19,6 +19,7 @@ _PREDICTOR_OPTIONS = (
     *("tuned_thresholds", "consistent_tags", "tag_cues", "describe_for_cues", "boxes", "detect", "flip"),
     *("box_tokens", "constrained", "stop_probability", "confidences", "nms_iou", "ground_caption"),
     *("phrases_per_prompt", "map_labels", "caption_tokens", "beams", "agreement_weight"),
+    *("no_repeat_ngram", "consensus"),
 )
 _HEAD_OPTIONS = ("proposals", "head_nms_iou")
 

@@ -8,12 +8,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mumu_baseline.export.tracing import OPSET, Graph, Tensors, trace
-from mumu_baseline.runtime.beams import Beams, extend_beams, first_beams
+from mumu_baseline.runtime.beams import Beams, by_consensus, extend_beams, first_beams
 from mumu_baseline.runtime.constraints import TextConstraint
 from mumu_baseline.runtime.decoding import token_probabilities
 from mumu_baseline.runtime.onnx_model import NEXT
 from mumu_baseline.runtime.postprocessing import Postprocessor, choose_tags
-from mumu_baseline.runtime.settings import Architecture, Settings
+from mumu_baseline.runtime.settings import Architecture, PredictOptions, Settings
 from mumu_baseline.runtime.tokens import Tokens
 
 
@@ -60,10 +60,14 @@ def resize_graph(architecture: Architecture) -> onnx.ModelProto:
         }}""")
 
 
-def search_graph(tokens: Tokens, width: int, limit: int) -> onnx.ModelProto:
+def search_graph(tokens: Tokens, options: PredictOptions, limit: int) -> onnx.ModelProto:
     """One step of the beam search, which with one beam is the greedy one. Step 0 ignores the given beams."""
+    width = options.beams
     first = Beams._make(map(torch.from_numpy, first_beams(1, width, limit, tokens.end)))
-    is_allowed, rule = torch.from_numpy(tokens.is_allowed), TextConstraint(tokens, limit)
+    is_allowed, rule = (
+        torch.from_numpy(tokens.is_allowed),
+        TextConstraint(tokens, limit, 1, options.no_repeat_ngram),
+    )
     rule.move_to_device_of(is_allowed)
 
     def search(logits: Tensor, step: Tensor, **given: Tensor) -> Tensors:
@@ -76,7 +80,7 @@ def search_graph(tokens: Tokens, width: int, limit: int) -> onnx.ModelProto:
             "parents": parents,
             "tokens": chosen,
             "done": is_done,
-            "best": beams.finished_ids[0, 0],
+            "best": (by_consensus(beams, tokens.end) if options.consensus else beams).finished_ids[0, 0],
             **carried,
         }
 

@@ -71,7 +71,7 @@ def write_page(model: UnifiedModel, runtime_archive: Path, folder: Path) -> None
     graphs = {"resize": resize_graph(settings.architecture), "tags": tags_graph(settings)}
     if settings.generates_captions:
         limit = min(settings.predict.caption_tokens, model.max_new_tokens)
-        graphs["search"] = search_graph(model.tokens, settings.predict.beams, limit)
+        graphs["search"] = search_graph(model.tokens, settings.predict, limit)
     for name, graph in graphs.items():
         onnx.save(graph, web / f"{name}.onnx")
     paths = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .arrays import Array, namespace, to_device_of, top_k
-from .constraints import TextConstraint, gather
+from .constraints import NO_REPEAT_NGRAM_SIZE, TextConstraint, gather
 from .decoding import MIN_PROBABILITY, Decoder, token_probabilities
 from .tokens import Tokens
 
@@ -14,7 +14,7 @@ from .tokens import Tokens
 class Beam(NamedTuple):
     token_ids: tuple[int, ...]
     score: float
-    """The log-probability of an average token."""
+    """The log-probability of an average token, or its consensus."""
     ended: bool
 
 
@@ -69,10 +69,39 @@ def extend_beams(beams: Beams, probabilities: Array, rule: TextConstraint, step:
     return Step(beams, gather(parents, growing), gather(tokens, growing), is_done)
 
 
-def beam_search(decoder: Decoder, tokens: Tokens, width: int, limit: int) -> list[list[Beam]]:
+def by_consensus(beams: Beams, end: int) -> Beams:
+    """Rank the finished texts by the tokens and pairs of tokens that they share with the others.
+
+    The most probable text is often an odd one out. This is minimum Bayes risk decoding.
+    """
+    token_ids, scores, xp = beams.finished_ids, beams.finished_scores, namespace(beams.finished_ids)
+    is_text, is_word = scores > -np.inf, token_ids != end
+    # [jobs, text, other text, position, other position]
+    same = (token_ids[:, :, None, :, None] == token_ids[:, None, :, None, :]) & is_word[:, :, None, :, None]
+    pairs = same[..., :-1, :-1] & (token_ids[:, :, None, 1:, None] == token_ids[:, None, :, None, 1:])
+    shared = (same.sum(4) > 0).sum(3) + (pairs.sum(4) > 0).sum(3)
+    lengths = (is_word.sum(2) + 1e-6) ** 0.5
+    cosines = shared * is_text[:, None] / (2 * lengths[:, :, None] * lengths[:, None])
+    # The probability only decides a tie.
+    scores = xp.where(is_text, cosines.sum(2) / scores.shape[1] + scores / 1000, -np.inf)
+    order = top_k(scores, scores.shape[1])
+    return beams._replace(finished_ids=gather(token_ids, order), finished_scores=gather(scores, order))
+
+
+def beam_search(
+    decoder: Decoder,
+    tokens: Tokens,
+    width: int,
+    limit: int,
+    no_repeat: int = NO_REPEAT_NGRAM_SIZE,
+    consensus: bool = False,
+) -> list[list[Beam]]:
     """For each row, the `width` best texts, best first."""
     jobs, xp = list(range(len(decoder.logits))), namespace(decoder.logits)
-    is_allowed, rule = to_device_of(decoder.logits, tokens.is_allowed), TextConstraint(tokens, limit)
+    is_allowed, rule = (
+        to_device_of(decoder.logits, tokens.is_allowed),
+        TextConstraint(tokens, limit, 1, no_repeat),
+    )
     rule.move_to_device_of(is_allowed)
     beams = Beams._make(to_device_of(is_allowed, a) for a in first_beams(len(jobs), width, limit, tokens.end))
     # The decoder's row for each beam. At first, the beams of a job share one.
@@ -84,9 +113,9 @@ def beam_search(decoder: Decoder, tokens: Tokens, width: int, limit: int) -> lis
         fetched = np.array(xp.concatenate([*choice, is_done[:, None]], 1).tolist())
         parents, chosen, goes_on = fetched[:, :width], fetched[:, width:-1], fetched[:, -1] == 0
         for place in np.flatnonzero(~goes_on):
-            texts = zip(
-                beams.finished_ids[place].tolist(), beams.finished_scores[place].tolist(), strict=True
-            )
+            done = Beams._make(array[place : place + 1] for array in beams)
+            done = by_consensus(done, tokens.end) if consensus else done
+            texts = zip(done.finished_ids[0].tolist(), done.finished_scores[0].tolist(), strict=True)
             results[jobs[place]] = [
                 Beam(tuple(token for token in ids if token != tokens.end), score, tokens.end in ids)
                 for ids, score in texts

@@ -14,7 +14,7 @@ from .tokens import Tokens
 _MAX_LABEL_TOKENS = 8
 _REPEAT_IOU = 0.85
 _MAX_REPEATS = 3
-_NO_REPEAT_NGRAM_SIZE = 5
+NO_REPEAT_NGRAM_SIZE = 5
 _NO_TOKEN = -1
 
 
@@ -60,6 +60,13 @@ def gather(values: Array, columns: Array) -> Array:
 class TextConstraint(Constraint):
     """Writes no location, no loop, and no end before a word."""
 
+    def __init__(
+        self, tokens: Tokens, limit: int, rows: int = 1, no_repeat: int = NO_REPEAT_NGRAM_SIZE
+    ) -> None:
+        """No run of `no_repeat` tokens comes twice."""
+        super().__init__(tokens, limit, rows)
+        self.no_repeat = no_repeat
+
     def choose(self, probabilities: Array) -> Array:
         return self.allowed(probabilities, self.state.token_ids, self.step).argmax(1)
 
@@ -71,10 +78,12 @@ class TextConstraint(Constraint):
         xp, end = namespace(probabilities), self.tokens.end
         positions = xp.arange(self.limit, device=token_ids.device)
         # Where the tokens before a position equal the last ones, its own token would begin a loop.
-        loops = (positions >= _NO_REPEAT_NGRAM_SIZE - 1) & (positions < step)
-        for back in range(1, _NO_REPEAT_NGRAM_SIZE):
+        loops = (positions >= self.no_repeat - 1) & (positions < step)
+        for back in range(1, self.no_repeat):
             earlier = token_ids[:, (positions - back) % self.limit]
-            loops = loops & (earlier == token_ids[:, (step - back) % self.limit, None])
+            matches = earlier == token_ids[:, (step - back) % self.limit, None]
+            # The first token has a capital, and would let "A kitchen with a kitchen" pass.
+            loops = loops & (matches | (positions == 1) if self.no_repeat == 2 else matches)
         allowed, rows = probabilities * self.is_text, xp.arange(len(token_ids), device=token_ids.device)
         allowed[rows[:, None], xp.where(loops, token_ids, end)] = xp.zeros_like(loops, dtype=allowed.dtype)
         allowed[:, end] = probabilities[:, end] * (step > 0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .beams import beam_search
-from .constraints import BoxConstraint, Constraint, PhraseConstraint, TextConstraint
+from .constraints import NO_REPEAT_NGRAM_SIZE, BoxConstraint, Constraint, PhraseConstraint, TextConstraint
 from .decoding import Decoder, greedy_search
 from .images import Box
 from .settings import Settings
@@ -26,6 +26,8 @@ class TextRequest(NamedTuple):
     prompt: str
     max_tokens: int
     beams: int = 1
+    no_repeat: int = NO_REPEAT_NGRAM_SIZE
+    consensus: bool = False
 
 
 class BoxRequest(NamedTuple):
@@ -103,16 +105,17 @@ class Generator(ABC):
 
     def _beams(self, decoder: Decoder, groups: list[list[Request]], width: int) -> list[list[Any]]:
         limit = min(max(group[0].max_tokens for group in groups), self.max_new_tokens)
+        first: Any = groups[0][0]
         return [
             [Text(self.tokens.decode(beam.token_ids), beam.score, beam.ended) for beam in beams]
-            for beams in beam_search(decoder, self.tokens, width, limit)
+            for beams in beam_search(decoder, self.tokens, width, limit, first.no_repeat, first.consensus)
         ]
 
     def _constraint(self, requests: Sequence[Any]) -> Constraint:
         first, rows = requests[0], len(requests)
         limit = min(first.max_tokens, self.max_new_tokens)
         if isinstance(first, TextRequest):
-            return TextConstraint(self.tokens, limit, rows)
+            return TextConstraint(self.tokens, limit, rows, first.no_repeat)
         if not first.constrained:
             return Constraint(self.tokens, limit, rows)
         if first.phrases is None:

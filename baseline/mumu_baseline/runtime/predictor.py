@@ -173,7 +173,9 @@ class Predictor:
         def box_jobs(row: int, requests: list[BoxRequest]) -> list[tuple[int, int, Request]]:
             return [(row, view, request) for request in requests for view in range(len(outputs[row].views))]
 
-        caption = TextRequest(prompts.caption, options.caption_tokens, options.beams)
+        caption = TextRequest(
+            prompts.caption, options.caption_tokens, options.beams, options.no_repeat_ngram, options.consensus
+        )
         description = TextRequest(prompts.describe, _DESCRIPTION_TOKENS)
         box_requests, grounds_caption = [], False
         if self.settings.box_source in ("generated", "fused"):

@@ -93,7 +93,9 @@ class PredictOptions(Section, frozen=True):
     phrases_per_prompt: Count = 8
     map_labels: bool = True
     caption_tokens: Count = 48
+    no_repeat_ngram: Annotated[int, msgspec.Meta(ge=2, le=16)] = 5
     beams: Count = 1
+    consensus: bool = False
     agreement_weight: Weight = 0.0
 
     def __post_init__(self) -> None:

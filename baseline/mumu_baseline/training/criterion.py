@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from mumu_baseline.data.batches import Batch
 from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.models.base import ModelOutputs
-from mumu_baseline.runtime.models.owl import class_logits
+from mumu_baseline.runtime.models.features import ImageFeatures
+from mumu_baseline.runtime.models.owl import TRAINING_TOKENS, class_logits, confident_cells
 from mumu_baseline.training.detector_loss import detector_loss, retention_loss
 from mumu_baseline.training.distillation import CropTeacher
 
@@ -37,24 +39,33 @@ class Criterion:
         self.weights = {
             name: getattr(self.train.loss_weights, name) for name in ("tags", "detect", "ground", "caption")
         }
-        self.weights |= dict.fromkeys(("proposals", "refinement", "boxes", "classes", "retention"), 1)
+        self.weights |= dict.fromkeys(("proposals", "refinement", "boxes", "classes"), 1) | {"retention": 0.5}
+        self.weights["tag_retention"] = self.train.loss_weights.tags
+        # An unchecked tag is held to its first answer. Labels for four scenes would otherwise teach that
+        # every photo shows one of the four. The copy shares the prior, which follows an encoder that learns.
+        settings, prior = model.settings, model.tag_head.prior
+        is_known = [tag in settings.thresholds or tag in settings.teacher_tags for tag in settings.tag_names]
+        self._is_known_tag = model.to_device(is_known)
+        self._first_tag_head = deepcopy(model.tag_head, {id(prior): prior}).eval() if any(is_known) else None
         # Without boxes for them, a detector would forget all other classes. This copy reminds it.
         self._pretrained_class_head = (
             deepcopy(model.network.detector.class_head).eval() if model.is_detector else None
         )
+        self._cells: dict[Path, Tensor] = {}
         self.weights["distillation"] = config.heads.box.teacher_weight if config.heads.box else 0
 
     def __call__(self, outputs: ModelOutputs, batch: Batch, *, distill: bool = False) -> dict[str, Loss]:
         """No term depends on the rest of the batch, so accumulation and more processes change nothing."""
         sizes = [len(labels) for labels in self.model.settings.tags.values()]
-        by_image = losses.tag_loss(
-            outputs.tag_logits,
-            self.model.to_device(batch.tags),
-            self.positive_weights,
-            sizes,
-            self.model.to_device(batch.tag_weights),
-        )
+        tags, tag_weights = map(self.model.to_device, (batch.tags, batch.tag_weights))
+        by_image = losses.tag_loss(outputs.tag_logits, tags, self.positive_weights, sizes, tag_weights)
         result = {"tags": Loss(by_image.sum(), int((batch.tags >= 0).any(dim=1).sum()))}
+        if self._first_tag_head is not None:
+            with torch.no_grad():
+                first = self._first_tag_head(outputs.features).float()
+            logits = torch.where((tags < 0) & self._is_known_tag, outputs.tag_logits.float(), first)
+            by_image = retention_loss(logits[:, None], first[:, None])
+            result["tag_retention"] = Loss(by_image.sum(), len(by_image))
         if outputs.token_logits is not None:
             result |= self._text_losses(outputs.token_logits, batch)
         if (boxes := outputs.boxes) and (targets := batch.box_targets) and batch.box_queries:
@@ -69,6 +80,15 @@ class Criterion:
                 by_image = losses.distillation_loss(head.classify(boxes.dense, crops), teacher_logits)
                 result["distillation"] = Loss(by_image.sum(), len(by_image))
         return result
+
+    def with_cells(self, features: ImageFeatures, image: Path) -> ImageFeatures:
+        """Finding a detector's confident cells is most of a step on cached features, so it is done once."""
+        if features.grid is None or not self.model.is_detector:
+            return features
+        if image not in self._cells:
+            head, table = self._pretrained_class_head, self.model.box_head.class_embeddings
+            self._cells[image] = confident_cells(head, features.grid, table, TRAINING_TOKENS).short()
+        return features._replace(cells=self._cells[image].long())
 
     def _box_losses(self, outputs: Any, targets: losses.BoxTargets) -> dict[str, Tensor]:
         if not self.model.is_detector:
@@ -97,7 +117,13 @@ class Criterion:
     def _text_losses(self, logits: Tensor, batch: Batch) -> dict[str, Loss]:
         answers = [example.answer for example in batch.examples]
         targets = self.model.to_device([token for answer in answers for token in answer])
-        by_token = losses.token_loss(logits, targets, self.model.tokens.locations, self.train.location_spread)
+        by_token = losses.token_loss(
+            logits,
+            targets,
+            self.model.tokens.locations,
+            self.train.location_spread,
+            self.train.label_smoothing,
+        )
         means: dict[str, list[Tensor]] = {}
         examples = by_token.split(list(map(len, answers)))
         for name, weight, example in zip(batch.example_losses, batch.example_weights, examples, strict=True):
@@ -118,7 +144,10 @@ class ModelWithLoss(nn.Module):
         batch = batch._replace(
             box_queries=self._moved(batch.box_queries), box_targets=self._moved(batch.box_targets)
         )
-        outputs = model(model_input(model, batch, self.cache), batch.examples, batch.box_queries)
+        images = model_input(model, batch, self.cache)
+        if self.cache:
+            images = list(map(self.criterion.with_cells, images, (info.path for info in batch.infos)))
+        outputs = model(images, batch.examples, batch.box_queries)
         by_name, weights = self.criterion(outputs, batch, distill=step.distill), self.criterion.weights
 
         total = torch.stack([weights[name] * loss.total for name, loss in by_name.items()]).sum()

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -16,7 +18,7 @@ from mumu_baseline.building import (
     rule_settings,
 )
 from mumu_baseline.checkpoint import Checkpoint
-from mumu_baseline.classes import add_detector_classes, find_dual_encoder, plan_box_head
+from mumu_baseline.classes import add_detector_classes, find_dual_encoder, plan_box_head, text_encoder_of
 from mumu_baseline.config import Config, TrainConfig, flattened
 from mumu_baseline.data.batches import TrainingDataset, collate
 from mumu_baseline.data.feature_cache import FeatureCache
@@ -25,19 +27,21 @@ from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.devices import distributed_state
 from mumu_baseline.loading import check_box_source
 from mumu_baseline.runs import Plan, Provenance, Stage
-from mumu_baseline.runtime.models import UnifiedModel
+from mumu_baseline.runtime.models import OwlModel, UnifiedModel
 from mumu_baseline.runtime.models.features import concatenate
 from mumu_baseline.runtime.models.pretrained import Pretrained
 from mumu_baseline.training.criterion import model_input
+from mumu_baseline.training.decoder_start import start_from_text_embeddings
 from mumu_baseline.training.optimizer import training_precision
 from mumu_baseline.training.splits import TrainingData
+from mumu_baseline.training.tag_prior import fit_tag_prior, tag_teacher, teaching_photos
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
 from mumu_scoring.rules import Rules
 
 logger = logging.getLogger(__name__)
 
-_CALIBRATION_IMAGES = 32
+_CALIBRATION_IMAGES = 64
 # The box head's weights depend on these.
 _FIXED_BOX_KEYS = ("heads.box.width", "heads.box.embedding_width", "heads.box.text_encoder")
 _TAG_ROWS = ("classify.1.weight", "classify.1.bias", "classify_statistics.weight")
@@ -71,7 +75,9 @@ def initial_model(
             find_dual_encoder(box.teacher)
         head, embeddings = plan_box_head(config, earlier, categories, data.held_out_categories, progress)
     learns_boxes = data.teaches("detect") and bool(earlier.tokens.bins and (weights.detect or weights.ground))
-    tag_names = {":".join(tag) for tag in rules.tag_labels}
+    tag_names = [":".join(tag) for tag in rules.tag_labels]
+    teacher = tag_teacher(config, tag_names)
+    kept_prior = before.teacher_tags if set(before.teacher_tags) <= set(tag_names) else ()
     settings = msgspec.structs.replace(
         before,
         thresholds={tag: value for tag, value in before.thresholds.items() if tag in tag_names},
@@ -79,10 +85,19 @@ def initial_model(
         box_head=head,
         generates_boxes=before.generates_boxes or learns_boxes,
         generates_captions=before.generates_captions or (data.teaches("caption") and bool(weights.caption)),
+        labelled_tags=tuple(
+            tag for tag in tag_names if tag in {*before.tags_with_labels, *data.learned_tags}
+        ),
+        teacher_tags=tuple(teacher.tags) if teacher else kept_prior,
+        teacher_texts=len(teacher.texts) if teacher else before.teacher_texts * bool(kept_prior),
         validated_box_source=None,
         predict=config.predict,
         **rule_settings(rules),
     )
+    if teacher:
+        settings = msgspec.structs.replace(
+            settings, contradictions=settings.contradictions + teacher.contradictions
+        )
     check_box_source(settings, "this model")
     torch.manual_seed(config.train.seed)
     with model_errors(settings.base_model):
@@ -91,12 +106,19 @@ def initial_model(
         _copy_tag_head(earlier, model)
     if model.box_head and embeddings is not None:
         _set_classes(model, earlier, embeddings)
+    starts_captions = model.is_detector and settings.generates_captions and not before.generates_captions
+    if starts_captions:
+        start_from_text_embeddings(model, text_encoder_of(config, model))
     _calibrate(
         model,
         data,
         tag_head=init is None,
+        captions=starts_captions,
         box_head=bool(head and not before.box_head and not model.is_detector),
     )
+    if teacher:
+        with _on_device(model, config.train) as cache:
+            fit_tag_prior(model, teacher, teaching_photos(data, plan), cache, progress)
     _warn_if_nothing_is_adapted(model, config.train)
     return model
 
@@ -147,35 +169,48 @@ def _copy_tag_head(earlier: UnifiedModel, model: UnifiedModel) -> None:
     ours, theirs = model.settings.tag_names, earlier.settings.tag_names
     shared = [tag for tag in ours if tag in theirs]
     state, fresh = earlier.tag_head.state_dict(), model.tag_head.state_dict()
+    if model.settings.teacher_tags != earlier.settings.teacher_tags:
+        state = fresh | {name: value for name, value in state.items() if not name.startswith("prior.")}
     for name in state.keys() & set(_TAG_ROWS):
         fresh[name][list(map(ours.index, shared))] = state[name][list(map(theirs.index, shared))]
         state[name] = fresh[name].clone()
     model.tag_head.load_state_dict(state)
 
 
-@torch.no_grad()
-def _calibrate(model: UnifiedModel, data: TrainingData, *, tag_head: bool, box_head: bool) -> None:
-    """Fit the new heads' input statistics to a few training images."""
-    if not (box_head or (tag_head and model.settings.architecture.tag_statistics)):
-        return
-    train, device = data.reader.train, distributed_state().device
-    precision = training_precision(train)
+@contextmanager
+def _on_device(model: UnifiedModel, train: TrainConfig) -> Iterator[FeatureCache | None]:
+    """The model runs in this block as it will in training."""
+    device, precision = distributed_state().device, training_precision(train)
     cache = FeatureCache.of(model, precision) if train.uses_feature_cache else None
-    dataset = TrainingDataset(data.reader, model, cache)
-    pools = [pool for pool in data.pools if pool.task == "detect"] or data.pools
+    model.to(device)
+    with torch.autocast(device.type, getattr(torch, precision), enabled=precision != "float32"):
+        yield cache
+    model.cpu()
+
+
+@torch.no_grad()
+def _calibrate(
+    model: UnifiedModel, data: TrainingData, *, tag_head: bool, box_head: bool, captions: bool
+) -> None:
+    """Fit the new heads' input statistics to a few training images."""
+    if not (box_head or captions or (tag_head and model.settings.architecture.tag_statistics)):
+        return
+    pools = [pool for pool in data.pools if pool.task == ("caption" if captions else "detect")] or data.pools
     stride = math.ceil(sum(len(pool.rows) for pool in pools) / _CALIBRATION_IMAGES)
     keys = [SampleKey(row, pool.task, (0, 0, row)) for pool in pools for row in pool.rows[::stride].tolist()]
     images: list[Any] = []
-    with torch.autocast(device.type, getattr(torch, precision), enabled=precision != "float32"):
+    with _on_device(model, data.reader.train) as cache:
+        dataset = TrainingDataset(data.reader, model, cache)
         for key in keys:
-            inputs = model_input(model.to(device), collate([dataset[key]]), cache)
+            inputs = model_input(model, collate([dataset[key]]), cache)
             images += model.encode(inputs) if cache is None else inputs
-    features = concatenate(images, with_grid=box_head)
+    features = concatenate(images, with_grid=box_head).to(model.device)
     if tag_head:
         model.tag_head.calibrate(features)
+    if captions and isinstance(model, OwlModel):
+        model.calibrate_captions([image.to(model.device) for image in images if image.grid is not None])
     if box_head and model.box_head and features.grid is not None:
         model.box_head.calibrate(features.grid.float())
-    model.cpu()
 
 
 def _warn_if_nothing_is_adapted(model: UnifiedModel, train: TrainConfig) -> None:

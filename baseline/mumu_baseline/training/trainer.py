@@ -24,7 +24,7 @@ from mumu_baseline.runs import (
     digest_of,
     read_provenance,
 )
-from mumu_baseline.runtime.models import cpu
+from mumu_baseline.runtime.models import UnifiedModel, cpu
 from mumu_baseline.runtime.settings import Settings
 from mumu_baseline.training.criterion import Criterion, ModelWithLoss, StepInput
 from mumu_baseline.training.distillation import CropTeacher
@@ -38,6 +38,7 @@ from mumu_baseline.training.optimizer import (
     training_precision,
 )
 from mumu_baseline.training.splits import TrainingData
+from mumu_baseline.training.tag_prior import fit_tag_prior, tag_teacher, teaching_photos
 from mumu_baseline.training.validation import Validator, log_validation
 from mumu_scoring.common.atomic import atomic_file, scratch_folder, swap_folder
 from mumu_scoring.common.errors import MumuError
@@ -82,7 +83,7 @@ class Trainer:
         )
         self.average = WeightAverage(model, train.ema_decay) if train.ema_decay else None
         self.lr_schedule = lr_schedule(run.info.plan.steps, train.warmup)
-        self.validator = Validator(data, run.rules, cache)
+        self.validator = Validator(data, run.rules, cache, tag_teacher(run.config, model.settings.tag_names))
         self.history = History()
         self._unreadable: list[str] = []
         self._draws = 0
@@ -117,6 +118,7 @@ class Trainer:
                         self._validate(step, board)
                 if board and saves:
                     self._save_resume_state()
+            self._validate_untrained()
         finally:
             if board:
                 board.close()
@@ -176,10 +178,15 @@ class Trainer:
             )
 
     def _validate(self, step: int, board: TensorBoardLogger | None) -> None:
+        if (teacher := self.validator.teacher) and self.model.trains_image_encoder:
+            with self.accelerator.autocast():  # The prior has to follow the features.
+                photos = teaching_photos(self.data, self.run.info.plan)
+                fit_tag_prior(self.model.eval(), teacher, photos, None, self.progress)
         if self.accelerator.num_processes > 1:
             # Each process has gathered batch statistics of its own.
-            for buffer in (buffer for name, buffer in self.model.named_buffers() if ".running_" in name):
-                broadcast(buffer)
+            for name, buffer in self.model.named_buffers():
+                if ".running_" in name or ".prior." in name:
+                    broadcast(buffer)
         with self.accelerator.autocast():
             validation = self.validator.run(self.model.eval(), step, self.progress)
         self.history.validations.append(validation.validated)
@@ -189,20 +196,47 @@ class Trainer:
             log_validation(validation, self.data.validation.split, is_best)
             board.log("validation", validation.validated.scores, step)
             board.draw("predictions", validation.examples, step)
-            on_generated = ", on generated data" if self.data.index.split.info.generated else ""
-            save_history(self.run.folder, self.history, self.model.settings.base_model + on_generated)
+            self._save_history()
+
+    def _validate_untrained(self) -> None:
+        """The model that the run started from competes with its steps, so that training makes none worse."""
+        plan, model, initial = self.run.info.plan, self.model, self.run.folder / INITIAL_FOLDER
+        is_pretrained = (model.pretrained_tasks or model.is_detector) and not plan.config.model.scratch
+        if not (plan.init_digest or is_pretrained) or not self.history.validations[-1].scores:
+            return
+        model.cpu()
+        untrained = load_from_folder(initial).to(self.accelerator.device)
+        with self.accelerator.autocast():
+            validation = self.validator.run(untrained, 0, self.progress)
+        self.history.validations.insert(0, validation.validated)
+        if self.accelerator.is_main_process:
+            if is_best := self.history.best is validation.validated:
+                untrained.settings = validation.settings
+                self._save(untrained.cpu())
+            log_validation(validation, self.data.validation.split, is_best)
+            if is_best:
+                logger.warning(
+                    "No step beat the model before training, so the run keeps that. Try a lower --lr."
+                )
+            self._save_history()
+
+    def _save_history(self) -> None:
+        on_generated = ", on generated data" if self.data.index.split.info.generated else ""
+        save_history(self.run.folder, self.history, self.model.settings.base_model + on_generated)
 
     def _save_best(self, settings: Settings) -> None:
         """LoRA is merged into a copy: the weights in training must not be touched, and some are rounded."""
-        initial = self.run.folder / INITIAL_FOLDER
-        merged = load_from_folder(initial, settings)
+        merged = load_from_folder(self.run.folder / INITIAL_FOLDER, settings)
         lora = make_trainable(merged, self.config)
         merged.load_state_dict(trained_state(self.model), strict=False)
         if lora is not None:
             lora.merge_and_unload()
+        self._save(merged)
+
+    def _save(self, model: UnifiedModel) -> None:
         with scratch_folder(self.run.folder / MODEL_FOLDER) as scratch:
-            merged.save(scratch)
-            read_provenance(initial).save(scratch)
+            model.save(scratch)
+            read_provenance(self.run.folder / INITIAL_FOLDER).save(scratch)
             swap_folder(scratch, self.run.folder / MODEL_FOLDER)
 
     def _save_resume_state(self) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from mumu_baseline.runtime.models import UnifiedModel
 from mumu_baseline.runtime.postprocessing import Postprocessor, RawOutput
 from mumu_baseline.runtime.predictor import Predictor
 from mumu_baseline.runtime.settings import BoxSource, Settings
+from mumu_baseline.tag_teacher import TagTeacher
 from mumu_baseline.training.splits import TrainingData
 from mumu_scoring.common.errors import OrganizerError
 from mumu_scoring.common.progress import Progress
@@ -71,17 +73,24 @@ class Validation(NamedTuple):
     """With the thresholds and the source of boxes that it chose."""
     examples: Sequence[tuple[Path, Prediction]] = ()
     """The same few images each time."""
+    scored_tags: int = 0
 
 
 class Validator:
-    def __init__(self, data: TrainingData, rules: Rules, cache: FeatureCache | None) -> None:
-        self.split, self.rules, self.cache, self.learned_tags = (
-            data.validation.split,
-            rules,
-            cache,
-            data.learned_tags,
-        )
+    def __init__(
+        self, data: TrainingData, rules: Rules, cache: FeatureCache | None, teacher: TagTeacher | None = None
+    ) -> None:
+        self.split, self.rules, self.cache, self.teacher = data.validation.split, rules, cache, teacher
+        self.learned_tags = [*data.learned_tags, *(teacher.tags if teacher else ())]
         self.records = list(map(data.validation.record, data.validation_rows.tolist()))
+
+    @cached_property
+    def _tuning_targets(self) -> np.ndarray:
+        """The teacher fills in what nobody checked, for the thresholds alone and never for a score."""
+        targets = np.stack([tag_targets(record, self.rules) for record in self.records])
+        if self.teacher is None:
+            return targets
+        return self.teacher.fill_gaps(targets, list(map(self.split.image_path, self.records)))
 
     def run(self, model: UnifiedModel, step: int, progress: Progress) -> Validation:
         # The thresholds that the model already has come from --init.
@@ -116,7 +125,7 @@ class Validator:
         outputs: list[RawOutput],
     ) -> Validation:
         tags, inherited = settings.tag_names, settings.thresholds
-        targets = np.stack([tag_targets(record, self.rules) for record in records])
+        targets = self._tuning_targets
         probabilities = [[output.tag_probabilities[tag] for tag in tags] for output in outputs]
         tuned = zip(
             tags, tune_thresholds(probabilities, targets).tolist(), (targets == 1).any(axis=0), strict=True
@@ -131,7 +140,7 @@ class Validator:
         ]
         ids = [record.image_id for record in records]
         predictions = [list(map(as_prediction, ids, map(Postprocessor(c), outputs))) for c in candidates]
-        scores = self._scores(records, predictions)
+        scores, scored_tags = self._scores(records, predictions)
         # The first source, which is the fastest, wins a tie.
         best = max(range(len(sources)), key=lambda index: scores[index].get("detection", 0))
         for warning in _collapses(records, predictions[best]):
@@ -144,7 +153,9 @@ class Validator:
             str(s): row["detection"] for s, row in zip(sources, scores, strict=True) if "detection" in row
         }
         validated = Validated(step, total, scores[best], by_source if len(by_source) > 1 else {})
-        return Validation(validated, candidates[best], self._examples(records, predictions[best]))
+        return Validation(
+            validated, candidates[best], self._examples(records, predictions[best]), scored_tags
+        )
 
     def _examples(
         self, records: list[Record], predictions: list[Prediction]
@@ -164,7 +175,10 @@ class Validator:
             for record, answer in [*boxed, *rest][:_DRAWN_IMAGES]
         ]
 
-    def _scores(self, records: list[Record], candidates: list[list[Prediction]]) -> list[dict[str, float]]:
+    def _scores(
+        self, records: list[Record], candidates: list[list[Prediction]]
+    ) -> tuple[list[dict[str, float]], int]:
+        """Each candidate's scores, and the number of tags that A covers."""
         with TemporaryDirectory(prefix="mumu-validation-") as temporary:
             try:
                 reference = self._reference(records, Path(temporary, "all"))
@@ -179,7 +193,8 @@ class Validator:
         novel = {reference.categories[n].novel for n in truth.object_categories[~truth.object_is_crowd]}
         empty = {key for key, group in (("map_base", False), ("map_novel", True)) if group not in novel}
         keys = [key for key in _REPORTED if key not in empty]
-        return [{key: result.scores[key] for key in keys if key in result.scores} for result in results]
+        scores = [{key: result.scores[key] for key in keys if key in result.scores} for result in results]
+        return scores, reference.scored_tag_count
 
     def _reference(self, records: list[Record], folder: Path) -> Reference:
         (folder / "labels").mkdir(parents=True)
@@ -220,6 +235,7 @@ def log_validation(validation: Validation, split: Split, is_best: bool) -> None:
     figures, choices = (
         ", ".join(f"{name} {value:.1f}" for name, value in row.items()) for row in (scores, sources)
     )
+    figures = figures.replace("tagging", f"tagging (of {validation.scored_tags} tags)")
     kind = "generated images" if split.info.generated else "images"
     kind += ", against model labels" * bool(split.info.scored_teachers)
     logger.info("Step %d, on held-out %s: %s%s.", step, kind, figures, " (best)" if is_best else "")

@@ -34,7 +34,7 @@ TUNING_FILE = "tuning.json"
 
 _HEAD_IOUS = (0.4, 0.5, 0.6, 0.7)
 _GENERATED_IOUS = (0.5, 0.7, 0.9)
-_BEAMS = (1, 3, 5)
+_BEAMS = (1, 3, 6)
 _SIZE_FACTORS = (0.75, 1.25)
 
 

@@ -45,6 +45,8 @@ class ModelOutputs(NamedTuple):
     """[answer tokens, vocabulary], example after example."""
     boxes: Any
     """What `box_outputs` gives, or None."""
+    features: ImageFeatures
+    """What the tag head read."""
 
 
 class UnifiedModel(nn.Module, Generator):
@@ -71,7 +73,7 @@ class UnifiedModel(nn.Module, Generator):
                 f"The image encoder of {settings.base_model} gives no feature grid. "
                 "Set heads.box=null and model.tag_statistics=false."
             )
-        self.tag_head = TagHead(architecture, len(settings.tag_names))
+        self.tag_head = TagHead(settings)
         self.box_head: Any = (
             self.box_head_class(architecture, settings.box_head) if settings.box_head else None
         )
@@ -144,15 +146,15 @@ class UnifiedModel(nn.Module, Generator):
                 images = self.encode(images)
         boxes, token_logits = None, None
         if box_queries is not None and self.box_head is not None:
-            grid = concatenate([images[row] for row in box_queries.rows], with_grid=True).grid
-            boxes = self.box_outputs(grid, box_queries)
+            boxes = self.box_outputs([images[row] for row in box_queries.rows], box_queries)
         if rows := sorted({example.image for example in examples}):
             examples = [example._replace(image=rows.index(example.image)) for example in examples]
             token_logits = self.answer_logits(self.language_tokens([images[row] for row in rows]), examples)
-        return ModelOutputs(self.tag_head(concatenate(images)), token_logits, boxes)
+        features = concatenate(images)
+        return ModelOutputs(self.tag_head(features), token_logits, boxes, features)
 
-    def box_outputs(self, grid: Any, queries: BoxQueries) -> Any:
-        return self.box_head(grid, queries)
+    def box_outputs(self, features: Sequence[ImageFeatures], queries: BoxQueries) -> Any:
+        return self.box_head(concatenate(features, with_grid=True).grid, queries)
 
     def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
         """What the language model reads of each image: [images, tokens, width]"""

@@ -75,3 +75,11 @@ def flip_boxes(boxes: Tensor, flipped: Tensor) -> Tensor:
     """Flip [images, boxes, 4] horizontally, in the images that `flipped` marks."""
     x1, y1, x2, y2 = boxes.unbind(-1)
     return torch.where(flipped[:, None, None], torch.stack([1 - x2, y1, 1 - x1, y2], dim=-1), boxes)
+
+
+def vote_boxes(kept: Tensor, candidates: Tensor, scores: Tensor, min_iou: float = 0.6) -> Tensor:
+    """Box voting: a kept box becomes the mean of those that overlap it, by `scores` [images, kept, all]."""
+    weights = (pairwise_iou(kept, candidates) > min_iou) * scores
+    total = weights.sum(dim=2, keepdim=True)
+    means = (weights[..., None] * candidates[:, None]).sum(dim=2) / total.clamp_min(1e-30)
+    return torch.where(total > 1e-30, means, kept)

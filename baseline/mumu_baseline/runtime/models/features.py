@@ -22,6 +22,8 @@ class ImageFeatures(NamedTuple):
     """[images, side, side, width]: several layers of the encoder, side by side, for the box head."""
     statistics: Tensor | None = None
     """[images, 2 x width]: the mean and the standard deviation of each of the grid's channels."""
+    cells: Tensor | None = None
+    """[images, cells]: those of the grid in which a detector finds objects, if that is known already."""
 
     def unbind(self) -> list["ImageFeatures"]:
         """A batch of one for each image."""
@@ -35,7 +37,8 @@ class ImageFeatures(NamedTuple):
 
 
 def concatenate(images: Sequence[ImageFeatures], *, with_grid: bool = False) -> ImageFeatures:
-    columns = zip(*(image if with_grid else image._replace(grid=None) for image in images), strict=True)
+    parts = (image._replace(grid=image.grid if with_grid else None, cells=None) for image in images)
+    columns = zip(*parts, strict=True)
     return ImageFeatures._make(None if column[0] is None else torch.cat(column) for column in columns)
 
 

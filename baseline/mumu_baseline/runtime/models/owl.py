@@ -16,8 +16,8 @@ from torch.nn import functional
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForZeroShotObjectDetection
 
 from ..settings import Architecture, BoxHeadSettings, ModelConfig
-from .box_head import BoxQueries, select_detections
-from .box_ops import box_area, flip_boxes, gather_rows
+from .box_head import BoxQueries, keep_wanted, select_detections
+from .box_ops import box_area, flip_boxes, gather_rows, vote_boxes
 from .encoder import EncoderDecoder, EncoderModel, new_decoder, run_encoder
 from .features import (
     ImageFeatures,
@@ -31,8 +31,12 @@ from .pretrained import Pretrained, input_fields
 
 _TOWERS = {"owlvit": "OwlViTVisionModel", "owlv2": "Owlv2VisionModel"}
 _DETECTOR_FILE = "detector.safetensors"
-_TRAINING_TOKENS, _CAPTION_OBJECTS = 96, 12
+TRAINING_TOKENS, _CAPTION_TOKENS, _CAPTION_OBJECTS = 96, 40, 8
+_SCENE_TOKENS = 6
+# The decoder would learn its training photos by heart from the objects' tokens.
+_OBJECT_TOKEN_GAIN = 0.3
 _BOX_LR_SCALE = 0.15
+_SECOND_NAME_POWER = 0.3
 
 
 class DetectorOutputs(NamedTuple):
@@ -75,6 +79,13 @@ def class_logits(class_head: Any, tokens: Tensor, class_embeddings: Tensor) -> T
     return (cosines + shift) * (functional.elu(scale) + 1)
 
 
+@torch.no_grad()
+def confident_cells(class_head: Any, grid: Tensor, class_embeddings: Tensor, count: int) -> Tensor:
+    """[images, count]: the cells of a grid that most likely hold an object, the likeliest first."""
+    confidences = class_logits(class_head, grid.flatten(1, 2), class_embeddings).amax(dim=2)
+    return confidences.topk(min(count, confidences.shape[1])).indices
+
+
 class ClassTable(nn.Module):
     """In place of a box head: the text embeddings that the detector's own class head compares with."""
 
@@ -92,11 +103,26 @@ class ClassTable(nn.Module):
         return []
 
 
+class _QuickGelu(nn.Module):
+    """Without gradients it works in place. Three new tensors in each layer are slow on a CPU."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or torch.jit.is_tracing():
+            return values * (1.702 * values).sigmoid()
+        return functional.silu(values.mul_(1.702), inplace=True).div_(1.702)
+
+
 class OwlNetwork(EncoderDecoder):
     def __init__(self, vision: Any, detector_weights: dict[str, Tensor], decoder: Any) -> None:
         text_width, width = detector_weights["class_head.dense0.weight"].shape
         # An object is its token, its class embedding, its box and its confidence.
         super().__init__(vision, width + text_width + 5, decoder)
+        self.connector[0].p = 0.3
+        self.connector.register_buffer("mean", torch.zeros(_SCENE_TOKENS + _CAPTION_OBJECTS, width))
+        self.connector.register_buffer("scale", torch.ones(_SCENE_TOKENS + _CAPTION_OBJECTS, width))
+        if vision.config.hidden_act == "quick_gelu":
+            for layer in vision.vision_model.encoder.layers:
+                layer.mlp.activation_fn = _QuickGelu()
         self.detector = Detector(width, text_width)
         self.detector.load_state_dict(detector_weights)
 
@@ -180,43 +206,68 @@ class OwlModel(EncoderModel):
         statistics = channel_statistics(torch.cat(align_grids(list(layers.values())), -1)) if layers else None
         return ImageFeatures(tokens, network.detector.layer_norm(patches * class_token[:, None]), statistics)
 
-    def _most_confident(self, grid: Any, count: int, classes: Sequence[int] = ()) -> DetectorOutputs:
+    def _most_confident(
+        self, features: Sequence[ImageFeatures], count: int, classes: Sequence[int] = ()
+    ) -> DetectorOutputs:
         """The tokens that are most confident of any of these classes, by default of any at all."""
-        detector, tokens = self.network.detector, grid.flatten(1, 2).to(self.dtype)
-        with torch.no_grad():
-            logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
-        confidences = (logits[..., list(classes)] if classes else logits).amax(dim=2)
-        cells = confidences.topk(min(count, tokens.shape[1])).indices
-        tokens = gather_rows(tokens, cells)
-        if torch.is_grad_enabled():  # Again for the chosen few, which keeps the backward pass small.
-            logits = class_logits(detector.class_head, tokens, self.box_head.class_embeddings)
+        detector, table = self.network.detector, self.box_head.class_embeddings
+        grids: list[Any] = [image.grid for image in features]
+        known = [image.cells for image in features if image.cells is not None]
+        if len(known) == len(features):
+            cells = torch.cat(known)[:, :count]
         else:
-            logits = gather_rows(logits, cells)
-        return DetectorOutputs(tokens, detector.boxes(tokens, cells, grid.shape[1]), logits)
+            wanted = table[list(classes)] if classes else table
+            cells = confident_cells(detector.class_head, torch.cat(grids).to(self.dtype), wanted, count)
+        rows = [gather_rows(grid.flatten(1, 2), row[None]) for grid, row in zip(grids, cells, strict=True)]
+        tokens = torch.cat(rows).to(self.dtype)
+        logits = class_logits(detector.class_head, tokens, table)
+        return DetectorOutputs(tokens, detector.boxes(tokens, cells, grids[0].shape[1]), logits)
 
-    def box_outputs(self, grid: Tensor, queries: BoxQueries) -> DetectorOutputs:
-        outputs = self._most_confident(grid, _TRAINING_TOKENS)
+    def box_outputs(self, features: Sequence[ImageFeatures], queries: BoxQueries) -> DetectorOutputs:
+        outputs = self._most_confident(features, TRAINING_TOKENS)
         # A pretrained head cannot read a flipped grid, so its boxes follow the flipped labels.
         return outputs._replace(boxes=flip_boxes(outputs.boxes, queries.flipped))
 
     def detect(self, features: ImageFeatures) -> tuple[Tensor, Tensor, Tensor]:
         wanted = self.box_head.settings.only_classes
-        _, boxes, logits = self._most_confident(features.grid, self.settings.predict.proposals, wanted)
+        _, boxes, logits = self._most_confident([features], self.settings.predict.proposals, wanted)
         limit, nms_iou = self.settings.limits.detections, self.settings.predict.head_nms_iou
-        return select_detections(boxes.clamp(0, 1), logits.sigmoid(), self.box_head.settings, limit, nms_iou)
+        boxes, scores, classes = boxes.clamp(0, 1), logits.sigmoid(), self.box_head.settings
+        if (
+            not classes.base_classes
+        ):  # Until it is fine-tuned, it answers exactly as transformers' class does.
+            return select_detections(boxes, scores, classes, limit, nms_iou)
+        # A token is one object, so its second names count for less.
+        scores = keep_wanted(scores, classes)
+        scores = scores * (scores / scores.amax(dim=2, keepdim=True).clamp_min(1e-9)) ** _SECOND_NAME_POWER
+        kept, kept_scores, rows = select_detections(boxes, scores, classes, limit, nms_iou)
+        return vote_boxes(kept, boxes, gather_rows(scores.mT, rows)), kept_scores, rows
 
-    def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
-        """The image's own tokens, then its most prominent objects. Captions do not train the detector."""
-        batch = concatenate(features, with_grid=True)
-        with torch.no_grad():
-            tokens, boxes, logits = self._most_confident(batch.grid, _TRAINING_TOKENS)
+    def _objects(self, features: Sequence[ImageFeatures]) -> tuple[Tensor, Tensor]:
+        """The image's own tokens, then its most prominent objects', and what else is known of these."""
+        with torch.no_grad():  # Captions do not train the detector.
+            tokens, boxes, logits = self._most_confident(features, _CAPTION_TOKENS)
             scores = logits.amax(dim=2).sigmoid()
             order = (scores * box_area(boxes) ** 0.25).topk(min(_CAPTION_OBJECTS, scores.shape[1])).indices
             table = self.box_head.class_embeddings
-            classes = gather_rows(logits, order).softmax(dim=2) @ (table - table.mean(dim=0))
+            classes = (2 * gather_rows(logits, order)).softmax(dim=2) @ (table - table.mean(dim=0))
             geometry = gather_rows(torch.cat([boxes - 0.5, scores[..., None]], dim=2), order)
-            # Scaled to the size of the token's values.
-            parts = gather_rows(tokens, order), 2 * table.shape[1] ** 0.5 * classes, 8 * geometry
-            objects = torch.cat([part.float() for part in parts], dim=2)
-        scene = functional.pad(batch.tokens.float(), (0, objects.shape[2] - batch.tokens.shape[2]))
-        return torch.cat([scene, objects], dim=1)
+            # Scaled to the size of a standardised token's values.
+            known = torch.cat([2 * table.shape[1] ** 0.5 * classes.float(), 8 * geometry.float()], dim=2)
+        tokens = torch.cat([concatenate(features).tokens.float(), gather_rows(tokens, order).float()], dim=1)
+        return tokens, functional.pad(known, (0, 0, _SCENE_TOKENS, 0))
+
+    @torch.no_grad()
+    def calibrate_captions(self, features: Sequence[ImageFeatures]) -> None:
+        """Standardise the tokens. Photos differ by a tenth of what their tokens have in common."""
+        tokens, connector = self._objects(features)[0], self.network.connector
+        scene, objects = tokens[:, :_SCENE_TOKENS], tokens[:, _SCENE_TOKENS:].flatten(0, 1)
+        for rows, values in ((slice(_SCENE_TOKENS), scene), (slice(_SCENE_TOKENS, None), objects)):
+            std, connector.mean[rows] = torch.std_mean(values, dim=0, correction=0)
+            connector.scale[rows] = 1 / (std + 0.1 * std.mean() + 1e-3)
+        connector.scale[_SCENE_TOKENS:] *= _OBJECT_TOKEN_GAIN
+
+    def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
+        (tokens, known), connector = self._objects(features), self.network.connector
+        rows = slice(tokens.shape[1])
+        return torch.cat([(tokens - connector.mean[rows]) * connector.scale[rows], known], dim=2)
