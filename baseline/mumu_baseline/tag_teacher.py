@@ -107,7 +107,7 @@ class TagTeacher:
         tuned on photos of events alone, a threshold would find a parade in any street.
         """
         beliefs = np.full(targets.shape, np.nan)
-        for row in np.flatnonzero((targets[:, self.columns] < 0).any(axis=1)):
+        for row in np.flatnonzero((targets[:, self.columns] < 0).any(axis=1)).tolist():
             with suppress(UnreadableImageError):
                 beliefs[row] = self.probabilities(self.embed_file(images[row])[None])[0].numpy()
         decides = ~(targets == 1).any(axis=0) & ~np.isnan(beliefs)

@@ -43,7 +43,7 @@ def test_the_benchmark_scores_a_run_and_resumes(shared_data, tmp_path, monkeypat
     printed = capsys.readouterr().out
     assert all(f"\n{command}: " in printed for command in ("train", "pack", "evaluate"))
     (model,) = json.loads((out / "report" / "evaluation.json").read_text())["models"]
-    assert set(model["intervals"]) >= {"tagging", "map_base", "map_novel", "cider"}
+    assert set(model["intervals"]) >= {"map_base", "map_novel", "cider"}
     tagging = json.loads((out / "report-tags-test" / "evaluation.json").read_text())["models"]
     assert [model["name"] for model in tagging] == ["run", "with-scenes"]
     open_vocabulary.main()

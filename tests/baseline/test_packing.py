@@ -163,7 +163,7 @@ def test_a_zip_and_a_moved_checkpoint_are_packed_like_their_run(quick_run, packe
         again = pack(source, demo.split("validation").folder, tmp_path / f"{source.stem}.zip")
         assert list(read_submission(again.path).predictions()) == expected
     learned = len(open_checkpoint(quick_run.folder).settings.thresholds)
-    assert f"has learned {learned} of the 63 tags" in log.text
+    assert f"{learned} of the 63 tags had labels" in log.text
 
 
 @pytest.mark.usefixtures("unmeasured")

@@ -117,7 +117,7 @@ class OwlNetwork(EncoderDecoder):
         text_width, width = detector_weights["class_head.dense0.weight"].shape
         # An object is its token, its class embedding, its box and its confidence.
         super().__init__(vision, width + text_width + 5, decoder)
-        self.connector[0].p = 0.3
+        self.connector[0] = nn.Dropout(0.3)
         self.connector.register_buffer("mean", torch.zeros(_SCENE_TOKENS + _CAPTION_OBJECTS, width))
         self.connector.register_buffer("scale", torch.ones(_SCENE_TOKENS + _CAPTION_OBJECTS, width))
         if vision.config.hidden_act == "quick_gelu":
