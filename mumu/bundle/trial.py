@@ -76,12 +76,12 @@ def try_bundle(
         raise MumuError(f"{submission} does not exist.")
     if python is not None and not python.is_file():
         raise MumuError(f"{python} is not a Python executable.")
-    require_acceptable(bundle)
     with (
         write_output(out, _TRIAL, [bundle, submission, python]) if out else nullcontext() as kept,
         open_zip(bundle) as archive,
         tempfile.TemporaryDirectory(prefix="mumu-try-") as scratch_name,
     ):
+        require_acceptable(bundle)
         scratch = Path(scratch_name).resolve()
         manifest = read_manifest(archive)
         chosen = _find_phase(manifest, phase)
