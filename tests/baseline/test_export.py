@@ -87,7 +87,8 @@ def test_inference_py_needs_neither_torch_nor_mumu_and_takes_odd_images(exported
 
 def test_int8_stays_close_and_both_forms_measure_as_the_run(mobile_run, exported, photos, tmp_path_factory):
     small = shared_export(tmp_path_factory, mobile_run, int8=True)
-    assert small.model_bytes < exported.model_bytes / 2
+    encoder_bytes = (mobile_run.folder / "model/vision/model.safetensors").stat().st_size
+    assert exported.model_bytes - small.model_bytes > encoder_bytes / 2
     assert small.agreement.similarity > 0.7
     model = load_torch_model(open_checkpoint(mobile_run.folder)).requires_grad_(False)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

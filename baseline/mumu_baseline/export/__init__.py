@@ -99,7 +99,9 @@ def export_onnx(
         model = load_torch_model(checkpoint, changes | {"precision": "int8" if int8 else "float32"})
         loaded = LoadedModel(model.requires_grad_(False).eval())
         # The tags' prior takes small differences of large similarities.
-        quantizer = Int8Quantizer(model, exact=model.tag_head.buffers())
+        # A caption decoder from scratch is too small for rounding to save time.
+        small = (weight for module in model.new_modules() for weight in module.parameters())
+        quantizer = Int8Quantizer(model, exact=[*model.tag_head.buffers(), *small])
         report_untrained_tasks(model.settings, checkpoint.path)
         if web:
             check_web_support(model)
