@@ -103,8 +103,8 @@ def read_predictions(journal: Path, images: Mapping[str, Path]) -> Iterator[Pred
 
 def _model_fingerprint(model: Model) -> str:
     checkpoint = model.checkpoint
-    is_whole = checkpoint and (checkpoint.run or not model.path.exists())  # A package also declares costs.
-    files = checkpoint.fingerprint if checkpoint and is_whole else fingerprint(model.path, skip=is_litter)
+    is_run = checkpoint and checkpoint.run
+    files = checkpoint.fingerprint if checkpoint and is_run else fingerprint(model.path, skip=is_litter)
     # In a checkout, a participant changes the prediction code between two evaluations.
     unused = ("configs", "data", "evaluation", "export", "training", "tuning")
     code = checkpoint and fingerprint(
@@ -255,7 +255,7 @@ class Evaluator:
         if cached.is_file():
             return msgspec.convert(read_json(cached), Costs)
         checkpoint = model.checkpoint
-        if not model.changes and model.path.exists() and not (checkpoint and checkpoint.run):
+        if not model.changes and not (checkpoint and checkpoint.run):
             submission = validate_submission(model.path, rules=self.reference.rules).submission
             if submission and submission.model_info:
                 return Costs(submission.model_info)

@@ -76,7 +76,7 @@ def initial_model(
         head, embeddings = plan_box_head(config, earlier, categories, data.held_out_categories, progress)
     learns_boxes = data.teaches("detect") and bool(earlier.tokens.bins and (weights.detect or weights.ground))
     tag_names = [":".join(tag) for tag in rules.tag_labels]
-    teacher = tag_teacher(config, tag_names)
+    teacher, labelled = tag_teacher(config, tag_names), {*before.tags_with_labels, *data.learned_tags}
     kept_prior = before.teacher_tags if set(before.teacher_tags) <= set(tag_names) else ()
     settings = msgspec.structs.replace(
         before,
@@ -85,9 +85,7 @@ def initial_model(
         box_head=head,
         generates_boxes=before.generates_boxes or learns_boxes,
         generates_captions=before.generates_captions or (data.teaches("caption") and bool(weights.caption)),
-        labelled_tags=tuple(
-            tag for tag in tag_names if tag in {*before.tags_with_labels, *data.learned_tags}
-        ),
+        labelled_tags=tuple(tag for tag in tag_names if tag in labelled),
         teacher_tags=tuple(teacher.tags) if teacher else kept_prior,
         teacher_texts=len(teacher.texts) if teacher else before.teacher_texts * bool(kept_prior),
         validated_box_source=None,

@@ -233,9 +233,8 @@ class OwlModel(EncoderModel):
         _, boxes, logits = self._most_confident([features], self.settings.predict.proposals, wanted)
         limit, nms_iou = self.settings.limits.detections, self.settings.predict.head_nms_iou
         boxes, scores, classes = boxes.clamp(0, 1), logits.sigmoid(), self.box_head.settings
-        if (
-            not classes.base_classes
-        ):  # Until it is fine-tuned, it answers exactly as transformers' class does.
+        # Until it is fine-tuned, it answers exactly as transformers' class does.
+        if not classes.base_classes:
             return select_detections(boxes, scores, classes, limit, nms_iou)
         # A token is one object, so its second names count for less.
         scores = keep_wanted(scores, classes)
