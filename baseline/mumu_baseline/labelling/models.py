@@ -15,7 +15,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from mumu_baseline.building import create_model
-from mumu_baseline.checkpoint import Checkpoint
+from mumu_baseline.checkpoint import Checkpoint, model_path
 from mumu_baseline.classes import add_detector_classes, dual_encoder_digest, load_dual_encoder
 from mumu_baseline.config import SIGLIP, Config, load_config
 from mumu_baseline.data.feature_cache import FeatureCache
@@ -102,9 +102,12 @@ class PredictorTeacher(Teacher):
             threshold = predictor.postprocess.threshold(tag, is_named=False)
             yes, no = probability * (1 - threshold), (1 - probability) * threshold
             confidences[tag] = round(yes / (yes + no + 1e-12), _DECIMALS)
+        is_probability = not predictor.options.consensus or predictor.options.beams == 1
         captions = (
             ModelCaption(
-                self.name, _SENTENCE_END.split(answer["caption"])[0], round(math.exp(beam.score), _DECIMALS)
+                self.name,
+                _SENTENCE_END.split(answer["caption"])[0],
+                round(math.exp(beam.score), _DECIMALS) if is_probability else None,
             )
             for beam in output.captions
             if legal_caption(beam.text, limits, ended=beam.ended) == answer["caption"]
@@ -283,7 +286,7 @@ def open_teachers(names: Mapping[Task, str], wanted: Wanted, *, sandbox: bool) -
     """A model that is named for several tasks sees each photo once."""
     teachers: dict[Task, Teacher] = {}
     for task, name in names.items():
-        path, tasks = Path(name).expanduser(), [other for other in names if names[other] == name]
+        path, tasks = model_path(Path(name).expanduser()), [other for other in names if names[other] == name]
         is_base_model = (path / "config.json").is_file() and not (path / PROVENANCE_FILE).is_file()
         if not path.exists() or (is_base_model and not (path / "inference.py").is_file()):
             teacher = _hub_teacher(name, task, tasks, wanted)

@@ -85,12 +85,15 @@ class Validator:
         self.records = list(map(data.validation.record, data.validation_rows.tolist()))
 
     @cached_property
+    def _labels(self) -> np.ndarray:
+        return np.stack([tag_targets(record, self.rules) for record in self.records])
+
+    @cached_property
     def _tuning_targets(self) -> np.ndarray:
         """The teacher fills in what nobody checked, for the thresholds alone and never for a score."""
-        targets = np.stack([tag_targets(record, self.rules) for record in self.records])
         if self.teacher is None:
-            return targets
-        return self.teacher.fill_gaps(targets, list(map(self.split.image_path, self.records)))
+            return self._labels
+        return self.teacher.fill_gaps(self._labels, list(map(self.split.image_path, self.records)))
 
     def run(self, model: UnifiedModel, step: int, progress: Progress) -> Validation:
         # The thresholds that the model already has come from --init.
@@ -128,7 +131,10 @@ class Validator:
         targets = self._tuning_targets
         probabilities = [[output.tag_probabilities[tag] for tag in tags] for output in outputs]
         tuned = zip(
-            tags, tune_thresholds(probabilities, targets).tolist(), (targets == 1).any(axis=0), strict=True
+            tags,
+            tune_thresholds(probabilities, targets).tolist(),
+            (self._labels == 1).any(axis=0),
+            strict=True,
         )
         thresholds = {
             tag: threshold if is_held_out else inherited.get(tag, threshold)
