@@ -43,11 +43,13 @@ def make_entries(
         digest = upload_digest(upload.path) if upload.path.exists() else value_digest(upload.name)
         entries.append(entry := Entry(team, upload, digest, is_registered=member is not None))
         is_early = bool(phase and upload.uploaded and upload.uploaded < phase.start)
+        # As on the leaderboard, a file that did not finish counts from when it comes again.
+        used_no_cap = is_early or bool(upload.record.seen_when and upload.record.status != FINISHED)
         if registration and not member and upload.record.owner:
             hint = did_you_mean(name, registration.members)
             entry.unscored_because = f'The account "{name}" is not registered.{hint}'
-        elif (original := originals.setdefault((team, digest, is_early), entry)) is not entry:
-            # Rerunning an upload on Codabench adds a row. It keeps its time, and has finished if any row has.
+        elif (original := originals.setdefault((team, digest, used_no_cap), entry)) is not entry:
+            # Version 1 records a rerun as an upload. The first keeps its time, and has finished if any has.
             entry.repeats = original
             if upload.record.status == FINISHED:
                 record = msgspec.structs.replace(original.upload.record, status=FINISHED)

@@ -260,6 +260,9 @@ def test_the_dates_the_caps_and_a_rerun_on_the_platform(upload, rank):
         upload(name, range(right), "ann", day=day)
     failed = upload("5", range(30), "bob", day=5, status="Failed")
     upload("6", range(30), "bob", day=9).write_bytes(failed.read_bytes())
+    for path, status, day in ((failed, "Failed", 5), (failed.with_stem("6"), "Finished", 9)):
+        version_1 = PlatformRecord(None, "bob", datetime(2026, 7, day, tzinfo=UTC), status)
+        write_record(path.with_suffix(".json"), version_1)
     upload("7", range(60), "cat", day=6)
     early = upload("8", range(10), "dan", day=0)
     upload("9", range(10), "dan", day=4).write_bytes(early.read_bytes())
@@ -278,11 +281,23 @@ def test_the_dates_the_caps_and_a_rerun_on_the_platform(upload, rank):
     }
 
 
-@pytest.mark.parametrize("status", ["Finished", "Failed"])
-def test_a_file_that_a_cap_refused_counts_when_it_comes_again_in_time(upload, rank, status):
+def test_a_failed_file_that_comes_again_takes_no_earlier_upload_s_place(upload, rank):
+    failed = upload("1", range(10), "ann", status="Failed").read_bytes()
+    for name, right, day in (("2", 20, 2), ("3", 30, 2), ("4", 40, 3)):
+        upload(name, range(right), "ann", day=day)
+    upload("5", (), "ann", day=4).write_bytes(failed)
+    ranking = rank()
+    assert [row.submission for row in ranking.ranking] == ["4"]
+    assert {left.submission: left.reason for left in ranking.left_out} == {
+        "1": "Its status on the platform is Failed.",
+        "5": "The team had used up its 3 uploads in all.",
+    }
+
+
+def test_a_file_that_a_cap_refused_counts_when_it_comes_again_in_time(upload, rank):
     for name in "01":
         upload(name, range(10), "ann")
-    best = upload("2", range(50), "ann", status=status).read_bytes()
+    best = upload("2", range(50), "ann").read_bytes()
     for name, day in (("3", 1), ("4", 2), ("5", 3)):
         upload(name, (), "ann", day=day).write_bytes(best)
     upload("6", range(60), "ann", day=4)
