@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import subprocess
@@ -28,6 +29,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def pytest_itemcollected(item):
     if "open_page" in item.fixturenames:
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def plain_loggers():
+    """A command that ran in this process has taken over the project's loggers, and set their level."""
+    for name in [name for name in logging.root.manager.loggerDict if name.startswith("mumu")]:
+        if "." not in name:
+            logger = logging.getLogger(name)
+            logger.handlers, logger.propagate = [], True
+            logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 import os
 import re
 import shutil
@@ -19,7 +18,7 @@ from mumu_data import make_demo
 from tests.scoring.test_plumbing import file_size_limit
 
 OUTPUT_FLAGS = ("--out", "--draw")
-PACKAGES = ("mumu", "mumu_baseline", "mumu_data", "mumu_ingestion", "mumu_scoring", "mumu_tracks")
+
 REFUSAL = re.compile("Name (another|a f)|must (lie outside|name a)|not written by MUMU")
 RELEASED = Path(__file__).parent / "compatibility" / "v1"
 
@@ -125,8 +124,6 @@ def call(files, tmp_path, monkeypatch, capsys):
             return stop.value.code, capsys.readouterr().err
 
         yield run
-    for logger in map(logging.getLogger, PACKAGES):
-        logger.handlers, logger.propagate = [], True
 
 
 def contents(folder="."):

@@ -1,7 +1,6 @@
 """The commands, called in this process: starting another costs more than what they do here."""
 
 import json
-import logging
 import os
 import runpy
 import sys
@@ -26,12 +25,6 @@ SETS = [f"--set={change}" for change in (*QUICK, UNVALIDATED) if not change.star
 def call(capsys, monkeypatch, tmp_path, unmeasured):
     """call("train.py", ...) runs a script of baseline/, and call("pack", ...) a command."""
     monkeypatch.chdir(tmp_path)
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("mumu") and "." not in name:
-            for setting in ("handlers", "propagate"):
-                monkeypatch.setattr(
-                    logging.getLogger(name), setting, getattr(logging.getLogger(name), setting)
-                )
 
     def run(first, *arguments, status=0):
         is_script = first.endswith(".py")

@@ -1,4 +1,3 @@
-import logging
 import shutil
 import sys
 import zipfile
@@ -85,6 +84,4 @@ def cli(tmp_path, monkeypatch, capsys):
         assert "Signature" not in printed and "tokenorganizer" not in printed
         return printed
 
-    yield call
-    for name in ("mumu", "mumu_baseline", "mumu_data", "mumu_ingestion", "mumu_scoring", "mumu_tracks"):
-        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+    return call
