@@ -28,7 +28,7 @@ from mumu.bundle.time_limit import deadline_s, fits_time_limit
 from mumu.bundle.writer import BUNDLE, manifest_bytes, write_bundle
 from mumu_data import Challenge, ensure_demo, load_challenge
 from mumu_data.challenge import PRIVATE_TEST, PUBLIC_TEST, SPLIT_NAMES, TEST_SPLITS, TRAIN, VALIDATION
-from mumu_scoring.common.archives import Files, write_zip, zip_names
+from mumu_scoring.common.archives import Files, files_in, write_zip, zip_names
 from mumu_scoring.common.codabench_worker import LEADERBOARD_COLUMNS, storage_name, storage_name_problem
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.git import exclude_from_git
@@ -105,7 +105,13 @@ def _contents(
     secrets = Secrets(downloads, rules, settings.public_names)
     bundled = [VALIDATION, TRAIN] if with_training else [VALIDATION]
     refuse_leaks(secrets.in_public_splits(bundled), secrets.in_files(public))
-    prepared = prepare_references(downloads, rules, references, progress)
+    prepared = {}
+    scored = prepare_references(downloads, rules, references, progress)
+    for phase, (name, reference) in zip(competition["phases"], scored.items(), strict=False):
+        prepared[name] = files_in(reference.folder)
+        # All phases share the leaderboard's columns.
+        phase["description"] += f" A covers {reference.scored_tag_count} of the {len(rules.tag_labels)} tags."
+    public[MANIFEST] = manifest_bytes(competition)
     hidden = [part for name in TEST_SPLITS for part in prepared[name].values()]
     refuse_leaks(copies(public, of=hidden, harmless=prepared[VALIDATION].values()))
     if opened.generated:

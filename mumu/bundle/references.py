@@ -9,23 +9,22 @@ from mumu.bundle.downloads import Download, id_list
 from mumu.bundle.kit import rules_file
 from mumu.bundle.settings import SCORED_PHASES, Phases
 from mumu_data.challenge import VALIDATION
-from mumu_scoring.common.archives import Files, files_in
+from mumu_scoring.common.archives import Files
 from mumu_scoring.common.codabench_worker import REPRODUCTION_MARKER, SEALED_IDS, SEALED_RULES, storage_name
 from mumu_scoring.common.errors import MumuError
 from mumu_scoring.common.progress import Progress
+from mumu_scoring.reference.stored import Reference
 from mumu_scoring.rules import Rules
 
 
 def prepare_references(
     downloads: Mapping[str, Download], rules: Rules, folder: Path, progress: Progress
-) -> dict[str, Files]:
-    """Bring the references in `folder` up to date, and return the files of each."""
-    return {
-        name: files_in(_prepare(downloads[name], rules, folder / name, progress)) for name in SCORED_PHASES
-    }
+) -> dict[str, Reference]:
+    """Bring the references in `folder` up to date."""
+    return {name: _prepare(downloads[name], rules, folder / name, progress) for name in SCORED_PHASES}
 
 
-def _prepare(download: Download, rules: Rules, out: Path, progress: Progress) -> Path:
+def _prepare(download: Download, rules: Rules, out: Path, progress: Progress) -> Reference:
     from mumu_scoring.reference.preparing import prepare_reference
 
     def named(stage: str, done: int, total: int) -> None:
@@ -44,7 +43,7 @@ def _prepare(download: Download, rules: Rules, out: Path, progress: Progress) ->
             f"The split {download.name} cannot give a final score: {' and '.join(reference.gaps)}. Codabench "
             "ranks a missing score first. Add such labels, or give that task the weight 0 in a --rules file."
         )
-    return reference.folder
+    return reference
 
 
 def reference_data(

@@ -62,6 +62,9 @@ def test_phases_tasks_and_leaderboard(bundle, unpacked):
         "Reproduction",
     ]
     assert ["ingestion_program" in task for task in tasks] == [False, False, False, True]
+    for phase, task in zip(phases[:3], tasks, strict=False):
+        count = load_reference(unpacked / task["reference_data"]).scored_tag_count
+        assert phase["description"].endswith(f" A covers {count} of the 63 tags.")
     hidden = [load_reference(unpacked / task["reference_data"]).hidden for task in tasks]
     assert hidden == [False, True, True, False]
     assert ("hide_output" in phases[2], phases[2]["max_submissions"]) == (False, 2)
