@@ -9,7 +9,7 @@ from mumu_scoring.common.atomic import write_json, write_text
 from mumu_scoring.common.tables import markdown_table, markdown_text
 from mumu_scoring.predictions import ModelInfo
 
-ABLATION_FORMAT = 1
+ABLATION_FORMAT = 2
 RESULTS_FILE = "results.md"
 
 _table = partial(markdown_table, cell=str)
@@ -48,6 +48,7 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = ABLATION_FORMAT
     model: str
     generated: bool
+    caveats: list[str]
     images: int
     novel_categories: int
     scored_tags: int
@@ -73,12 +74,12 @@ def _cell(estimate: Estimate | None, sign: str = "") -> str:
 
 
 def _as_markdown(findings: Findings) -> str:
-    kind = "generated images, which say nothing about photos" if findings.generated else "images"
     parts = [
         f"# {markdown_text(findings.model)}",
-        f"Scored on {findings.images:,} held-out {kind}, with {findings.novel_categories} novel categories. "
+        f"Scored on {findings.images:,} held-out images, with {findings.novel_categories} novel categories. "
         f"A covers {findings.scored_tags} of the {findings.all_tags} tags. "
         "Brackets hold 95% bootstrap intervals over the images.",
+        *map(markdown_text, findings.caveats),
     ]
     if findings.image_text_model:
         parts.append(f"CLIPScore uses {findings.image_text_model}.")

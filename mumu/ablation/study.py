@@ -75,6 +75,7 @@ class Study:
         return Findings(
             model=open_checkpoint(run).settings.base_model,
             generated=reference.generated,
+            caveats=reference.caveats,
             images=len(reference.image_ids),
             novel_categories=sum(category.novel for category in reference.categories),
             scored_tags=reference.scored_tag_count,
