@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mumu_baseline import evaluate, export_onnx, load, load_config, pack, train
 from mumu_baseline.config import parse_changes
@@ -90,12 +90,17 @@ def test_owlv2_with_random_weights_pads_and_finds_the_boxes_of_transformers(size
     with torch.no_grad():
         outputs = transformers.Owlv2ForObjectDetection.from_pretrained(folder)(**inputs)
     [theirs] = processor.post_process_grounded_object_detection(outputs, 0, [size[::-1]])
-    boxes = theirs["boxes"][theirs["scores"].argsort(descending=True)].clamp(
-        torch.zeros(4), torch.tensor(size * 2)
-    )
+    boxes = theirs["boxes"].clamp(torch.zeros(4), torch.tensor(size * 2))
     inside = boxes[(boxes[:, :2] < boxes[:, 2:]).all(dim=1)]
     assert 0 < len(inside) < len(boxes)
-    torch.testing.assert_close(torch.tensor([box.bbox_xyxy for box in ours]), inside, atol=0.1, rtol=0)
+    # In any order: text embeddings in bfloat16 swap nearly equal scores.
+    distances = torch.cdist(torch.tensor([box.bbox_xyxy for box in ours]), inside, p=torch.inf)
+    assert len(ours) == len(inside) and distances.amin(dim=0).max() < 0.1
+
+    both_ways = load(run.folder, changes={"flip": True})
+    plain, mirrored = (both_ways.predict(view).detections[0] for view in (photo, ImageOps.mirror(photo)))
+    x1, y1, x2, y2 = mirrored.bbox_xyxy
+    assert plain.bbox_xyxy == pytest.approx((size[0] - x2, y1, size[0] - x1, y2), abs=0.2)
 
 
 def test_runs_with_one_encoder_share_its_pass_over_a_split_of_tags(run, demo, tmp_path, monkeypatch):

@@ -55,13 +55,10 @@ class Postprocessor:
 
     def __call__(self, output: RawOutput) -> dict[str, Any]:
         """The answer that `inference.py` gives."""
-        boxes = self._boxes(output.views[0]) if output.views else []
-        for flipped in output.views[1:]:
-            unflipped = [box._replace(box=flip_box(box.box)) for box in self._boxes(flipped)]
-            boxes = fuse_boxes(boxes, unflipped)
-        if self.settings.architecture.pads:
-            boxes = [box._replace(box=output.geometry.unpadded(box.box)) for box in boxes]
-            boxes = [box for box in boxes if box.box[0] < box.box[2] and box.box[1] < box.box[3]]
+        views = [self._unpadded(self._boxes(view), output.geometry) for view in output.views]
+        boxes = views[0] if views else []
+        for flipped in views[1:]:
+            boxes = fuse_boxes(boxes, [box._replace(box=flip_box(box.box)) for box in flipped])
         if self._only:
             boxes = [box._replace(label=self._only[box.label]) for box in boxes if box.label in self._only]
         texts = [caption.text for caption in output.captions[:1]] + [output.description]
@@ -72,6 +69,12 @@ class Postprocessor:
                 output.captions, boxes, self.options.agreement_weight, self.settings.limits
             ),
         }
+
+    def _unpadded(self, boxes: list[ScoredBox], geometry: ImageGeometry) -> list[ScoredBox]:
+        if not self.settings.architecture.pads:
+            return boxes
+        boxes = [box._replace(box=geometry.unpadded(box.box)) for box in boxes]
+        return [box for box in boxes if box.box[0] < box.box[2] and box.box[1] < box.box[3]]
 
     def _boxes(self, view: ViewBoxes) -> list[ScoredBox]:
         if self.settings.box_source == "head":

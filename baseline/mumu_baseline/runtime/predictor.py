@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import ImageOps
 
 from .english import noun_phrases
 from .generation import BoxRequest, Request, ScoredBox, TextRequest
@@ -108,8 +109,8 @@ class Predictor:
             upright, geometry = load_image(image.source, architecture.image_size)
         except UnreadableImageError as error:
             return error
-        pixels = to_pixels(upright, architecture)
-        return _Loaded(image, geometry, [pixels, pixels[..., ::-1]] if flips else [pixels])
+        views = [upright, ImageOps.mirror(upright)] if flips else [upright]
+        return _Loaded(image, geometry, [to_pixels(view, architecture) for view in views])
 
     def _encode(self, batch: Sequence[_Loaded]) -> list[list[Any]]:
         """The features of each view of each image."""
