@@ -25,7 +25,7 @@ from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.data.index import digests_with_origins
 from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.devices import distributed_state
-from mumu_baseline.loading import check_box_source
+from mumu_baseline.loading import check_box_source, check_image_size
 from mumu_baseline.runs import Plan, Provenance, Stage
 from mumu_baseline.runtime.models import OwlModel, UnifiedModel
 from mumu_baseline.runtime.models.features import concatenate
@@ -139,16 +139,12 @@ def _load_earlier(init: Checkpoint, plan: Plan) -> UnifiedModel:
             f"The weights of {init.path} do not fit a config with another {', '.join(different[:6])}. "
             "Leave that as it was, or leave out --init."
         )
-    architecture = init.settings.architecture
-    if (size := config.model.image_size or architecture.image_size) % architecture.size_step:
-        raise MumuError(
-            f"model.image_size must be a multiple of {architecture.size_step} for this model, not {size}."
-        )
-    architecture = msgspec.structs.replace(architecture, image_size=size)
     logger.info("Starting from the weights of %s.", init.path)
-    return load_from_folder(
-        init.folder, msgspec.structs.replace(init.settings, architecture=architecture), init.path
-    )
+    size = config.model.image_size or init.settings.architecture.image_size
+    architecture = msgspec.structs.replace(init.settings.architecture, image_size=size)
+    settings = msgspec.structs.replace(init.settings, architecture=architecture)
+    check_image_size(model := load_from_folder(init.folder, settings, init.path), size)
+    return model
 
 
 @torch.no_grad()
