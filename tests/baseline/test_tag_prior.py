@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from mumu_baseline import load, load_config, train
+from mumu_baseline import load, load_config, train, tune
 from mumu_baseline.config import SIGLIP, parse_changes
 from mumu_baseline.runtime.images import load_image
 from mumu_baseline.runtime.models.tag_head import rival_logits
 from mumu_baseline.tag_teacher import TagTeacher
 from mumu_baseline.training.tag_prior import ridge_regression
+from mumu_baseline.training.validation import tune_thresholds
 from mumu_scoring.split import Record
 from tests.baseline.helpers import write_split
 
@@ -44,7 +45,7 @@ def test_the_teacher_decides_tags_without_positives_and_adds_sure_negatives_to_o
 
 
 @pytest.mark.slow
-def test_four_labelled_scenes_leave_other_photos_without_them(shared_data, tmp_path):
+def test_four_labelled_scenes_leave_other_photos_without_them(shared_data, tmp_path, monkeypatch):
     def record(path, **labels):
         return Record(f"{path.parent.name}-{path.stem}", str(path), *load_image(path)[0].size, **labels)
 
@@ -74,3 +75,15 @@ def test_four_labelled_scenes_leave_other_photos_without_them(shared_data, tmp_p
     right = [tag in model.predict(path).tags.scene for tag in scenes for path in scenes[tag][4:]]
     forced = [not scenes.keys().isdisjoint(result.tags.scene) for result in model.predict(others[24:])]
     assert np.mean(right) >= 0.75 and np.mean(forced) <= 0.3
+
+    # Tuning also takes the teacher's word that unchecked photos lack the four.
+    fitted = []
+    monkeypatch.setattr(
+        "mumu_baseline.tuning.scoring.tune_thresholds",
+        lambda probabilities, targets: fitted.append(targets) or tune_thresholds(probabilities, targets),
+    )
+    records = [record(path, tags={"scene": [tag]}) for tag in scenes for path in scenes[tag][4:]]
+    split = write_split(tmp_path / "tuning", [], records + [record(path) for path in others[24:]])
+    tune(tmp_path / "run", split, tmp_path / "tuned", sizes=[], skip=["spice", "clipscore"])
+    negatives = (fitted[-1] == 0).sum(axis=0)
+    assert all(negatives[settings.tag_names.index(f"scene:{tag}")] > len(records) for tag in scenes)

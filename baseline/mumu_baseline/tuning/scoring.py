@@ -4,6 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from mumu_baseline.runtime.images import ImageGeometry, UnreadableImageError
 from mumu_baseline.runtime.postprocessing import Postprocessor, RawOutput
 from mumu_baseline.runtime.predictor import ImageInput, Predictor
 from mumu_baseline.runtime.settings import Settings
+from mumu_baseline.training.tag_prior import tag_teacher
 from mumu_baseline.training.validation import tune_thresholds
 from mumu_scoring.common.journal import append_to_journal, read_journal
 from mumu_scoring.common.progress import Progress
@@ -160,17 +162,28 @@ class CandidateScorer:
         if not candidate.refits_thresholds:
             return [settings] * len(subsets)
         tags = [":".join(tag) for tag in self.reference.rules.tag_labels]
-        targets = np.where([tag in settings.thresholds for tag in tags], self.reference.truth.tags, -1)
+        labels = np.where([tag in settings.thresholds for tag in tags], self.reference.truth.tags, -1)
+        targets = np.where((labels == 1).any(axis=0) & self._sure_negatives, 0, labels)
         probabilities = np.zeros(targets.shape)
         for row, output in self._outputs(candidate):
             probabilities[row] = [output.tag_probabilities.get(tag, 0.0) for tag in tags]
         fitted = []
         for rows in subsets:
             values = tune_thresholds(probabilities[rows], targets[rows]).tolist()
-            has_labels = (targets[rows] == 1).any(axis=0) & (targets[rows] == 0).any(axis=0)
+            has_labels = (labels[rows] == 1).any(axis=0) & (labels[rows] == 0).any(axis=0)
             thresholds = {tags[column]: values[column] for column in np.flatnonzero(has_labels)}
             fitted.append(msgspec.structs.replace(settings, thresholds=settings.thresholds | thresholds))
         return fitted
+
+    @cached_property
+    def _sure_negatives(self) -> np.ndarray:
+        """[images, tags]: unchecked, and absent by the word of the teacher that the tags started from."""
+        labels, config = self.reference.truth.tags, self.runner.checkpoint.config
+        teacher = config and tag_teacher(config, [":".join(tag) for tag in self.reference.rules.tag_labels])
+        if not (teacher and (labels[:, teacher.columns] == 1).any()):
+            return np.zeros(labels.shape, bool)
+        paths = {record.image_id: self.split.image_path(record) for record in self.split.records()}
+        return (labels < 0) & (teacher.fill_gaps(labels, [paths[name] for name in self._rows]) == 0)
 
     def score(self, candidate: Candidate) -> Scores:
         """Refitted thresholds are cross-validated: each image gets those of the other folds."""
