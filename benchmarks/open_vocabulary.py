@@ -5,7 +5,7 @@
 --data holds images/, novel_categories.txt, and instances_NAME.json and captions_NAME.json for train,
 validation and test. Degraded copies label quality. --tags has validation/ and test/, with a folder of photos
 for each tag. The run `run` learns from none of those. `with-scenes` goes on with most of validation's scenes
-and events.
+and events. A base model that was not pretrained to detect also learns from `mumu label --boxes`.
 """
 
 import argparse
@@ -22,8 +22,9 @@ import numpy as np
 
 from mumu import cli
 from mumu.console import say, show_notices
+from mumu_baseline.building import find_base_model, model_class
 from mumu_baseline.checkpoint import load_run
-from mumu_baseline.config import TrainConfig
+from mumu_baseline.config import TrainConfig, load_config, parse_changes
 from mumu_baseline.runtime.images import load_image
 from mumu_baseline.starter import STARTER, store_starter
 from mumu_scoring.common.degradations import DEGRADATION_TAGS, degrade
@@ -78,9 +79,19 @@ def _coco(name: str, arguments: argparse.Namespace) -> Split:
     )
 
 
+def _needs_teacher(arguments: argparse.Namespace) -> bool:
+    base = find_base_model(load_config(arguments.config, changes=parse_changes(arguments.set)))
+    family = base and model_class(base)
+    return family is not None and not family.is_detector and "detect" not in family.pretrained_tasks
+
+
 def make_splits(arguments: argparse.Namespace) -> dict[str, Path]:
     folder = arguments.out / "data"
     coco = {name: _coco(name, arguments) for name in _COPIED}
+    if _needs_teacher(arguments):
+        if not (labelled := folder / "labelled-train").is_dir():
+            _run_timed("label", coco["train"].folder, "--boxes", "--out", labelled)
+        coco["train"] = load_split(labelled)
     tags = {
         name: _imported(folder / f"tags-{name}", "folders", "--images", arguments.tags / name)
         for name in ("validation", "test")
