@@ -179,7 +179,7 @@ def embed_texts(text_encoder: str, texts: Sequence[str], progress: Progress = no
             known |= {
                 digest_of(t): row.clone() for t, row in zip(batch, _encode(text_encoder, batch), strict=True)
             }
-            progress("Embedding the class names", start + len(batch), len(missing))
+            progress("Embedding names", start + len(batch), len(missing))
         if missing:
             with atomic_file(file) as scratch:
                 save_file(known, scratch)

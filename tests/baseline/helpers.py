@@ -47,6 +47,7 @@ def mobile_config(encoder, *changes):
         "model.decoder={vocabulary: 400, width: 96, layers: 2}",
         f"heads.box={box}",
         "heads.tags=null",
+        "train.language_every=1",
     ]
     quick = [*QUICK, "model.tag_statistics=false", "train.cache_features=false", "predict.proposals=20"]
     return load_config("mobile", model=str(encoder), changes=parse_changes([*quick, *small, *changes]))

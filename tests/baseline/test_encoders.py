@@ -2,7 +2,9 @@
 
 import json
 import sys
+from itertools import islice
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -12,6 +14,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from benchmarks.prediction import generated_images
 from mumu_baseline import load, pack, train
+from mumu_baseline.runtime.images import load_image, to_pixels
 from mumu_baseline.runtime.predictor import Predictor, load_model
 from mumu_baseline.runtime.settings import read_settings
 from tests.baseline.helpers import (
@@ -96,6 +99,29 @@ def test_pixels_are_those_of_the_encoders_processor(name, tmp_path):
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     expected = processor(image, do_resize=False, do_center_crop=False, return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(model.normalize(pil_to_tensor(image)[None]), expected, atol=1e-3, rtol=1e-4)
+
+
+def test_captions_read_standardised_tokens_of_the_deeper_layers(mobile_run, demo):
+    model, split = load(mobile_run.folder, device="cpu").model, demo.split("train")
+    images = (load_image(split.image_path(record))[0] for record in islice(split.records(), 40))
+    pixels = np.stack([to_pixels(image, model.settings.architecture) for image in images])
+    with torch.no_grad():
+        early, deep = model.language_tokens(model.encode(pixels)).chunk(2, dim=-1)
+    std, mean = torch.std_mean(deep, dim=0)
+    assert not early.any() and mean.abs().mean() < 0.3 and 0.6 < std.mean() < 1.3
+
+
+def test_words_of_a_new_decoder_start_from_the_box_heads_text_encoder(demo, tmp_path, monkeypatch):
+    def embed(_, words, __):
+        return torch.tensor([[word in ("the", "and"), len(word) > 3] for word in words]).float()
+
+    monkeypatch.setattr("mumu_baseline.training.decoder_start.embed_texts", embed)
+    config = mobile_config(
+        save_tiny_encoder(tmp_path / "vit", "vit"), *SMALL, "train.steps=1", "train.head_learning_rate=1.0e-9"
+    )
+    model = load(train(config, demo.split("train").folder, tmp_path / "run").folder, device="cpu").model
+    first, second = model.embed_tokens(torch.tensor(model.tokens.encode(" the and")))
+    assert torch.cosine_similarity(first, second, 0) > 0.99
 
 
 @pytest.mark.parametrize("kind", ["vit", "resnet", "timm/resnet18.a1_in1k"])

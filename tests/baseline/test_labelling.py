@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from mumu_baseline import SplitDataset, label
+from mumu_baseline import SplitDataset, label, train
 from mumu_baseline.config import TrainConfig
 from mumu_baseline.data.batches import TrainingDataset, collate
 from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.labelling.teacher import Teacher
 from mumu_baseline.losses import class_loss, tag_loss
+from mumu_baseline.training.distillation import CropTeacher
 from mumu_baseline.training.splits import open_data
 from mumu_scoring import MumuError, Prediction, Tags, prepare_reference, score_predictions
 from mumu_scoring.common.progress import no_progress
@@ -29,7 +30,7 @@ from mumu_scoring.split import (
     ModelTags,
     load_split,
 )
-from tests.baseline.helpers import tiny_florence
+from tests.baseline.helpers import UNVALIDATED, logged_losses, quick_config, tiny_florence
 from tests.data.helpers import RULES, make_source, picture, records
 
 LEFT, RIGHT, BELOW = (0, 0, 20, 20), (30, 0, 60, 20), (0, 25, 60, 45)
@@ -173,6 +174,17 @@ def test_training_weighs_model_labels_and_takes_silence_for_a_weak_negative(sour
     without = opened([source.parent / "out"], model_label_weight=0)
     assert [c.name for c in without.categories] == ["dog", "sofa"]
     assert {row for pool in without.pools if pool.task != "tags" for row in pool.rows} == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("general_names", [False, True])
+def test_crops_are_classified_unless_most_classes_have_a_models_boxes(general_names, source, monkeypatch):
+    monkeypatch.setattr(CropTeacher, "_embed", lambda _, __, boxes: torch.ones(*boxes.shape[:2], 128) / 12)
+    monkeypatch.setattr("mumu_baseline.training.initial.find_dual_encoder", lambda name: None)
+    box = f"{{teacher: spelling, teacher_crops: 1, teacher_start: 0, general_names: {general_names}}}"
+    config = quick_config(f"heads.box={box}", "train.steps=1", "train.tasks.tags=0", UNVALIDATED)
+    run = train(config, labelled(source).folder, source.parent / "run")
+    assert ("distillation" in logged_losses(run.folder)[0]) == general_names
 
 
 def test_beside_another_split_a_teacher_is_silent_only_on_its_own_photos(source, tmp_path):

@@ -27,7 +27,7 @@ from mumu_baseline.data.sampler import SampleKey
 from mumu_baseline.devices import distributed_state
 from mumu_baseline.loading import check_box_source, check_image_size
 from mumu_baseline.runs import Plan, Provenance, Stage
-from mumu_baseline.runtime.models import OwlModel, UnifiedModel
+from mumu_baseline.runtime.models import EncoderModel, UnifiedModel
 from mumu_baseline.runtime.models.features import concatenate
 from mumu_baseline.runtime.models.pretrained import Pretrained
 from mumu_baseline.training.criterion import model_input
@@ -104,9 +104,11 @@ def initial_model(
         _copy_tag_head(earlier, model)
     if model.box_head and embeddings is not None:
         _set_classes(model, earlier, embeddings)
-    starts_captions = model.is_detector and settings.generates_captions and not before.generates_captions
-    if starts_captions:
-        start_from_text_embeddings(model, text_encoder_of(config, model))
+    starts_captions = settings.generates_captions and not before.generates_captions
+    starts_captions &= isinstance(model, EncoderModel)
+    # Without a box head, a run must not need a text encoder.
+    if starts_captions and (box or model.is_detector):
+        start_from_text_embeddings(model, text_encoder_of(config, model), progress)
     _calibrate(
         model,
         data,
@@ -189,7 +191,8 @@ def _calibrate(
     """Fit the new heads' input statistics to a few training images."""
     if not (box_head or captions or (tag_head and model.settings.architecture.tag_statistics)):
         return
-    pools = [pool for pool in data.pools if pool.task == ("caption" if captions else "detect")] or data.pools
+    task = "caption" if captions and not box_head else "detect"
+    pools = [pool for pool in data.pools if pool.task == task] or data.pools
     stride = math.ceil(sum(len(pool.rows) for pool in pools) / _CALIBRATION_IMAGES)
     keys = [SampleKey(row, pool.task, (0, 0, row)) for pool in pools for row in pool.rows[::stride].tolist()]
     images: list[Any] = []
@@ -198,11 +201,12 @@ def _calibrate(
         for key in keys:
             inputs = model_input(model, collate([dataset[key]]), cache)
             images += model.encode(inputs) if cache is None else inputs
-    features = concatenate(images, with_grid=box_head).to(model.device)
+    images = [image.to(model.device) for image in images]
+    features = concatenate(images, with_grid=box_head)
     if tag_head:
         model.tag_head.calibrate(features)
-    if captions and isinstance(model, OwlModel):
-        model.calibrate_captions([image.to(model.device) for image in images if image.grid is not None])
+    if captions and isinstance(model, EncoderModel):
+        model.calibrate_captions([each for each in images if each.grid is not None or not model.is_detector])
     if box_head and model.box_head and features.grid is not None:
         model.box_head.calibrate(features.grid.float())
 

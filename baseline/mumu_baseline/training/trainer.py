@@ -51,6 +51,13 @@ _MAX_UNREADABLE, _MIN_DRAWS_TO_JUDGE = 0.2, 50
 _STEPS_BETWEEN_LOGS = {"cpu": 1, "cuda": 20}
 
 
+def _needs_crops(model: UnifiedModel, data: TrainingData) -> bool:
+    taught = len(data.reader.categories) - len(data.reader.own_names)
+    if is_taught := 2 * taught > len(model.box_head.settings.classes):
+        logger.info("Most classes have a model's boxes, so heads.box.teacher classifies no crops.")
+    return not is_taught
+
+
 class Trainer:
     def __init__(self, run: Run, data: TrainingData, progress: Progress) -> None:
         self.run, self.data, self.progress = run, data, progress
@@ -70,7 +77,7 @@ class Trainer:
         model.to(self.accelerator.device)
 
         teacher = None
-        if box and box.distills and model.box_head and not model.is_detector:
+        if box and box.distills and model.box_head and not model.is_detector and _needs_crops(model, data):
             teacher = CropTeacher(
                 box, model.settings, run.folder / WORK_FOLDER / "teacher" if cache else None
             )

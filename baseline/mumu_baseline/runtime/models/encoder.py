@@ -1,6 +1,6 @@
 """Any image encoder of timm or transformers, with a small caption decoder that is trained from scratch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_MAPPING_NAMES
 from ..generation import Prompts
 from ..settings import GFLOPS_IMAGE_SIZE, Architecture, DecoderConfig, ModelConfig
 from .chat import ChatModel
-from .features import align_grids, capture_outputs, choose_grid
+from .features import ImageFeatures, align_grids, capture_outputs, choose_grid, concatenate
 from .pretrained import ModelError, Pretrained, input_fields, train_tokenizer, wrap_tokenizer
 
 _DUAL_ENCODERS = ("clip", "siglip")
@@ -41,7 +41,7 @@ class EncoderDecoder(nn.Module):
         super().__init__()
         self.vision, self.decoder, self.config = vision, decoder, decoder.config
         width = decoder.config.hidden_size
-        self.connector = nn.Sequential(nn.Dropout(0.2), nn.Linear(feature_width, width), nn.LayerNorm(width))
+        self.connector = nn.Sequential(nn.Dropout(0.3), nn.Linear(feature_width, width), nn.LayerNorm(width))
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.decoder.get_input_embeddings()
@@ -58,7 +58,15 @@ class EncoderDecoder(nn.Module):
         save_file(self.connector.state_dict(), folder / _CONNECTOR_FILE)
 
     def load_connector(self, folder: Path) -> None:
-        self.connector.load_state_dict(load_file(folder / _CONNECTOR_FILE))
+        weights = load_file(folder / _CONNECTOR_FILE)
+        if "mean" in weights:
+            self.set_token_statistics(weights["mean"], weights["scale"])
+        self.connector.load_state_dict(weights)
+
+    def set_token_statistics(self, mean: Tensor, scale: Tensor) -> None:
+        """[tokens, width] each, for what the decoder reads."""
+        self.connector.register_buffer("mean", mean.float())
+        self.connector.register_buffer("scale", scale.float())
 
 
 class EncoderModel(ChatModel):
@@ -129,8 +137,36 @@ class EncoderModel(ChatModel):
         pooled = functional.adaptive_avg_pool2d(grid.permute(0, 3, 1, 2), _POOLED_SIDE).flatten(2).mT
         return torch.cat([summary[:, None], pooled], dim=1), grid
 
+    @torch.no_grad()
+    def calibrate_captions(self, features: Sequence[ImageFeatures]) -> None:
+        """Standardise the tokens. Photos differ by a tenth of what their tokens have in common."""
+        mean, scale = token_statistics(_coarse_tokens(concatenate(features).tokens))
+        # The decoder would recognise its training photos by the early layers' textures.
+        widths = self.settings.architecture.grid_widths
+        scale[:, : sum(widths[: len(widths) // 2])] = 0
+        self.network.set_token_statistics(mean, scale)
+
+    def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
+        tokens, connector = concatenate(features).tokens, self.network.connector
+        if not hasattr(connector, "mean"):
+            return tokens
+        return (_coarse_tokens(tokens) - connector.mean) * connector.scale
+
     def prefix_embeds(self, image_tokens: Tensor) -> Tensor:
         return super().prefix_embeds(self.network.connector(image_tokens.to(self.dtype)))
+
+
+def _coarse_tokens(tokens: Tensor) -> Tensor:
+    """The summary, the mean, and the pooled grid at half its side."""
+    half = _POOLED_SIDE // 2
+    cells = tokens[:, 1:].float().unflatten(1, (half, 2, half, 2)).mean(dim=(2, 4)).flatten(1, 2)
+    return torch.cat([tokens[:, :1].float(), cells.mean(dim=1, keepdim=True), cells], dim=1)
+
+
+def token_statistics(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the first axis: the mean, and the factor that standardises."""
+    std, mean = torch.std_mean(tokens, dim=0, correction=0)
+    return mean, 1 / (std + 0.1 * std.mean() + 1e-3)
 
 
 def new_decoder(sizes: DecoderConfig, texts: Iterable[str]) -> tuple[Any, Any]:

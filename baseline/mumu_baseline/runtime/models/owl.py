@@ -18,7 +18,7 @@ from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForZ
 from ..settings import Architecture, BoxHeadSettings, ModelConfig
 from .box_head import BoxQueries, keep_wanted, select_detections
 from .box_ops import box_area, flip_boxes, gather_rows, vote_boxes
-from .encoder import EncoderDecoder, EncoderModel, new_decoder, run_encoder
+from .encoder import EncoderDecoder, EncoderModel, new_decoder, run_encoder, token_statistics
 from .features import (
     ImageFeatures,
     align_grids,
@@ -117,9 +117,8 @@ class OwlNetwork(EncoderDecoder):
         text_width, width = detector_weights["class_head.dense0.weight"].shape
         # An object is its token, its class embedding, its box and its confidence.
         super().__init__(vision, width + text_width + 5, decoder)
-        self.connector[0] = nn.Dropout(0.3)
-        self.connector.register_buffer("mean", torch.zeros(_SCENE_TOKENS + _CAPTION_OBJECTS, width))
-        self.connector.register_buffer("scale", torch.ones(_SCENE_TOKENS + _CAPTION_OBJECTS, width))
+        shape = _SCENE_TOKENS + _CAPTION_OBJECTS, width
+        self.set_token_statistics(torch.zeros(shape), torch.ones(shape))
         if vision.config.hidden_act == "quick_gelu":
             for layer in vision.vision_model.encoder.layers:
                 layer.mlp.activation_fn = _QuickGelu()
@@ -258,12 +257,10 @@ class OwlModel(EncoderModel):
 
     @torch.no_grad()
     def calibrate_captions(self, features: Sequence[ImageFeatures]) -> None:
-        """Standardise the tokens. Photos differ by a tenth of what their tokens have in common."""
         tokens, connector = self._objects(features)[0], self.network.connector
         scene, objects = tokens[:, :_SCENE_TOKENS], tokens[:, _SCENE_TOKENS:].flatten(0, 1)
         for rows, values in ((slice(_SCENE_TOKENS), scene), (slice(_SCENE_TOKENS, None), objects)):
-            std, connector.mean[rows] = torch.std_mean(values, dim=0, correction=0)
-            connector.scale[rows] = 1 / (std + 0.1 * std.mean() + 1e-3)
+            connector.mean[rows], connector.scale[rows] = token_statistics(values)
         connector.scale[_SCENE_TOKENS:] *= _OBJECT_TOKEN_GAIN
 
     def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
