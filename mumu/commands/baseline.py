@@ -17,6 +17,7 @@ from mumu_scoring.common.errors import MumuError, require
 if TYPE_CHECKING:
     from mumu_baseline.config import Config
     from mumu_data import Challenge
+    from mumu_scoring.split import Category
 
 Changes = Annotated[
     list[str] | None,
@@ -72,12 +73,19 @@ def _demo() -> "Challenge":
     return load_challenge(start().on_main(lambda: ensure_demo().folder))
 
 
+def listed_categories(categories: Path | None, only: Path | None) -> "tuple[Category, ...]":
+    from mumu_scoring.category_lists import read_category_list
+
+    if categories and only:
+        raise MumuError("--categories adds categories, and --only replaces them all. Leave one out.")
+    return read_category_list(listed) if (listed := categories or only) else ()
+
+
 def predict_changes(
     changes: list[str] | None, categories: Path | None, only: Path | None = None
 ) -> dict[str, Any]:
     """--set, --categories and --only, as changes to the `predict` section."""
     from mumu_baseline.config import parse_changes
-    from mumu_scoring.category_lists import read_category_list
 
     by_key = parse_changes(changes or ())
     options = by_key.pop("predict", {})
@@ -88,10 +96,8 @@ def predict_changes(
             "and model.image_size."
         )
     options |= model
-    if categories and only:
-        raise MumuError("--categories adds categories, and --only replaces them all. Leave one out.")
-    if listed := categories or only:
-        options["categories"] = [{"name": c.name, "synonyms": c.synonyms} for c in read_category_list(listed)]
+    if listed := listed_categories(categories, only):
+        options["categories"] = [{"name": c.name, "synonyms": c.synonyms} for c in listed]
         options["only_listed"] = bool(only)
     return options
 

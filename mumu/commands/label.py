@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from mumu.commands.baseline import Categories, Device, Only, start
+from mumu.commands.baseline import Categories, Device, Only, listed_categories, start
 from mumu.commands.options import RulesFile
 from mumu.commands.qa import ApiKey, DropParams, ExtraBody, RenameParams, Workers, request_edits
 from mumu.commands.reproduce import NoSandbox
@@ -60,16 +60,13 @@ def label(
     rules: RulesFile = None,
 ) -> None:
     """Let models add the boxes, tags and captions that a split lacks. With no teacher named, all three do."""
-    from mumu_scoring.category_lists import read_category_list
     from mumu_scoring.rules import load_rules
 
-    if categories and only:
-        raise MumuError("--categories adds categories, and --only replaces them all. Leave one out.")
     if api_url is not None and captions in (None, _DEFAULT):
         raise MumuError("--api-url needs the served model's name: --captions NAME.")
     if api_url is None and (api_key or extra_body or drop_param or rename_param):
         raise MumuError("--api-key, --extra-body, --drop-param and --rename-param need --api-url.")
-    chosen_rules, listed = load_rules(rules), only or categories
+    chosen_rules, listed = load_rules(rules), listed_categories(categories, only)
     processes = start(device)
     from mumu_baseline.labelling import labelling
 
@@ -89,7 +86,7 @@ def label(
                 split,
                 out,
                 **dict(zip(("boxes", "tags", "captions"), teachers, strict=True)),
-                categories=read_category_list(listed) if listed else (),
+                categories=listed,
                 only=bool(only),
                 min_score=min_score,
                 for_scoring=for_scoring,
