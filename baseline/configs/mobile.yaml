@@ -23,6 +23,7 @@ train:
   checkpoint_every: 100
 predict:
   batch_size: 16
+  proposals: 80
   caption_tokens: 32
   no_repeat_ngram: 2
   beams: 6
