@@ -95,7 +95,7 @@ def test_owlv2_with_random_weights_pads_and_finds_the_boxes_of_transformers(size
     assert 0 < len(inside) < len(boxes)
     # In any order: text embeddings in bfloat16 swap nearly equal scores.
     distances = torch.cdist(torch.tensor([box.bbox_xyxy for box in ours]), inside, p=torch.inf)
-    assert len(ours) == len(inside) and distances.amin(dim=0).max() < 0.1
+    assert len(ours) == len(inside) and all(distances.amin(dim=axis).max() < 0.1 for axis in (0, 1))
 
     both_ways = load(run.folder, changes={"flip": True})
     plain, mirrored = (both_ways.predict(view).detections[0] for view in (photo, ImageOps.mirror(photo)))

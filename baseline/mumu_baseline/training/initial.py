@@ -206,7 +206,7 @@ def _calibrate(
     if tag_head:
         model.tag_head.calibrate(features)
     if captions and isinstance(model, EncoderModel):
-        model.calibrate_captions([each for each in images if each.grid is not None or not model.is_detector])
+        model.calibrate_captions(images)
     if box_head and model.box_head and features.grid is not None:
         model.box_head.calibrate(features.grid.float())
 

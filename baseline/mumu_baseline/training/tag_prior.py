@@ -12,7 +12,7 @@ from mumu_baseline.data.feature_cache import FeatureCache
 from mumu_baseline.runs import Plan
 from mumu_baseline.runtime.images import UnreadableImageError, load_image, to_pixels
 from mumu_baseline.runtime.models import UnifiedModel
-from mumu_baseline.runtime.models.features import ImageFeatures
+from mumu_baseline.runtime.models.features import ImageFeatures, mean_and_std
 from mumu_baseline.tag_teacher import TagTeacher
 from mumu_baseline.training.splits import TrainingData
 from mumu_scoring.common.progress import Progress
@@ -82,8 +82,7 @@ def fit_tag_prior(
     with torch.autocast("cpu", enabled=False):
         stacked, wanted = torch.cat(inputs), teacher.similarities(torch.stack(embeddings))
         if not prior.weight.any():
-            std, mean = torch.std_mean(stacked, dim=0, correction=0)
-            std += 0.1 * std.mean() + 1e-3
+            mean, std = mean_and_std(stacked)
             prior.mean.copy_(mean)
             prior.std.copy_(std)
             stacked = (stacked - mean) / std

@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_MAPPING_NAMES
 from ..generation import Prompts
 from ..settings import GFLOPS_IMAGE_SIZE, Architecture, DecoderConfig, ModelConfig
 from .chat import ChatModel
-from .features import ImageFeatures, align_grids, capture_outputs, choose_grid, concatenate
+from .features import ImageFeatures, align_grids, capture_outputs, choose_grid, concatenate, mean_and_std
 from .pretrained import ModelError, Pretrained, input_fields, train_tokenizer, wrap_tokenizer
 
 _DUAL_ENCODERS = ("clip", "siglip")
@@ -140,9 +140,9 @@ class EncoderModel(ChatModel):
     @torch.no_grad()
     def calibrate_captions(self, features: Sequence[ImageFeatures]) -> None:
         """Standardise the tokens. Photos differ by a tenth of what their tokens have in common."""
-        mean, scale = token_statistics(_coarse_tokens(concatenate(features).tokens))
-        # The decoder would recognise its training photos by the early layers' textures.
-        widths = self.settings.architecture.grid_widths
+        mean, std = mean_and_std(_coarse_tokens(concatenate(features).tokens))
+        # As in the box head, meaning is read from the deeper half of the layers.
+        scale, widths = 1 / std, self.settings.architecture.grid_widths
         scale[:, : sum(widths[: len(widths) // 2])] = 0
         self.network.set_token_statistics(mean, scale)
 
@@ -161,12 +161,6 @@ def _coarse_tokens(tokens: Tensor) -> Tensor:
     half = _POOLED_SIDE // 2
     cells = tokens[:, 1:].float().unflatten(1, (half, 2, half, 2)).mean(dim=(2, 4)).flatten(1, 2)
     return torch.cat([tokens[:, :1].float(), cells.mean(dim=1, keepdim=True), cells], dim=1)
-
-
-def token_statistics(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Over the first axis: the mean, and the factor that standardises."""
-    std, mean = torch.std_mean(tokens, dim=0, correction=0)
-    return mean, 1 / (std + 0.1 * std.mean() + 1e-3)
 
 
 def new_decoder(sizes: DecoderConfig, texts: Iterable[str]) -> tuple[Any, Any]:

@@ -69,6 +69,12 @@ def channel_statistics(grid: Tensor) -> Tensor:
     return torch.cat([mean, std], dim=1)
 
 
+def mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the first axis, for standardising. The floor keeps a quiet channel from being blown up."""
+    std, mean = torch.std_mean(values, dim=0, correction=0)
+    return mean, std + (0.1 * std.mean() + 1e-3)
+
+
 @contextmanager
 def capture_outputs(network: nn.Module, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yield a dictionary that collects the outputs of these layers, in the order in which they run."""

@@ -18,7 +18,7 @@ from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForZ
 from ..settings import Architecture, BoxHeadSettings, ModelConfig
 from .box_head import BoxQueries, keep_wanted, select_detections
 from .box_ops import box_area, flip_boxes, gather_rows, vote_boxes
-from .encoder import EncoderDecoder, EncoderModel, new_decoder, run_encoder, token_statistics
+from .encoder import EncoderDecoder, EncoderModel, new_decoder, run_encoder
 from .features import (
     ImageFeatures,
     align_grids,
@@ -26,6 +26,7 @@ from .features import (
     channel_statistics,
     choose_grid,
     concatenate,
+    mean_and_std,
 )
 from .pretrained import Pretrained, input_fields
 
@@ -257,10 +258,12 @@ class OwlModel(EncoderModel):
 
     @torch.no_grad()
     def calibrate_captions(self, features: Sequence[ImageFeatures]) -> None:
-        tokens, connector = self._objects(features)[0], self.network.connector
+        with_grids = [image for image in features if image.grid is not None]
+        tokens, connector = self._objects(with_grids)[0], self.network.connector
         scene, objects = tokens[:, :_SCENE_TOKENS], tokens[:, _SCENE_TOKENS:].flatten(0, 1)
         for rows, values in ((slice(_SCENE_TOKENS), scene), (slice(_SCENE_TOKENS, None), objects)):
-            connector.mean[rows], connector.scale[rows] = token_statistics(values)
+            connector.mean[rows], std = mean_and_std(values)
+            connector.scale[rows] = 1 / std
         connector.scale[_SCENE_TOKENS:] *= _OBJECT_TOKEN_GAIN
 
     def language_tokens(self, features: Sequence[ImageFeatures]) -> Tensor:
